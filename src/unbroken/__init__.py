@@ -1,0 +1,27 @@
+"""Train Hugging Face models on clusters that can be taken away at any moment."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unbroken.config import Config, load_config
+    from unbroken.errors import UserError
+    from unbroken.launch import train
+    from unbroken.training.outcome import Outcome
+
+__all__ = ["Config", "Outcome", "UserError", "load_config", "train"]
+
+# Imported on first use, so that the command line starts at once.
+_HOMES = {
+    "Config": "config",
+    "load_config": "config",
+    "UserError": "errors",
+    "train": "launch",
+    "Outcome": "training.outcome",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'unbroken' has no attribute {name!r}")
+    return getattr(import_module(f"unbroken.{_HOMES[name]}"), name)

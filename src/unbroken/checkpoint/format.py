@@ -1,0 +1,101 @@
+"""What a checkpoint's folder holds. docs/formats.md describes it for readers in other tools."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from unbroken.errors import UserError, summarise
+from unbroken.storage import Location
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_FOLDER = re.compile(r"step-(\d{8,})")
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, file: Location, problem: str) -> None:
+        super().__init__(
+            f"{file} is damaged: {problem}. Move its folder away to continue from the checkpoint before it."
+        )
+
+
+class ShardFile(BaseModel):
+    """One rank's file. Its header lists its pieces with their checksums, and is itself checked from here."""
+
+    name: Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")]
+    header_bytes: int
+    header_crc32: int
+
+
+class StoredTensor(BaseModel):
+    """Which files hold a parameter and its moments.
+
+    Each run is (first file, files, elements in each), and the runs follow each other through the flattened tensor.
+    Evenly cut tensors take one or two runs, so the manifest does not grow with tensors times ranks.
+    """
+
+    shape: tuple[int, ...]
+    runs: list[tuple[int, int, int]]
+
+    def overlapping(self, start: int, stop: int) -> Iterator[int]:
+        """The files that hold any of elements `start` to `stop`."""
+        offset = 0
+        for first, files, length in self.runs:
+            yield from range(
+                first + max(0, (start - offset) // length), first + min(files, -((offset - stop) // length))
+            )
+            offset += files * length
+
+
+class Receipt(BaseModel):
+    """A rank's word that its file is whole, with the (offset, elements) that it holds of each parameter."""
+
+    file: ShardFile
+    ranges: dict[str, tuple[int, int]]
+
+
+class RunState(BaseModel):
+    """Everything in a checkpoint that is not a tensor. The training loop owns what these hold."""
+
+    step: int
+    progress: dict[str, Any]
+    config: dict[str, Any]
+    identity: dict[str, Any]
+
+
+class Manifest(RunState):
+    version: int = FORMAT_VERSION
+    files: list[ShardFile]
+    tensors: dict[str, StoredTensor]
+
+
+def piece_key(kind: str, name: str, offset: int) -> str:
+    return f"{kind}/{name}@{offset}"
+
+
+def folder_of(root: Location, step: int) -> Location:
+    return root / f"step-{step:08d}"
+
+
+def folders(root: Location) -> dict[int, Location]:
+    """Every checkpoint folder, finished or not, by ascending step."""
+    matches = ((_FOLDER.fullmatch(child.name), child) for child in root.children())
+    return dict(sorted(((int(match[1]), child) for match, child in matches if match), key=lambda item: item[0]))
+
+
+def committed(root: Location) -> list[Location]:
+    """The checkpoints that exist, which are those with a manifest, oldest first."""
+    return [folder for folder in folders(root).values() if (folder / MANIFEST).exists()]
+
+
+def read_manifest(folder: Location) -> Manifest:
+    file = folder / MANIFEST
+    try:
+        document = file.read_json()
+        if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {document['version']}. Upgrade unbroken to open it.")
+        return Manifest.model_validate(document)
+    except (ValueError, ValidationError) as error:
+        raise DamagedCheckpoint(file, summarise(error)) from error

@@ -1,0 +1,69 @@
+"""Reads any range of any tensor out of a checkpoint, whatever layout wrote it."""
+
+import json
+import zlib
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, read_manifest
+from unbroken.shards import WEIGHT
+from unbroken.storage import Location
+from unbroken.tensorfile import decode_header
+
+_STORED = np.dtype("<f4")
+
+
+class _Piece(NamedTuple):
+    offset: int
+    first_byte: int
+    end_byte: int
+    crc32: int
+
+    @property
+    def stop(self) -> int:
+        return self.offset + (self.end_byte - self.first_byte) // _STORED.itemsize
+
+
+class Checkpoint:
+    """A `TensorSource` that fetches only the pieces that a range touches, and checks each one."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self._headers: dict[int, dict[str, list[_Piece]]] = {}
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        values, found = np.empty(stop - start, np.float32), 0
+        for file in self.manifest.tensors[name].overlapping(start, stop):
+            for piece in self._pieces(file)[f"{kind}/{name}"]:
+                low, high = max(start, piece.offset), min(stop, piece.stop)
+                if low < high:
+                    data = np.frombuffer(self._checked(file, piece.first_byte, piece.end_byte, piece.crc32), _STORED)
+                    values[low - start : high - start] = data[low - piece.offset : high - piece.offset]
+                    found += high - low
+        if found != len(values):
+            raise DamagedCheckpoint(self.folder / MANIFEST, f"it does not cover {kind} of {name}")
+        return torch.from_numpy(values)
+
+    def _pieces(self, file: int) -> dict[str, list[_Piece]]:
+        if file not in self._headers:
+            entry = self.manifest.files[file]
+            places, metadata = decode_header(self._checked(file, 0, entry.header_bytes, entry.header_crc32))
+            self._headers[file] = defaultdict(list)
+            for (key, place), crc32 in zip(places.items(), json.loads(metadata["crc32"]), strict=True):
+                tensor, _, offset = key.rpartition("@")
+                self._headers[file][tensor].append(_Piece(int(offset), *place, crc32))
+        return self._headers[file]
+
+    def _checked(self, file: int, start: int, stop: int, crc32: int) -> bytes:
+        location = self.folder / self.manifest.files[file].name
+        try:
+            data = location.read_bytes(start, stop)
+        except FileNotFoundError:
+            raise DamagedCheckpoint(location, "it is missing") from None
+        if len(data) != stop - start or zlib.crc32(data) != crc32:
+            raise DamagedCheckpoint(location, f"bytes {start} to {stop} do not match their checksum")
+        return data

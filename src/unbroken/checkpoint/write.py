@@ -1,0 +1,74 @@
+"""Writes a checkpoint: each rank its own file and a receipt, then one rank the manifest. No step needs a collective."""
+
+import json
+import math
+import zlib
+
+from unbroken.checkpoint.format import MANIFEST, Manifest, Receipt, RunState, ShardFile, StoredTensor, piece_key
+from unbroken.errors import UserError
+from unbroken.shards import WEIGHT, Shard
+from unbroken.storage import Location
+from unbroken.tensorfile import encode_header, raw_bytes, write_tensors
+
+# A piece is the unit of checksumming, and so the most that a reader fetches beyond what it needs.
+PIECE_ELEMENTS = 1 << 22
+
+
+def own_share(shards: list[Shard], replica: int, replicas: int) -> list[Shard]:
+    """The shards that this replica writes. Every replica comes to the same division, by size."""
+    loads, writer = [0] * replicas, {}
+    for name, size in sorted({s.name: math.prod(s.shape) for s in shards}.items(), key=lambda item: -item[1]):
+        writer[name] = loads.index(min(loads))
+        loads[writer[name]] += size
+    return [shard for shard in shards if writer[shard.name] == replica and shard.values.numel()]
+
+
+def write_rank(folder: Location, attempt: str, rank: int, shards: list[Shard]) -> None:
+    """Names carry the attempt, so a retry never mixes its files with those of an attempt that died."""
+    pieces = {
+        piece_key(shard.kind, shard.name, shard.offset + start): shard.values[start : start + PIECE_ELEMENTS]
+        for shard in shards
+        for start in range(0, shard.values.numel(), PIECE_ELEMENTS)
+    }
+    checksums = [zlib.crc32(raw_bytes(piece)) for piece in pieces.values()]
+    header = encode_header(pieces, {"crc32": json.dumps(checksums, separators=(",", ":"))})
+    name = f"rank-{rank:05d}-{attempt}.safetensors"
+    with (folder / name).writing() as file:
+        write_tensors(file, header, pieces.values())
+    receipt = Receipt(
+        file=ShardFile(name=name, header_bytes=len(header), header_crc32=zlib.crc32(header)),
+        ranges={shard.name: (shard.offset, shard.values.numel()) for shard in shards if shard.kind == WEIGHT},
+    )
+    _receipt(folder, attempt, rank).write_bytes(receipt.model_dump_json().encode())
+
+
+def commit(folder: Location, attempt: str, ranks: int, shapes: dict[str, tuple[int, ...]], state: RunState) -> None:
+    """Write the manifest, once the receipts show that every element of every tensor is stored exactly once."""
+    receipts = []
+    for rank in range(ranks):
+        if not (file := _receipt(folder, attempt, rank)).exists():
+            raise UserError(f"run_dir: rank 0 cannot see what rank {rank} wrote to {folder}. Every node must mount it.")
+        receipts.append(Receipt.model_validate_json(file.read_bytes()))
+    tensors = {name: _stored(name, shape, receipts) for name, shape in shapes.items()}
+    manifest = Manifest(**dict(state), files=[receipt.file for receipt in receipts], tensors=tensors)
+    (folder / MANIFEST).write_bytes(manifest.model_dump_json().encode())
+
+
+def _receipt(folder: Location, attempt: str, rank: int) -> Location:
+    return folder / f"receipt-{rank:05d}-{attempt}.json"
+
+
+def _stored(name: str, shape: tuple[int, ...], receipts: list[Receipt]) -> StoredTensor:
+    runs: list[tuple[int, int, int]] = []
+    end = 0
+    for offset, length, file in sorted((*r.ranges[name], file) for file, r in enumerate(receipts) if name in r.ranges):
+        if offset != end:
+            raise RuntimeError(f"The ranks' ranges of {name} leave a gap or overlap at element {end}.")
+        end += length
+        if runs and runs[-1][2] == length and runs[-1][0] + runs[-1][1] == file:
+            runs[-1] = (runs[-1][0], runs[-1][1] + 1, length)
+        else:
+            runs.append((file, 1, length))
+    if end != math.prod(shape):
+        raise RuntimeError(f"The ranks hold {end} elements of {name}, whose shape is {shape}.")
+    return StoredTensor(shape=shape, runs=runs)

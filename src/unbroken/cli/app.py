@@ -1,0 +1,71 @@
+"""The commands, and the exit code of each kind of failure."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from unbroken.errors import RankError, UserError
+from unbroken.resilience.notices import Notices, ignore_notices
+
+app = typer.Typer(
+    help="Train Hugging Face models on clusters that can be taken away at any moment.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=3e-4.")]
+
+
+@app.command()
+def train(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks to start here. Default: every GPU, or 1.")] = None,
+) -> None:
+    """Start the run, or continue it after any interruption.
+
+    Exits 0 when it has finished, 75 when a signal made it save and stop, 2 if the config or data is wrong,
+    and 1 after a crash.
+    """
+    notices = Notices().listen()
+    from unbroken.config import load_config
+    from unbroken.launch import start
+
+    try:
+        outcome = start(load_config(config, overrides or ()), nproc, notices)
+    finally:
+        ignore_notices()
+    raise typer.Exit(int(outcome))
+
+
+@app.command()
+def prepare(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, help="Examples to print from each dataset.")] = 2,
+) -> None:
+    """Tokenise the data, report its counts, and show what is trained on."""
+    from unbroken.config import load_config
+
+    settings = load_config(config, overrides or ())
+    from unbroken.cli.previews import print_preview
+    from unbroken.training.preview import preview
+
+    for dataset in preview(settings, show):
+        print_preview(dataset)
+
+
+def main() -> None:
+    try:
+        app(prog_name="unbroken")
+    except (UserError, RankError) as error:
+        from unbroken.launch import speaks
+        from unbroken.tracking.console import printable
+
+        if speaks():
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)

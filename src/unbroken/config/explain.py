@@ -1,0 +1,78 @@
+"""Turns pydantic's findings into sentences about dotted keys."""
+
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from unbroken.config.schema import Config
+from unbroken.errors import did_you_mean
+
+# What the transformers Trainer and TRL call our keys.
+_NAMES_ELSEWHERE = {
+    "learning_rate": "lr",
+    "lr_scheduler_type": "schedule",
+    "num_train_epochs": "epochs",
+    "gradient_checkpointing": "activation_checkpointing",
+    "output_dir": "run_dir",
+    "max_seq_length": "max_length",
+    "save_total_limit": "keep",
+}
+
+
+def explain(error: ValidationError) -> str:
+    known = sorted(set(keys_of(Config)))
+    problems: dict[str, list[str]] = {}
+    for finding in error.errors():
+        key = _key(finding["loc"], known)
+        if finding["type"] == "extra_forbidden":
+            unknown = f"{_key(finding['loc'][:-1], known)}.{finding['loc'][-1]}".lstrip(".")
+            problems[unknown] = [f"unknown key.{_suggestion(unknown, known)}"]
+        elif finding["type"] == "missing":
+            inner = [f"{key}.{name}" for name in ("path", "train") if f"{key}.{name}" in known]
+            problems[inner[0] if inner else key] = ["this key is required."]
+        elif finding["type"] == "value_error":
+            problems[key] = [f"{finding['ctx']['error']}."]
+        elif finding["type"] == "model_type":
+            problems[key] = [f"this is a section, which holds keys of its own; got {finding['input']!r}."]
+        else:  # a key that takes several types has one finding for each
+            expected = finding["msg"].removeprefix("Input ").split(", unable")[0]
+            problems.setdefault(key, [f"got {finding['input']!r}, but it"]).append(expected)
+    lines = [f"{key}: {_sentence(parts)}" if key else _sentence(parts) for key, parts in problems.items()]
+    return lines[0] if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)
+
+
+def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    """Every dotted key under a section, the sections' own names included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for inner in _sections_in(field.annotation):
+            yield from keys_of(inner, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _key(location: tuple[int | str, ...], known: list[str]) -> str:
+    """The deepest known key on a finding's path, which also holds list positions and the names of union members."""
+    key = ""
+    for part in location:
+        if (deeper := f"{key}.{part}".lstrip(".")) in known:
+            key = deeper
+    return key
+
+
+def _suggestion(unknown: str, known: list[str]) -> str:
+    if unknown in known:
+        return " It belongs to another objective."
+    name = unknown.split(".")[-1].lower()
+    misplaced = [key for key in known if key.split(".")[-1] == _NAMES_ELSEWHERE.get(name, name)]
+    return f" Did you mean {' or '.join(misplaced)}?" if misplaced else did_you_mean(unknown, known)
+
+
+def _sentence(parts: list[str]) -> str:
+    return parts[0] if len(parts) == 1 else f"{parts[0]} {', or '.join(parts[1:])}."

@@ -1,0 +1,137 @@
+"""Every config key, one class per section. docs/config.md describes them for users."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Source = Name | Annotated[list[Name], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class ModelConfig(Section):
+    path: Name
+    revision: Name | None = None
+    init: Literal["pretrained", "scratch"] = "pretrained"
+    overrides: dict[str, Any] = {}
+    tokenizer: Name | None = None
+    trust_remote_code: bool = False
+    fast_path: bool = True
+
+
+class ObjectiveConfig(Section):
+    name: Literal["causal"] = "causal"
+
+
+class DataConfig(Section):
+    train: Source
+    eval: Source | None = None
+    cache: Name | None = None
+    max_length: Annotated[int, Field(ge=2)] = 1024
+    shuffle: bool = True
+    attend_across_documents: bool = False
+
+    @property
+    def cache_url(self) -> str:
+        return self.cache or str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unbroken"))
+
+
+class TrainConfig(Section):
+    batch_size: Count | None = None
+    batch_tokens: Count | None = None
+    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    max_steps: Count | None = None
+    epochs: Positive = 1
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    compile: bool = False
+
+    @model_validator(mode="after")
+    def _one_batch_size(self) -> Self:
+        if self.batch_size and self.batch_tokens:
+            raise ValueError("batch_size and batch_tokens are both set; set one of them to null")
+        return self
+
+
+class OptimizerConfig(Section):
+    lr: NonNegative = 1e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative | None = 1.0
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_ratio: Fraction = 0.0
+    decay_ratio: Fraction = 0.1
+    min_lr_ratio: Fraction = 0.0
+
+    @model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("warmup_steps and warmup_ratio are both set; set one of them to 0")
+        return self
+
+
+class EngineConfig(Section):
+    """Each engine ignores the other's key, so that `engine.name=...` alone moves a run between them."""
+
+    name: Literal["fsdp", "deepspeed", "ddp"] = "fsdp"
+    shard_size: Count | None = None
+    config: Name | None = None
+
+
+class CheckpointConfig(Section):
+    every_steps: Count | None = None
+    every_minutes: Positive | None = 15
+    keep: Count = 3
+
+
+class EvalConfig(Section):
+    every_steps: Count | None = None
+    every_epoch: bool = True
+
+
+class Config(Section):
+    run_dir: Name
+    seed: int = 0
+    model: ModelConfig
+    objective: ObjectiveConfig = ObjectiveConfig()
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    engine: EngineConfig = EngineConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+
+    @field_validator("run_dir")
+    @classmethod
+    def _mounted(cls, run_dir: str) -> str:
+        if "://" in run_dir and not run_dir.startswith("file://"):
+            raise ValueError("a URL is not supported yet; name a folder that every node mounts")
+        return run_dir
+
+    @model_validator(mode="after")
+    def _whole_windows(self) -> Self:
+        if (self.train.batch_tokens or 0) % self.data.max_length:
+            raise ValueError(f"train.batch_tokens must be a multiple of data.max_length ({self.data.max_length})")
+        return self
+
+    @property
+    def batch_size(self) -> int:
+        """Examples per optimizer step, over all ranks."""
+        if self.train.batch_tokens:
+            return self.train.batch_tokens // self.data.max_length
+        return self.train.batch_size or 16
+
+    def with_revision(self, revision: str | None) -> Self:
+        return self.model_copy(update={"model": self.model.model_copy(update={"revision": revision})})

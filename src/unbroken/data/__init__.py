@@ -1,0 +1,1 @@
+"""From users' files to micro-batches: read, recognise, render, prepare, order, deal, pack."""

@@ -1,0 +1,49 @@
+"""Renders conversations with the tokenizer's own chat template, and finds the replies in the result."""
+
+import re
+from typing import Any
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+
+from unbroken.data.prefix import shared_length
+from unbroken.data.recognise import Conversation, Message
+from unbroken.errors import UserError, summarise
+
+# Private-use characters, which no reply is likely to begin or end with.
+_STAND_IN = {"role": "assistant", "content": "\ue000\ue001"}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        markers = {*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()}
+        longest_first = sorted((marker for marker in markers if marker.strip()), key=len, reverse=True)
+        self._stop_token = re.compile(r"\s*(" + "|".join(map(re.escape, longest_first)) + ")")
+
+    def render(self, messages: list[Message], arguments: dict[str, Any], generation_prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=generation_prompt, **arguments
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise UserError(f"the chat template cannot render this row: {summarise(error)}") from error
+
+    def replies(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
+        """The rendered text, and the characters that each reply spans, its stop token included."""
+        text = self.render(conversation.messages, conversation.template_arguments)
+        turns = [turn for turn, message in enumerate(conversation.messages) if turn and message["role"] == "assistant"]
+        return text, [self._span(conversation, turn, text) for turn in turns]
+
+    def _span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int]:
+        messages, arguments = conversation.messages, conversation.template_arguments
+        prompt = self.render(messages[:turn], arguments, generation_prompt=True)
+        through = self.render(messages[: turn + 1], arguments)
+        if text.startswith(through) and through.startswith(prompt):
+            return len(prompt), max(len(prompt), len(through.rstrip()))
+        # The template rewrites a turn once others follow it. The reply is what changes when it is swapped out.
+        swapped = self.render([*messages[:turn], _STAND_IN, *messages[turn + 1 :]], arguments)
+        start = shared_length(text, swapped)
+        stop = len(text) - shared_length(text[start:][::-1], swapped[start:][::-1])
+        stop_token = self._stop_token.match(text, stop)
+        return len(prompt) if text.startswith(prompt) else start, stop_token.end() if stop_token else stop

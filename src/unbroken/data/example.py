@@ -1,0 +1,60 @@
+"""An example, and how its tokens are stored. The encoding is part of the prepared format."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Flags = NDArray[np.bool_]
+Stored = NDArray[np.uint32]
+
+# What an objective trains on: next tokens, masked tokens, chosen-and-rejected pairs, or labelled completions.
+Kind = Literal["causal", "masked", "pairs", "votes"]
+
+# A stored token is its id with these bits on top, so that one byte range holds all of an example.
+TARGET = np.uint32(1 << 31)
+OPENS_PART = np.uint32(1 << 30)
+CONTINUES_WORD = np.uint32(1 << 29)
+ID_BITS = np.uint32((1 << 28) - 1)
+
+STORED = np.dtype("<u4")
+INDEX = np.dtype([("offset", "<u8"), ("length", "<u4"), ("targets", "<u4"), ("label", "u1")])
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row, or one window of plain text.
+
+    Attributes:
+        index: Its place in the dataset.
+        epoch: The pass over the data that it was drawn in, from 0; None in evaluation.
+        stored: [length] token ids with their flag bits.
+        label: Whether a vote is desirable.
+    """
+
+    index: int
+    epoch: int | None
+    stored: Stored
+    label: bool = False
+
+    @property
+    def tokens(self) -> Ints:
+        return (self.stored & ID_BITS).astype(np.int64)
+
+    @property
+    def targets(self) -> Flags:
+        """[length] Which tokens are to be predicted (causal), or may be masked."""
+        return (self.stored & TARGET) != 0
+
+    @property
+    def continues_word(self) -> Flags:
+        return (self.stored & CONTINUES_WORD) != 0
+
+    @property
+    def parts(self) -> list[slice]:
+        """The documents of a window; the prompt and then the completions of a pair or a vote."""
+        edges = [0, *(np.flatnonzero(self.stored[1:] & OPENS_PART) + 1).tolist(), len(self.stored)]
+        return [slice(start, stop) for start, stop in pairwise(edges)]

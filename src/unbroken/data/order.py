@@ -1,0 +1,71 @@
+"""Which example stands at each position of a run: a pure function of seed and dataset size.
+
+This is part of the format. Changing any of it would change the data under every resumed run.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unbroken.data.example import Ints
+from unbroken.seeds import derive_seed
+
+# Above this many examples, blocks of neighbours are shuffled, and then the examples within each run of blocks.
+FULL_SHUFFLE_LIMIT = 1 << 22
+BLOCK = 1 << 8
+RUN = 1 << 18
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int
+    seed: int
+    shuffle: bool
+
+    def at(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        """The example and the epoch at each position from `start` to `stop`."""
+        epochs, indices = np.divmod(np.arange(start, stop, dtype=np.int64), self.size)
+        if self.shuffle:
+            for epoch in np.unique(epochs).tolist():
+                indices[epochs == epoch] = self._shuffled(indices[epochs == epoch], epoch)
+        return indices, epochs
+
+    def _shuffled(self, places: Ints, epoch: int) -> Ints:
+        if self.size <= FULL_SHUFFLE_LIMIT:
+            return permute(places, self.size, derive_seed(self.seed, "order", epoch))
+        runs = places // RUN
+        for run in np.unique(runs).tolist():
+            first, key = run * RUN, derive_seed(self.seed, "order", epoch, run)
+            places[runs == run] = first + permute(places[runs == run] - first, min(RUN, self.size - first), key)
+        blocks, within = np.divmod(places, BLOCK)
+        whole = blocks < self.size // BLOCK  # a last, short block keeps its place
+        blocks[whole] = permute(blocks[whole], self.size // BLOCK, derive_seed(self.seed, "blocks", epoch))
+        return blocks * BLOCK + within
+
+
+def permute(values: Ints, size: int, key: int) -> Ints:
+    """Where a keyed permutation of range(size) sends each value.
+
+    A Feistel network permutes the next power of four; a value that lands beyond `size` goes through it again.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
+    round_keys = _mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(key))
+    result = values.astype(np.uint64)
+    outside = np.ones(len(values), dtype=bool)
+    while outside.any():
+        left, right = result[outside] >> shift, result[outside] & mask
+        for round_key in round_keys:
+            left, right = right, left ^ (_mix(right + round_key) & mask)
+        result[outside] = (left << shift) | right
+        outside = result >= size
+    return result.astype(np.int64)
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's finaliser: every input bit reaches every output bit."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

@@ -1,0 +1,127 @@
+"""The ranks of one attempt, and the few ways in which they agree on something."""
+
+import itertools
+import json
+import os
+import pickle
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from unbroken.errors import Interrupted, RankError, UserError, summarise
+
+T = TypeVar("T")
+
+_SHARED_ERRORS: dict[str, type[Exception]] = {"UserError": UserError, "Interrupted": Interrupted}
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    store: dist.Store
+    # Host-side agreement runs over gloo, so that it never waits for a GPU's queue.
+    host_group: dist.ProcessGroup | None = None
+    _meetings: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Each value summed over the ranks, which must all pass the same keys."""
+        keys = sorted(values)
+        totals = torch.tensor([values[key] for key in keys], dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals, group=self.host_group)
+        return dict(zip(keys, totals.tolist(), strict=True))
+
+    def any(self, **flags: bool) -> set[str]:
+        """The flags that are raised on at least one rank."""
+        return {name for name, count in self.sum(flags).items() if count}
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 and give every rank its result. It may take any length of time."""
+        key = f"result/{next(self._meetings)}"
+        self.each(lambda: self.store.set(key, pickle.dumps(work()).hex()) if self.is_leader else None)
+        return pickle.loads(bytes.fromhex(self.store.get(key).decode()))
+
+    def each_node(self, work: Callable[[], object]) -> None:
+        """Run `work` once on every node but the leader's, for what lands on a node's own disk."""
+        self.each(lambda: work() if self.local_rank == 0 and not self.is_leader else None)
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank and wait for all of them. If one fails, all raise.
+
+        The wait is on the store rather than in a collective, so it has no timeout to outlast.
+        """
+        meeting = f"meeting/{next(self._meetings)}"
+        try:
+            result = work()
+        except Exception as error:
+            shared = type(error).__name__ in _SHARED_ERRORS
+            message = str(error) if shared else f"Rank {self.rank} failed: {summarise(error)}"
+            self.store.set(f"{meeting}/error", json.dumps([type(error).__name__, message]))
+            if shared:
+                self._meet(meeting)
+            raise
+        self._meet(meeting)
+        if failure := self._failure(meeting):
+            raise failure
+        return result
+
+    def _meet(self, meeting: str) -> None:
+        self.store.add(meeting, 1)
+        pause = 0.001
+        while self.store.add(meeting, 0) < self.size:
+            if isinstance(failure := self._failure(meeting), RankError):
+                raise failure
+            time.sleep(pause)
+            pause = min(1.3 * pause, 0.25)
+
+    def _failure(self, meeting: str) -> Exception | None:
+        if not self.store.check([f"{meeting}/error"]):
+            return None
+        kind, message = json.loads(self.store.get(f"{meeting}/error"))
+        return _SHARED_ERRORS.get(kind, RankError)(message)
+
+
+@contextmanager
+def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[World]:
+    """Form the process group: NCCL on GPUs, gloo on CPU."""
+    options: dict[str, Any] = {"store": dist.PrefixStore("group", store), "rank": rank, "world_size": size}
+    if torch.cuda.is_available():
+        # A scheduler that binds one GPU to each task shows it to that task as device 0.
+        device = torch.device("cuda", local_rank % torch.cuda.device_count())
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device, **options)
+        host_group = dist.new_group(backend="gloo")
+    else:
+        device, host_group = torch.device("cpu"), None
+        dist.init_process_group("gloo", **options)
+    world = World(rank, size, local_rank, device, dist.PrefixStore("unbroken", store), host_group)
+    try:
+        yield world
+    except (UserError, Interrupted):
+        _leave(world)
+        raise
+    _leave(world)
+
+
+def _leave(world: World) -> None:
+    """Leave together: a rank that went early could take the store from under the others."""
+    world.any(leaving=True)
+    dist.destroy_process_group()
+
+
+def share_cores(ranks_on_node: int) -> None:
+    """Give this rank its share of the node's cores, unless the user has chosen a number."""
+    if "OMP_NUM_THREADS" not in os.environ and ranks_on_node > 1:
+        torch.set_num_threads(max(1, torch.get_num_threads() // ranks_on_node))

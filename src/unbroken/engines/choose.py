@@ -1,0 +1,45 @@
+"""Starts the engine that the config names."""
+
+from importlib.util import find_spec
+
+import torch
+
+from unbroken.engines.ddp import DdpEngine, Replicated
+from unbroken.engines.fsdp import FsdpEngine, Sharded
+from unbroken.engines.protocol import Engine, Frozen, Setup
+from unbroken.engines.zero_config import zero_config
+from unbroken.errors import UserError
+from unbroken.models.scorer import Scorer
+
+
+def check_engine(setup: Setup) -> None:
+    """Refuse what cannot start, before anything slow has been done."""
+    config, ranks = setup.config, setup.world.size
+    if config.name == "fsdp" and config.shard_size and config.shard_size < ranks and ranks % config.shard_size:
+        raise UserError(f"engine.shard_size: {ranks} ranks do not divide into groups of {config.shard_size}.")
+    if config.name == "deepspeed":
+        if find_spec("deepspeed") is None:
+            raise UserError("engine.name: deepspeed is not installed. Run: pip install 'deepspeed>=0.20.3,<0.21'")
+        zero_config(config.config, setup.optimizer, setup.dtype, setup.batch_size)
+
+
+def start_engine(scorer: Scorer, setup: Setup) -> Engine:
+    """Place a skeleton scorer and its optimizer on the ranks."""
+    if setup.config.name == "deepspeed":
+        from unbroken.engines.zero import ZeroEngine
+
+        return ZeroEngine(
+            scorer, setup, zero_config(setup.config.config, setup.optimizer, setup.dtype, setup.batch_size)
+        )
+    return DdpEngine(scorer, setup) if _replicated(setup) else FsdpEngine(scorer, setup)
+
+
+def start_frozen(scorer: Scorer, setup: Setup) -> Frozen:
+    """Place a skeleton scorer that never trains. With no optimizer state to partition, FSDP2 serves for ZeRO too."""
+    scorer.requires_grad_(False).eval()
+    return Replicated(scorer, setup) if _replicated(setup) else Sharded(scorer, setup)
+
+
+def _replicated(setup: Setup) -> bool:
+    """One rank in fp32 has nothing to shard and nothing to cast, so FSDP2 would only add copies."""
+    return setup.config.name == "ddp" or (setup.world.size == 1 and setup.dtype == torch.float32)

@@ -1,0 +1,74 @@
+"""Every rank holds the whole model. This is also what a single process runs."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from unbroken.engines.adamw import AdamW, decays
+from unbroken.engines.protocol import Setup
+from unbroken.models.scorer import Scorer, Scores
+from unbroken.models.skeleton import materialise, move_buffers
+from unbroken.shards import WEIGHT, Shard
+
+
+def whole(name: str, parameter: nn.Parameter) -> Shard:
+    return Shard(name, WEIGHT, tuple(parameter.shape), 0, parameter.data.view(-1))
+
+
+class Replicated:
+    """The whole scorer in fp32, computing under autocast."""
+
+    def __init__(self, scorer: Scorer, setup: Setup) -> None:
+        self.scorer, self._setup = scorer, setup
+        for parameter in scorer.parameters():
+            materialise(parameter, setup.world.device)
+        move_buffers(scorer, setup.world.device)
+        self._training_module: nn.Module = scorer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Scores:
+        dtype = self._setup.dtype
+        with torch.autocast(self._setup.world.device.type, dtype, enabled=dtype != torch.float32):
+            return (self._training_module if torch.is_grad_enabled() else self.scorer)(*args, **kwargs)
+
+    def frozen_shards(self) -> list[Shard]:
+        return [whole(name, p) for name, p in self.scorer.model.named_parameters() if not p.requires_grad]
+
+
+class DdpEngine(Replicated):
+    def __init__(self, scorer: Scorer, setup: Setup) -> None:
+        super().__init__(scorer, setup)
+        self.replica, self.replicas = setup.world.rank, setup.world.size
+        self._trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
+        decaying = {name for name, parameter in self._trained.items() if decays(name, parameter)}
+        self._optimizer = AdamW(self._weights(), decaying, setup.optimizer, setup.world.device)
+        if setup.world.size > 1:
+            # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
+            # which would change the order of additions and so make a resumed run differ in its last bits.
+            self._training_module = DistributedDataParallel(
+                scorer, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+            self._training_module.broadcast_buffers = False
+
+    def shards(self) -> list[Shard]:
+        return self._optimizer.with_moments(self._weights())
+
+    def loaded(self, adam_steps: int) -> None:
+        self._optimizer.set_steps(adam_steps)
+
+    def begin(self, last: bool) -> None:
+        if isinstance(self._training_module, DistributedDataParallel):
+            self._training_module.require_backward_grad_sync = last
+
+    def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
+        (loss * (loss_scale * self.replicas)).backward()  # DDP averages over the ranks
+
+    def step(self, lr: float, loss_scale: float) -> float:
+        gradients = [parameter.grad for parameter in self._trained.values()]
+        norm = self._optimizer.step(self._weights(), gradients, lr, loss_scale, sum_over_shards=lambda _: None)
+        self.scorer.zero_grad()
+        return norm
+
+    def _weights(self) -> list[Shard]:
+        return [whole(name, parameter) for name, parameter in self._trained.items()]

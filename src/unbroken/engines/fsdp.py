@@ -1,0 +1,104 @@
+"""FSDP2: each parameter is cut along its first dimension, within groups of ranks that replicate each other."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from unbroken.engines.adamw import AdamW, decays
+from unbroken.engines.protocol import Setup
+from unbroken.models.scorer import Scorer, Scores
+from unbroken.models.skeleton import blocks
+from unbroken.shards import WEIGHT, Shard
+
+
+class Sharded:
+    """Each block is one FSDP2 group. The root holds the rest, so a tied head stays with its embedding."""
+
+    def __init__(self, scorer: Scorer, setup: Setup) -> None:
+        world = setup.world
+        self.scorer, self._world = scorer, world
+        self._shard_size = min((setup.config.name == "fsdp" and setup.config.shard_size) or world.size, world.size)
+        self.replicas = world.size // self._shard_size
+        self.replica, self._shard_rank = divmod(world.rank, self._shard_size)
+        shape = (self.replicas, self._shard_size) if self.replicas > 1 else (self._shard_size,)
+        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        self._shard_group = mesh.get_group("shard")
+
+        for parameter in scorer.parameters():
+            if not parameter.requires_grad:  # needs no master copy
+                parameter.data = parameter.data.to(setup.dtype)
+        buffers = {name: buffer.to(world.device) for name, buffer in scorer.named_buffers(remove_duplicate=False)}
+        policy = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in (*blocks(scorer.model), scorer):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        scorer.to_empty(device=world.device)
+        for name, buffer in buffers.items():  # to_empty wipes them too
+            owner, _, attribute = name.rpartition(".")
+            setattr(scorer.get_submodule(owner), attribute, buffer)
+        # Kept from here, because during a forward the modules hold the gathered parameters instead.
+        self._parameters: dict[str, nn.Parameter] = dict(scorer.model.named_parameters())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Scores:
+        scores = self.scorer(*args, **kwargs)
+        if not torch.is_grad_enabled():  # the root stays gathered for a backward that will not come
+            self._root.reshard()
+        return scores
+
+    def frozen_shards(self) -> list[Shard]:
+        return [self._shard(name, p) for name, p in self._parameters.items() if not p.requires_grad]
+
+    @property
+    def _root(self) -> FSDPModule:
+        assert isinstance(self.scorer, FSDPModule)
+        return self.scorer
+
+    def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
+        shape = tuple(parameter.shape)
+        first_row = min(shape[0], self._shard_rank * math.ceil(shape[0] / self._shard_size))
+        return Shard(name, WEIGHT, shape, first_row * math.prod(shape[1:]), _local(parameter).view(-1))
+
+
+class FsdpEngine(Sharded):
+    def __init__(self, scorer: Scorer, setup: Setup) -> None:
+        super().__init__(scorer, setup)
+        self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        decaying = {name for name, parameter in self._trained.items() if decays(name, parameter)}
+        self._optimizer = AdamW(self._weights(), decaying, setup.optimizer, setup.world.device)
+
+    def shards(self) -> list[Shard]:
+        return self._optimizer.with_moments(self._weights())
+
+    def loaded(self, adam_steps: int) -> None:
+        self._optimizer.set_steps(adam_steps)
+
+    def begin(self, last: bool) -> None:
+        # Every micro-batch is reduced within its group, or each rank would hold whole gradients. Groups meet once.
+        if self.replicas > 1:
+            self._root.set_requires_all_reduce(last)
+
+    def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
+        (loss * (loss_scale * self._world.size)).backward()  # FSDP averages over the ranks
+
+    def step(self, lr: float, loss_scale: float) -> float:
+        gradients = [None if p.grad is None else _local(p.grad) for p in self._trained.values()]
+        norm = self._optimizer.step(
+            self._weights(), gradients, lr, loss_scale, lambda total: dist.all_reduce(total, group=self._shard_group)
+        )
+        for parameter in self._trained.values():
+            parameter.grad = None
+        return norm
+
+    def _weights(self) -> list[Shard]:
+        return [self._shard(name, parameter) for name, parameter in self._trained.items()]
+
+
+@torch.no_grad()
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    assert isinstance(tensor, DTensor)
+    return tensor.to_local().detach()

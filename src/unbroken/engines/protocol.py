@@ -1,0 +1,67 @@
+"""What training asks of an engine."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from unbroken.config.schema import EngineConfig, OptimizerConfig
+from unbroken.distributed import World
+from unbroken.models.scorer import Scorer, Scores
+from unbroken.shards import Shard
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine is built from, besides the scorer. `dtype` is what it computes in; master weights are fp32."""
+
+    config: EngineConfig
+    optimizer: OptimizerConfig
+    dtype: torch.dtype
+    batch_size: int
+    world: World
+
+
+class Frozen(Protocol):
+    """A scorer spread over the ranks. It starts without weights: fill its shards before the first call."""
+
+    scorer: Scorer
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Scores:
+        """Call the scorer. Every rank must make the same number of calls."""
+        ...
+
+    def frozen_shards(self) -> list[Shard]:
+        """This rank's ranges of the parameters that do not train."""
+        ...
+
+
+class Engine(Frozen, Protocol):
+    """A scorer and AdamW. After filling the shards, call `loaded` before anything else."""
+
+    replica: int
+    replicas: int
+    """How many ranks hold the same shards as this one, and which of them this one is."""
+
+    def shards(self) -> list[Shard]:
+        """This rank's ranges of what trains, in fp32: each parameter's weight and its two moments."""
+        ...
+
+    def loaded(self, adam_steps: int) -> None:
+        """The shards have been overwritten: bring working copies up to date and set Adam's step count."""
+        ...
+
+    def begin(self, last: bool) -> None:
+        """A micro-batch's forward follows; `last` says whether it is the step's last."""
+        ...
+
+    def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
+        """Add this loss's gradient to the step's, which is the sum over all micro-batches of all ranks."""
+        ...
+
+    def step(self, lr: float, loss_scale: float) -> float:
+        """Clip, update and clear the gradient, and return its norm before clipping.
+
+        If the norm is not finite, nothing but the gradient changes.
+        """
+        ...

@@ -1,0 +1,142 @@
+"""DeepSpeed ZeRO-1, -2 and -3. Every use of DeepSpeed's private names is in this file."""
+
+import logging
+import math
+import os
+import warnings
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import set_z3_leaf_module
+from torch import nn
+
+from unbroken.engines.adamw import decays
+from unbroken.engines.ddp import whole
+from unbroken.engines.protocol import Setup
+from unbroken.models.scorer import Scorer, Scores
+from unbroken.models.skeleton import blocks, materialise, move_buffers
+from unbroken.shards import MOMENTS, WEIGHT, Shard
+
+
+class ZeroEngine:
+    replica, replicas = 0, 1
+
+    def __init__(self, scorer: Scorer, setup: Setup, config: dict[str, Any]) -> None:
+        self.scorer, self._world = scorer, setup.world
+        self._partitioned = config["zero_optimization"]["stage"] == 3
+        self._parameters: dict[str, Any] = dict(scorer.model.named_parameters())
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
+        self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
+        groups = [
+            {"params": [p for name, p in self._trained.items() if decays(name, p) == decay], "weight_decay": rate}
+            for decay, rate in ((True, setup.optimizer.weight_decay), (False, 0.0))
+        ]
+
+        _join(setup)
+        move_buffers(scorer, setup.world.device)
+        if self._partitioned:
+            self._partition(setup, config)
+        else:
+            for parameter in scorer.parameters():
+                materialise(parameter, setup.world.device, setup.dtype)
+        # torch's fused AdamW also runs on the host, so offload compiles nothing and takes the same step.
+        self._adam = torch.optim.AdamW(groups, betas=setup.optimizer.betas, eps=setup.optimizer.eps, fused=True)
+        self._engine, self._zero, _, _ = deepspeed.initialize(
+            model=scorer, optimizer=self._adam, config=config, dist_init_required=False
+        )
+        for master in self._masters():  # Adam would allocate these at its first step, too late to be restored
+            moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
+            self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+
+    def _partition(self, setup: Setup, config: dict[str, Any]) -> None:
+        """Turn the skeleton into ZeRO-3 partitions one parameter at a time, so that it is never whole."""
+        first, *others = self._parameters.values()
+        materialise(first, setup.world.device, setup.dtype)
+        deepspeed.zero.Init(module=nn.ParameterList([first]), config_dict_or_path=config)
+        for parameter in others:
+            materialise(parameter, setup.world.device, setup.dtype)
+            first.convert_to_zero_parameters([parameter])
+        # A block is gathered whole: fewer collectives, and the same ones on ranks that use different experts.
+        for block in blocks(self.scorer.model):
+            set_z3_leaf_module(block, True)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Scores:
+        return self._engine(*args, **kwargs)
+
+    def frozen_shards(self) -> list[Shard]:
+        frozen = {name: parameter for name, parameter in self._parameters.items() if name not in self._trained}
+        if self._partitioned:
+            return [self._partition_shard(name, WEIGHT, parameter.ds_tensor) for name, parameter in frozen.items()]
+        return [whole(name, parameter) for name, parameter in frozen.items()]
+
+    def shards(self) -> list[Shard]:
+        return [self._shard(name, kind) for name in self._trained for kind in (WEIGHT, *MOMENTS)]
+
+    @torch.no_grad()
+    def loaded(self, adam_steps: int) -> None:
+        for state in self._adam.state.values():
+            state["step"].fill_(adam_steps)
+        if not self._partitioned:
+            self._zero.update_lp_params()
+            return
+        self._zero._partition_all_parameters()  # drops the gathered copies, which are stale now
+        for group in range(len(self._masters())):
+            self._zero._reassign_or_swap_out_partitioned_parameters(group)
+
+    def begin(self, last: bool) -> None:
+        """DeepSpeed learns that a micro-batch was the last when it is told to step."""
+
+    def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
+        if self._engine.fp16_enabled():
+            self._zero.loss_scaler.cur_scale = loss_scale
+        self._engine.backward(loss * self._world.size)  # DeepSpeed averages over the ranks
+
+    def step(self, lr: float, loss_scale: float) -> float:
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+
+    def _masters(self) -> list[torch.Tensor]:
+        """The flat fp32 partitions that Adam updates."""
+        if self._partitioned:
+            return self._zero.fp32_partitioned_groups_flat
+        return [group["params"][0] for group in self._adam.param_groups]
+
+    def _shard(self, name: str, kind: str) -> Shard:
+        """A view of the master or its moment. DeepSpeed's public getters return copies under offload."""
+        parameter = self._trained[name]
+        if self._partitioned:
+            group, start, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            return self._partition_shard(name, kind, self._flat(group, kind)[start : start + count])
+        if (mapping := parameter._hp_mapping) is None:  # no part of it lies on this rank
+            return Shard(name, kind, self._shapes[name], 0, torch.empty(0))
+        start, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        values = self._flat(mapping.param_group_index, kind)[start : start + count]
+        return Shard(name, kind, self._shapes[name], mapping.lp_fragment_address.start, values)
+
+    def _flat(self, group: int, kind: str) -> torch.Tensor:
+        master = self._masters()[group]
+        return (master if kind == WEIGHT else self._adam.state[master][kind]).detach()
+
+    def _partition_shard(self, name: str, kind: str, partition: torch.Tensor) -> Shard:
+        """ZeRO-3 gives every rank an equal partition, padded past the end of the parameter."""
+        total = math.prod(self._shapes[name])
+        offset = min(total, self._world.rank * len(partition))
+        return Shard(name, kind, self._shapes[name], offset, partition[: total - offset])
+
+
+def _join(setup: Setup) -> None:
+    """Hand DeepSpeed the process group that already exists."""
+    world = setup.world
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # on every collective
+    os.environ["LOCAL_RANK"] = str(world.device.index or 0)
+    if world.device.type == "cpu":
+        # gloo does every collective; DeepSpeed's optional shared-memory op would take a minute to compile.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # torch runs fp16 on any CPU, while DeepSpeed asks for instructions that only make it fast.
+        get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False, verbose=False)

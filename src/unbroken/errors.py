@@ -1,0 +1,35 @@
+"""The failures that are reported as a message rather than a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """The config or the data is wrong, so trying again cannot help. The message says what to change."""
+
+
+class RankError(Exception):
+    """Another rank failed, and has reported why."""
+
+
+class Interrupted(Exception):
+    """A notice arrived during long work that can be picked up again later."""
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str:
+    """A sentence that suggests the candidate nearest to a misspelt word, or nothing."""
+    nearest = difflib.get_close_matches(word, list(candidates), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def summarise(error: BaseException) -> str:
+    """A library's error as one line, for quoting inside one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else text[:297] + "..."
+
+
+def some_of(names: Iterable[str], limit: int = 4) -> str:
+    """The first few of many names, and how many more there are."""
+    listed = list(names)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more

@@ -1,0 +1,49 @@
+"""Chooses how a run starts. Nothing here imports torch until signals are being listened for."""
+
+import os
+import sys
+
+from unbroken.config import Config
+from unbroken.errors import UserError
+from unbroken.resilience.notices import Notices
+from unbroken.training.outcome import Outcome
+
+
+def train(config: Config, nproc: int | None = None) -> Outcome:
+    """Start the run, or continue it from its latest checkpoint.
+
+    `nproc` is the number of ranks on this machine: by default one for each visible GPU, or one on the CPU. A single
+    rank runs in this process; several are spawned, so a script must call this under `if __name__ == "__main__":`.
+    Under `torchrun` or `accelerate launch`, this process is already one of the ranks.
+
+    Raises `UserError` if the config or the data is wrong.
+    """
+    with Notices() as notices:
+        return start(config, nproc, notices)
+
+
+def start(config: Config, nproc: int | None, notices: Notices) -> Outcome:
+    """`train`, for a caller that is listening for signals already."""
+    untouched = "torch" not in sys.modules
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # count GPUs without starting CUDA
+    import torch
+
+    from unbroken.launch import local, rank
+
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        if nproc not in (None, 1):
+            raise UserError("--nproc: another launcher has started this process as a rank already. Leave it out.")
+        return rank.run_from_environment(config, notices)
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if nproc is not None and (nproc < 1 or 0 < gpus < nproc):
+        raise UserError(f"--nproc: cannot start {nproc} ranks here" + (f", on {gpus} GPUs." if gpus else "."))
+    ranks = nproc or gpus or 1
+    if ranks == 1:
+        return rank.run_alone(config, notices)
+    # Forked ranks share this process's imports, but a fork is safe only before torch has used a GPU or a thread pool.
+    return local.launch(config, ranks, notices, "fork" if untouched and not gpus else "spawn")
+
+
+def speaks() -> bool:
+    """Whether this process is the one to print an error that every rank has."""
+    return os.environ.get("RANK", "0") == "0"

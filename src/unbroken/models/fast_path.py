@@ -1,0 +1,140 @@
+"""Decides whether a model may take the fast path: first by its config, then by trying it on a small copy."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
+from unbroken.errors import summarise
+from unbroken.models import attention
+from unbroken.models.scorer import Scorer
+from unbroken.models.skeleton import Architecture
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_VOCABULARY = 96
+_WINDOW = 6
+_TOLERANCE = 1e-3
+# The most that each of these may be in the small copy. All layers stay, since late ones can be of another kind.
+_CEILINGS = {
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 32),
+    **dict.fromkeys(["n_inner", "ffn_dim", "hidden_dim", "q_lora_rank", "kv_lora_rank"], 32),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 16),
+    **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCABULARY),
+    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 1),
+    "num_experts_per_tok": 2,
+}
+
+
+def objection(architecture: Architecture, max_length: int) -> str | None:
+    """Why this model must take the plain path, or None if the fast path gives its own values and gradients."""
+    config = architecture.config.get_text_config()
+    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
+    if others := set(layers) - _ATTENTION_LAYERS:
+        return f"it has layers of type {', '.join(sorted(others))}, which do not stop at the end of an example"
+    if rope_depends_on_length(config, max_length):
+        return "its rotary embedding depends on the length of the batch"
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return _compare(replace(architecture, config=_shrunk(architecture.config, max_length)))
+    except NotImplementedError as error:
+        return summarise(error)
+    except Exception as error:  # whatever an unknown architecture raises here, the plain path still trains it
+        return f"a small copy of it failed the self-check with {type(error).__name__}: {summarise(error)}"
+
+
+def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
+    """Dynamic and long RoPE change their frequencies once a batch outgrows the original context."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for layer in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if layer.get("rope_type") in ("dynamic", "longrope"):
+            original = layer.get("original_max_position_embeddings") or config.max_position_embeddings
+            if max_length > min(original, config.max_position_embeddings):
+                return True
+    return False
+
+
+def kernel_objection(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why this GPU cannot use the variable-length kernel, or None if it agrees with attention span by span."""
+    layout = attention.Layout((9, 5, 7, 12), (None, 0, 0, None), device, use_kernel=True)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(33, heads, 64, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
+    query, key, value = inputs
+    try:
+        for causal, window in ((True, None), (True, _WINDOW), (False, None), (False, _WINDOW)):
+            rule = attention.Rule(causal, 0.1, window)
+            results = []
+            for attend in (attention.by_kernel, attention.by_span):
+                output = attend(query, key, value, layout, rule)
+                results.append([output, *torch.autograd.grad(output.float().square().sum(), inputs)])
+            if not _error(*results) < 4 * torch.finfo(torch.bfloat16).eps:
+                return f"it disagrees with plain attention under {rule}"
+    except (RuntimeError, TypeError) as error:  # an older GPU, or a torch without this signature
+        return summarise(error)
+    return None
+
+
+def _shrunk(original: PreTrainedConfig, max_length: int) -> PreTrainedConfig:
+    whole = copy.deepcopy(original)
+    config = whole.get_text_config()
+    changes = {name: ceiling for name, ceiling in _CEILINGS.items() if _number(config, name) > ceiling}
+    if heads := _number(config, "num_attention_heads"):
+        changes |= {"num_attention_heads": 2, "hidden_size": 2 * (config.hidden_size // heads)}
+        if key_heads := _number(config, "num_key_value_heads"):
+            changes["num_key_value_heads"] = 2 if key_heads == heads else 1
+        if _number(config, "word_embed_proj_dim") == config.hidden_size:
+            changes["word_embed_proj_dim"] = changes["hidden_size"]
+    # A window that real examples outgrow must be one that the probes outgrow.
+    for name in ("local_attention" if hasattr(config, "local_attention") else "sliding_window", "attention_chunk_size"):
+        if 0 < _number(config, name) < 2 * max_length:
+            changes[name] = _WINDOW
+    for name, value in changes.items():
+        setattr(config, name, value)
+    return whole
+
+
+def _number(config: PreTrainedConfig, name: str) -> int:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) else 0
+
+
+def _compare(small: Architecture) -> str | None:
+    model = small.build(attn_implementation="eager").eval()
+    head = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        return "its output head is not one linear layer"
+    if not model._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    with torch.no_grad():  # logits large enough for a scale or a soft cap to show
+        nn.init.normal_(head.weight, std=2 / head.in_features**0.5)
+    results = []
+    for fast in (False, True):
+        scorer = Scorer(model, fast)
+        logprobs = scorer(pack(_probes(small.masked), padded=not fast)).logprobs
+        weighted = (logprobs * torch.linspace(0.5, 1.5, len(logprobs))).sum()
+        results.append([logprobs, *torch.autograd.grad(weighted, list(model.parameters()), materialize_grads=True)])
+    plain, packed = results
+    for what, error in (("values", _error(packed[:1], plain[:1])), ("gradients", _error(packed[1:], plain[1:]))):
+        if not error < _TOLERANCE:
+            return f"on a small copy, its {what} differ from the model's own by {error:.1e}"
+    return None
+
+
+def _probes(masked: bool) -> list[Sequence]:
+    """Sequences of equal and unequal lengths, and for a causal model a prompt with two completions."""
+    rows = np.split(2 + np.arange(61) * 37 % (_VOCABULARY // 3), [13, 22, 31, 43, 52])
+    if masked:
+        return [Sequence(row, np.where(np.arange(len(row)) % 2, row[::-1], IGNORE)) for row in rows]
+    return [*(next_tokens(row, np.arange(len(row)) % 4 > 0) for row in rows[:3]), *completions(*rows[3:])]
+
+
+def _error(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:
+    """The distance between two lists of tensors, relative to the size of the second."""
+    distance = sum(
+        (a.detach().float() - b.detach().float()).square().sum().item() for a, b in zip(ours, theirs, strict=True)
+    )
+    return (distance / sum(b.detach().float().square().sum().item() for b in theirs)) ** 0.5

@@ -1,0 +1,109 @@
+"""Finds a model's files, in a folder or on the Hub, and reads its config and tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from unbroken.errors import UserError, did_you_mean, summarise
+from unbroken.models.tensor_files import weight_files
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+_SUBFOLDERS = ["*/*"]
+# Config fields that transformers takes from any model without declaring them.
+_UNDECLARED_FIELDS = {"tie_word_embeddings", "is_decoder"}
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A local folder, and the Hub commit that it is a copy of, if it is one."""
+
+    folder: Path
+    revision: str | None = None
+
+
+def locate(name: str, key: str, revision: str | None = None, weights: bool = False) -> ModelFiles:
+    """A folder as it is, or a Hub repository downloaded. `key` is the config key, for errors."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return ModelFiles(path)
+    if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise UserError(f"{key}: {name} is not a folder (from {Path.cwd()}). Name a model's folder or its Hub id.")
+
+    def download(patterns: list[str], revision: str | None) -> Path:
+        try:
+            return Path(
+                snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS)
+            )
+        except Exception as error:  # the Hub's client, its transport and the disk each raise their own
+            raise UserError(
+                f"{key}: {name} is not a folder, and the Hub did not provide it. Check the spelling, and for a "
+                f"private or gated model run `hf auth login`. ({summarise(error)})"
+            ) from error
+
+    folder = download(_SMALL_FILES, revision)
+    if weights:
+        download(["*model*.safetensors"], folder.name)
+        if not any(folder.glob("*.safetensors")):
+            download(["*model*.bin"], folder.name)
+    return ModelFiles(folder, revision=folder.name)
+
+
+def identifying_files(files: ModelFiles, weights: bool) -> list[Path]:
+    """The files whose content says which model this is. A Hub revision already does."""
+    if files.revision:
+        return []
+    return [files.folder / "config.json", *(weight_files(files.folder) if weights else [])]
+
+
+def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{key}: {folder} has no config.json, so it is not a transformers model.")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # transformers raises half a dozen kinds for a bad file
+        raise UserError(f"{key}: cannot read the config in {folder}: {_reason(error)}") from error
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{key}: {folder} holds a quantized model. Name its unquantized weights instead.")
+    return _overridden(config, folder, overrides) if overrides else config
+
+
+def _overridden(config: PreTrainedConfig, folder: Path, overrides: dict[str, Any]) -> PreTrainedConfig:
+    """The config built afresh with other values, so that what it derives from them follows."""
+    settings, _ = type(config).get_config_dict(folder)
+    for name, value in overrides.items():
+        if not hasattr(config, name) and name not in _UNDECLARED_FIELDS:
+            suggestion = did_you_mean(name, [*config.to_dict(), *config.attribute_map])
+            raise UserError(f"model.overrides.{name}: {type(config).__name__} has no such field.{suggestion}")
+        field = config.attribute_map.get(name, name)
+        nested = isinstance(value, dict) and isinstance(settings.get(field), dict)
+        settings[field] = settings[field] | value if nested else value
+    if layers := overrides.get("num_hidden_layers"):
+        for field, value in settings.items():
+            per_layer = "layer" in field and isinstance(value, list) and len(value) == config.num_hidden_layers
+            if per_layer and field not in overrides and isinstance(layers, int):
+                settings[field] = [value[layer % len(value)] for layer in range(layers)]
+    try:
+        return type(config).from_dict(settings)
+    except Exception as error:  # each architecture validates in its own way
+        raise UserError(f"model.overrides: {summarise(error)}") from error
+
+
+def read_tokenizer(folder: Path, key: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    advice = "Set model.tokenizer to a folder or Hub id that has one."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # as for the config, and `tokenizers` raises a bare Exception
+        raise UserError(f"{key}: cannot load a tokenizer from {folder}. {advice} ({_reason(error)})") from error
+    # Given only a config.json, transformers makes up a tokenizer that knows nothing but its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise UserError(f"{key}: {folder} has no tokenizer files. {advice}")
+    return tokenizer
+
+
+def _reason(error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it needs code from its own repository. Read that code, then set model.trust_remote_code: true."
+    return summarise(error)

@@ -1,0 +1,90 @@
+"""A model without its weights: parameters on the meta device, buffers real."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig, PreTrainedModel
+
+from unbroken.errors import UserError, summarise
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: PreTrainedConfig
+    masked: bool = False
+    trust_remote_code: bool = False
+
+    def build(self, **options: Any) -> PreTrainedModel:
+        """The model in fp32, with real and freshly initialised weights."""
+        family = AutoModelForMaskedLM if self.masked else AutoModelForCausalLM
+        config = copy.deepcopy(self.config)
+        return family.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options)
+
+    def skeleton(self) -> PreTrainedModel:
+        try:
+            with init_empty_weights(include_buffers=False):
+                model = self.build()
+        except Exception as error:  # a constructor given impossible sizes can raise anything
+            kind = "masked" if self.masked else "causal"
+            reason = "transformers has no such head for it" if "Unrecognized configuration" in str(error) else ""
+            raise UserError(
+                f"model.path: cannot build {self.config.model_type} as a {kind} language model: "
+                f"{reason or summarise(error)}. Check objective.name and model.overrides."
+            ) from error
+        model.tie_weights()  # moving each parameter to the meta device untied them
+        return model
+
+
+def blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers, which are the units of sharding, activation checkpointing and compilation."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from blocks(child)
+
+
+def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that belong in a model's files, unlike those that it computes, such as rotary frequencies."""
+    stored = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
+def aliases(model: nn.Module) -> dict[str, str]:
+    """Each further name of a tied parameter, and its first name, which is the one that we use."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    every = model.named_parameters(remove_duplicate=False)
+    return {name: first[parameter] for name, parameter in every if name != first[parameter]}
+
+
+def materialise(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """Give a meta parameter zeroed memory. It stays the same object, so ties hold."""
+    values = torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=device)
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+
+
+def first_position(model: PreTrainedModel) -> int:
+    """RoBERTa and its kin count positions from just past the padding id."""
+    embeddings = getattr(model.base_model, "embeddings", None)
+    padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+    return 0 if padding is None else padding + 1
+
+
+def position_limit(model: PreTrainedModel) -> int | None:
+    """The longest sequence that a model with a learned table of positions can take."""
+    tables = ("wpe", "position_embeddings", "embed_positions", "positions_embed")
+    if any(name.rpartition(".")[2] in tables and isinstance(m, nn.Embedding) for name, m in model.named_modules()):
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        return positions and positions - first_position(model)
+    return None

@@ -1,0 +1,91 @@
+"""Reads weights as they lie on disk, a few rows at a time."""
+
+import json
+import math
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from unbroken.errors import UserError, summarise
+
+_NAMES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
+
+
+def weight_files(path: Path) -> list[Path]:
+    """The weight files that a folder, an index or a single file stands for."""
+    if path.is_dir():
+        candidates = (path / f"{name}{ending}" for name in _NAMES for ending in ("", ".index.json"))
+        if not (found := next((file for file in candidates if file.is_file()), None)):
+            raise UserError(
+                f"{path} holds no weights. To train this architecture from nothing, set model.init: scratch."
+            )
+        path = found
+    files = [path]
+    if path.name.endswith(".index.json"):
+        try:
+            files = [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"Cannot read the list of weight files in {path}: {summarise(error)}.") from error
+    if missing := [file for file in files if not file.is_file()]:
+        raise UserError(f"No such weight file: {missing[0]}.")
+    return files
+
+
+class TensorFiles:
+    """Tensors by their names on disk. A file is open only while it is read, so its pages do not pile up in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._homes: dict[str, Path] = {}
+        for file in weight_files(path):
+            try:
+                shapes = _shapes(file)
+            except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                raise UserError(f"{file} is not a readable file of plain tensors: {summarise(error)}") from error
+            self.shapes |= shapes
+            self._homes |= dict.fromkeys(shapes, file)
+
+    def whole(self, key: str) -> torch.Tensor:
+        return self.read(key, 0, math.prod(self.shapes[key])).view(self.shapes[key])
+
+    def read(self, key: str, start: int, stop: int) -> torch.Tensor:
+        """Elements `start` to `stop` of the flattened tensor."""
+        file, shape = self._homes[key], self.shapes[key]
+        if file.suffix != ".safetensors":
+            return _state_dict(file)[key].flatten()[start:stop].clone()
+        with safe_open(file, "pt") as tensors:
+            if not shape:
+                return tensors.get_tensor(key).view(1).clone()
+            return rows_covering(lambda first, last: tensors.get_slice(key)[first:last], shape, start, stop).clone()
+
+
+def rows_covering(
+    read_rows: Callable[[int, int], torch.Tensor], shape: tuple[int, ...], start: int, stop: int
+) -> torch.Tensor:
+    """A flat range of a tensor, taken from just the rows that it touches."""
+    width = math.prod(shape[1:])
+    first = start // width
+    return read_rows(first, -(-stop // width)).flatten()[start - first * width : stop - first * width]
+
+
+def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    if file.suffix != ".safetensors":
+        return {key: tuple(tensor.shape) for key, tensor in _state_dict(file).items()}
+    with safe_open(file, "pt") as tensors:
+        return {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+
+
+def _state_dict(file: Path) -> dict[str, torch.Tensor]:
+    with file.open("rb") as raw:
+        zipped = raw.read(2) == b"PK"  # only torch's zip format can be mapped
+    content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+    for wrapper in ("state_dict", "model_state_dict", "model", "module"):
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
+    if not isinstance(content, dict):
+        raise UserError(f"{file} holds a {type(content).__name__}, not a state dict.")
+    return {key: value for key, value in content.items() if isinstance(value, torch.Tensor)}

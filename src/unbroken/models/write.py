@@ -1,0 +1,92 @@
+"""Writes a model for plain `from_pretrained`, holding one block of it at a time."""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from unbroken.models.skeleton import aliases, blocks
+from unbroken.shards import TensorSource
+from unbroken.tensorfile import encode_header, write_tensors
+
+MAX_FILE_BYTES = 5 * 10**9
+
+Tensors = dict[str, torch.Tensor]
+
+
+def write_model(
+    model: PreTrainedModel, source: TensorSource, folder: Path, dtype: torch.dtype, original: Path | None = None
+) -> None:
+    """Write the weights and configs of the skeleton `model`. `original` is the folder that the model came from."""
+    parameters = dict(model.named_parameters())
+
+    def on_disk(group: Tensors, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Tensors:
+        in_memory = {name: value_of(name, t).to(dtype if name in parameters else t.dtype) for name, t in group.items()}
+        return revert_weight_conversion(model, in_memory)
+
+    def read(name: str, like: torch.Tensor) -> torch.Tensor:
+        return source.read(name, 0, like.numel()).view(like.shape)
+
+    # A pass without values gives every file's header before any tensor is read.
+    groups = [(group, on_disk(group, lambda _, like: like.to("meta"))) for group in _groups(model)]
+    files = _split_into_files(groups)
+    homes: dict[str, str] = {}
+    for number, members in enumerate(files, 1):
+        name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
+        listed = {key: like for _, planned in members for key, like in planned.items()}
+        with (folder / name).open("wb") as file:
+            values = (tensor for group, _ in members for tensor in on_disk(group, read).values())
+            write_tensors(file, encode_header(listed, {"format": "pt"}), values)
+        homes |= dict.fromkeys(listed, name)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(_bytes(planned) for _, planned in groups)}, "weight_map": homes}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    _write_configs(model, folder, dtype, original)
+
+
+def _groups(model: PreTrainedModel) -> Iterator[Tensors]:
+    """The tensors that a converter may need together: each block's, and each other module's."""
+    tied, is_block = aliases(model), set(blocks(model))
+    block_names = [name for name, module in model.named_modules() if module in is_block]
+    groups: dict[str, Tensors] = {}
+    for name, tensor in model.state_dict().items():
+        if name not in tied:
+            owner = next((block for block in block_names if name.startswith(f"{block}.")), name.rpartition(".")[0])
+            groups.setdefault(owner, {})[name] = tensor
+    return iter(groups.values())
+
+
+def _split_into_files(groups: list[tuple[Tensors, Tensors]]) -> list[list[tuple[Tensors, Tensors]]]:
+    files: list[list[tuple[Tensors, Tensors]]] = []
+    size = math.inf
+    for group, planned in groups:
+        if size + _bytes(planned) > MAX_FILE_BYTES:
+            files.append([])
+            size = 0
+        files[-1].append((group, planned))
+        size += _bytes(planned)
+    return files
+
+
+def _bytes(tensors: Tensors) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+
+
+def _write_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype, original: Path | None) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    config.save_pretrained(folder)
+    # Copied as they are: transformers refuses to save generation settings that many published models have.
+    for file in [*original.glob("generation_config.json"), *original.glob("*.py")] if original else []:
+        if file.suffix != ".py" or hasattr(config, "auto_map"):
+            (folder / file.name).write_bytes(file.read_bytes())
+    if model.can_generate() and not (folder / "generation_config.json").exists():
+        GenerationConfig.from_model_config(config).save_pretrained(folder)

@@ -1,0 +1,27 @@
+"""Next-token prediction: the mean negative log-probability of the targets."""
+
+import math
+from collections.abc import Callable
+
+from unbroken.data.batches import MicroBatch
+from unbroken.data.example import Example
+from unbroken.data.pack import Sequence, next_tokens
+from unbroken.objectives.base import MAIN, Context, Objective, Sum, Terms
+
+
+class Causal(Objective):
+    kind = "causal"
+
+    def views(self, example: Example, previous: Callable[[], Example]) -> dict[str, list[Sequence]]:
+        tokens, targets, documents = example.tokens, example.targets, example.parts
+        if self.attend_across_documents:
+            targets[[document.start for document in documents[1:]]] = True
+            documents = [slice(None)]
+        return {MAIN: [next_tokens(tokens[document], targets[document]) for document in documents]}
+
+    def terms(self, batch: MicroBatch, context: Context) -> Terms:
+        logprob = context.policy(batch.packs[MAIN], summed=True).logprobs
+        return Terms([Sum(-logprob, per="targets")], {})
+
+    def derived(self, figures: dict[str, float], training: bool) -> dict[str, float]:
+        return {} if training else {"perplexity": math.exp(figures["loss"]) if figures["loss"] < 700 else math.inf}

@@ -1,0 +1,1 @@
+"""What keeps a run alive when the machines under it are not."""

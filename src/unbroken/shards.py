@@ -1,0 +1,47 @@
+"""The one description of state that engines, checkpoints and model files share.
+
+An FSDP2 shard, a ZeRO partition and a whole tensor are each one contiguous range of a flattened parameter.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+WEIGHT = "weight"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The range of one tensor that this rank holds.
+
+    `values` is flat, may be empty, and is the engine's own memory: writing to it changes the model.
+    """
+
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    offset: int
+    values: torch.Tensor
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.values.numel()
+
+
+class TensorSource(Protocol):
+    """Anything that can produce a range of a tensor: a checkpoint, a model's files, an initialiser."""
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        """Elements `start` to `stop` of the flattened tensor, on the host."""
+        ...
+
+
+@torch.no_grad()
+def fill(shards: Iterable[Shard], source: TensorSource) -> None:
+    """Overwrite each shard with its range of the source."""
+    for shard in shards:
+        if shard.values.numel():
+            shard.values.copy_(source.read(shard.name, shard.offset, shard.stop, shard.kind))

@@ -1,0 +1,75 @@
+"""What rank 0 shows: a progress bar on a terminal, plain lines in a log."""
+
+import logging
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Self
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 5.0
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Users' text with the characters that would drive a terminal spelled out."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), flush=True)  # the bar redirects `sys.stdout` above itself
+
+
+def show_log(speaks: bool) -> None:
+    """Print our log from the one rank that speaks, and keep the libraries' chatter out of it."""
+    ours = logging.getLogger("unbroken")
+    ours.handlers = [handler for handler in ours.handlers if not isinstance(handler, _Printer)] + [_Printer()]
+    ours.propagate = False
+    ours.setLevel(logging.INFO if speaks else logging.CRITICAL)
+    logging.getLogger("transformers").setLevel(logging.ERROR)
+
+
+class Display:
+    """Shows each step's loss, the speed over recent steps, and the time left."""
+
+    def __init__(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._recent: deque[tuple[float, float]] = deque(maxlen=50)
+        self._last_line = -_SECONDS_BETWEEN_LINES
+        columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self._bar = Progress(*columns) if sys.stdout.isatty() else None
+        if self._bar:
+            self._task = self._bar.add_task("", total=steps, completed=step)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def step(self, figures: Mapping[str, float]) -> None:
+        step = int(figures["step"])
+        self._recent.append((figures["tokens"], figures["step_seconds"]))
+        tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
+        status = f"loss {figures['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=status)
+        elif step == self._steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log.info("step %d/%d  %s", step, self._steps, status)
+
+
+def show_evaluation(step: int, figures: Mapping[str, float]) -> None:
+    log.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in figures.items()))

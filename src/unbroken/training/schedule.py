@@ -1,0 +1,55 @@
+"""The run's remaining batches, and the learning rate at each step."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Self
+
+from unbroken.config.schema import OptimizerConfig, TrainConfig
+from unbroken.training.progress import Progress
+
+
+@dataclass(frozen=True)
+class Plan:
+    """From position `start` of the order to `stop`, in batches, ending at step `steps`."""
+
+    start: int
+    stop: int
+    batch_size: int
+    steps: int
+
+    @classmethod
+    def of(cls, config: TrainConfig, batch_size: int, epoch_size: int, progress: Progress) -> Self:
+        start = progress.examples
+        if config.max_steps:
+            stop = start + max(0, config.max_steps - progress.step) * batch_size
+        else:
+            stop = max(start, _share(config.epochs, epoch_size))
+        return cls(start, stop, batch_size, progress.step + -((start - stop) // batch_size))
+
+    def batches(self) -> Iterator[tuple[int, int]]:
+        return spans(self.start, self.stop, self.batch_size)
+
+
+def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """The first position of each batch and the one past its last. Only the last batch can be short."""
+    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:
+    """The rate of the step that follows `done` of `steps`. As in transformers, a warm-up starts from zero."""
+    warmup = config.warmup_steps or _share(config.warmup_ratio, steps)
+    if done < warmup:
+        return config.lr * done / warmup
+    decay_from = max(warmup, steps - _share(config.decay_ratio, steps)) if config.schedule == "wsd" else warmup
+    if config.schedule == "constant" or done < decay_from:
+        return config.lr
+    elapsed = (done - decay_from) / max(1, steps - decay_from)
+    remaining = 1 - elapsed if config.schedule == "linear" else (1 + math.cos(math.pi * elapsed)) / 2
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * remaining)
+
+
+def _share(ratio: float, total: int) -> int:
+    """Rounded up, from the decimal that the user wrote: in floating point, 0.07 of 100 would round up to 8."""
+    return math.ceil(Fraction(str(ratio)) * total)

@@ -1,0 +1,42 @@
+"""Adds up an objective's sums and counts, over micro-batches and then over ranks."""
+
+from collections import Counter
+
+import torch
+
+from unbroken.data.batches import MicroBatch
+from unbroken.distributed import World
+from unbroken.objectives import MAIN, Objective, Sum, Terms
+
+
+def count(objective: Objective, micro_batches: list[MicroBatch], world: World) -> dict[str, float]:
+    """The global batch's denominators."""
+    totals: Counter[str] = Counter()
+    for batch in micro_batches:
+        pack = batch.packs[MAIN]
+        counts = {"examples": len(batch.examples), "targets": len(pack.labels), "tokens": sum(pack.lengths)}
+        totals.update({name: 0 if batch.filler else n for name, n in (counts | objective.counts(batch)).items()})
+    return world.sum(totals)
+
+
+class Tally:
+    """Sums stay on the device until `means`, so that no micro-batch waits for the one before it."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, str], torch.Tensor] = {}
+
+    def add(self, batch: MicroBatch, terms: Terms) -> None:
+        named: list[tuple[str, Sum]] = [*(("loss", part) for part in terms.loss), *terms.figures.items()]
+        for name, (value, per) in named:
+            total = torch.zeros_like(value, dtype=torch.float64) if batch.filler else value.detach().double()
+            self._sums[name, per] = self._sums.get((name, per), 0) + total
+
+    def means(self, counts: dict[str, float], world: World) -> dict[str, float]:
+        """A figure whose count is zero is left out; a part of the loss whose count is zero adds nothing."""
+        local = torch.stack(list(self._sums.values())).tolist() if self._sums else []
+        totals = world.sum({f"{name} per {per}": total for (name, per), total in zip(self._sums, local, strict=True)})
+        means: dict[str, float] = {}
+        for name, per in self._sums:
+            if counts[per] or name == "loss":
+                means[name] = means.get(name, 0.0) + totals[f"{name} per {per}"] / max(1.0, counts[per])
+        return means

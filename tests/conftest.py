@@ -1,0 +1,31 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.runs import Workshop
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the promise's bounds are stated for fp32 on a CPU
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny.tokenizer()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def shop(tmp_path, llama):
+    return Workshop(tmp_path, llama)
+
+
+@pytest.fixture(scope="module")
+def module_shop(tmp_path_factory, llama):
+    return Workshop(tmp_path_factory.mktemp("shop"), llama)

@@ -1,0 +1,121 @@
+"""Whole training runs on real ranks, and what they leave behind."""
+
+import json
+import math
+import os
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.ranks import on_ranks
+from unbroken import Outcome, load_config
+from unbroken.resilience.notices import Notices
+from unbroken.shards import MOMENTS, WEIGHT
+from unbroken.training.attempt import run_attempt
+from unbroken.training.run_dir import RunDir
+from unbroken.training.step import Stepper
+
+ENGINES = {
+    "fsdp": {"engine.name": "fsdp"},
+    "hsdp": {"engine.name": "fsdp", "engine.shard_size": 2},
+    "ddp": {"engine.name": "ddp"},
+    **{
+        preset: {"engine.name": "deepspeed", "engine.config": preset}
+        for preset in ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+    },
+}
+
+
+class Workshop:
+    """A folder with a config that trains a tiny Llama for six steps on rows of uneven lengths."""
+
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self.rows = tiny.completion_rows(23)
+        self.file = folder / "job.json"
+        settings = {
+            "run_dir": str(folder / "run"),
+            "model": {"path": str(model)},
+            "data": {"train": self.data("train", self.rows), "cache": str(folder / "cache"), "max_length": 64},
+            "train": {"batch_size": 7, "max_steps": 6},
+            "optimizer": {"lr": 3e-3, "weight_decay": 0.1, "warmup_steps": 2},
+        }
+        self.file.write_text(json.dumps(settings))
+
+    def data(self, name, rows):
+        return tiny.write_rows(self.folder / f"{name}.jsonl", rows)
+
+    def run(self, name="run", settings=None):
+        return Run(self.file, self.folder / name, settings or {})
+
+
+@dataclass
+class Run:
+    file: Path
+    folder: Path
+    settings: dict
+
+    def config(self, changes=None):
+        return load_config(self.file, {"run_dir": self.folder} | self.settings | (changes or {}))
+
+    def train(self, engine="fsdp", ranks=1, changes=None, stop_at=None, patch=None):
+        """One attempt. With `stop_at`, the last rank gets a SIGTERM during that step. `patch` runs on each rank."""
+        outcomes = on_ranks(ranks, _attempt, self.config(ENGINES[engine] | (changes or {})), stop_at, patch)
+        self.outcome = outcomes[0]
+        assert outcomes == [self.outcome] * ranks
+        assert patch or self.outcome is (Outcome.INTERRUPTED if stop_at else Outcome.FINISHED)
+        return self
+
+    def lines(self, name="metrics.jsonl"):
+        return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    def curve(self, figure):
+        return [line[figure] for line in self.lines() if figure in line]
+
+    def checkpoints(self):
+        return sorted(int(folder.name[5:]) for folder in (self.folder / "checkpoints").iterdir())
+
+    def state(self):
+        """The latest checkpoint's tensors, whole."""
+        checkpoint = RunDir.of(str(self.folder)).latest()
+        return {
+            (kind, name): checkpoint.read(name, 0, math.prod(tensor.shape), kind).view(tensor.shape)
+            for name, tensor in checkpoint.manifest.tensors.items()
+            for kind in (WEIGHT, *MOMENTS)
+        }
+
+
+def _attempt(world, config, stop_at, patch):
+    take_step = Stepper.step
+
+    def step_and_signal(self, micro_batches, step, *arguments):
+        if step == stop_at and world.rank == world.size - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return take_step(self, micro_batches, step, *arguments)
+
+    Stepper.step = step_and_signal
+    notices = Notices().listen()
+    if patch:
+        patch(world)
+    return run_attempt(config, world, notices)
+
+
+def assert_same_curve(lines, expected, figures=()):
+    """The bounds of the promise: loss within 1e-4 and gradient norm within 1e-3, relative."""
+    assert len(lines) == len(expected) > 0
+    for figure, tolerance in {"loss": 1e-4, "grad_norm": 1e-3, **dict.fromkeys(figures, 1e-4)}.items():
+        ours, theirs = ([line.get(figure) for line in side] for side in (lines, expected))
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-5 if figure in figures else 0), figure
+
+
+def assert_identical(run, expected):
+    assert run.curve("step") == expected.curve("step")
+    assert run.curve("loss") == expected.curve("loss")
+    torch.testing.assert_close(run.state(), expected.state(), rtol=0, atol=0)
