@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint
 
 setup: .venv/.installed
 
@@ -23,6 +23,3 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest
-
-bench: setup
-	$(BIN)/python benchmarks/versus_trl.py

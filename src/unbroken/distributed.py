@@ -79,12 +79,11 @@ class World:
 
     def _meet(self, meeting: str) -> None:
         self.store.add(meeting, 1)
-        pause = 0.001
+        arrived = time.monotonic()
         while self.store.add(meeting, 0) < self.size:
             if isinstance(failure := self._failure(meeting), RankError):
                 raise failure
-            time.sleep(pause)
-            pause = min(1.3 * pause, 0.25)
+            time.sleep(min(0.5, 0.001 + (time.monotonic() - arrived) / 20))  # long waits spare the store
 
     def _failure(self, meeting: str) -> Exception | None:
         if not self.store.check([f"{meeting}/error"]):

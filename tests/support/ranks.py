@@ -14,16 +14,7 @@ from unbroken.distributed import join
 
 TIMEOUT = 240
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        "tests.support.runs",
-        "unbroken.engines.zero",
-        "unbroken.launch.local",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.bert.modeling_bert",
-        "peft",
-    ]
-)
+FORKS.set_forkserver_preload(["tests.support.warm"])
 
 
 def on_ranks(ranks, function, *arguments):

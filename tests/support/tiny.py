@@ -9,10 +9,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedTokenizerFast
 
-WORDS = (
-    "the a small large red green river stone bird flies sleeps under over near quickly slowly and but rain falls "
-    "on hill tree garden window morning evening light shadow"
-).split()
+WORDS = ["the", "a", "small", "large", "red", "green", "river", "stone", "bird", "flies", "sleeps", "under", "over"]
+WORDS += ["near", "quickly", "slowly", "and", "but", "rain", "falls", "on", "hill", "tree", "garden", "window"]
+WORDS += ["morning", "evening", "light", "shadow"]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 import deepspeed
+import deepspeed.runtime.zero.muon.muon_optimizer  # `initialize` would spend seconds on it in every forked rank
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import set_z3_leaf_module
@@ -136,7 +137,7 @@ def _join(setup: Setup) -> None:
     os.environ["LOCAL_RANK"] = str(world.device.index or 0)
     if world.device.type == "cpu":
         # gloo does every collective; DeepSpeed's optional shared-memory op would take a minute to compile.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.ops.__compatible_ops__ = {}
         # torch runs fp16 on any CPU, while DeepSpeed asks for instructions that only make it fast.
         get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False, verbose=False)

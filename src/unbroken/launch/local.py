@@ -1,6 +1,7 @@
 """Runs several ranks on this machine, passes notices on to them, and leaves none behind."""
 
 import ctypes
+import gc
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.resource_tracker
@@ -12,7 +13,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -30,9 +31,11 @@ _WRONG_INPUT = 2
 def launch(config: Config, ranks: int, notices: Notices, method: Literal["fork", "spawn"]) -> Outcome:
     if method == "spawn":
         multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock our signals
-    elif config.engine.name == "deepspeed" and find_spec("deepspeed"):
-        import_module("unbroken.engines.zero")  # once for all ranks
-    context = multiprocessing.get_context(method)
+    else:
+        if config.engine.name == "deepspeed" and find_spec("deepspeed"):
+            import_module("unbroken.engines.zero")  # once for all ranks
+        gc.freeze()  # or each rank's collector would walk, and so copy, all that has been imported
+    context: Any = multiprocessing.get_context(method)
     with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
         processes = [context.Process(target=_rank, args=(config, Path(scratch), rank, ranks)) for rank in range(ranks)]
         try:

@@ -1,0 +1,102 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from unbroken import Config, UserError, load_config
+from unbroken.config import dump_config
+from unbroken.config.bundled import bundled_configs
+from unbroken.config.explain import keys_of
+
+MINIMAL = "run_dir: out\nmodel:\n  path: m\ndata:\n  train: d.jsonl\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "job.yaml").write_text(MINIMAL)
+    return tmp_path / "job.yaml"
+
+
+def test_three_keys_are_enough(file):
+    config = load_config(file)
+    assert (config.batch_size, config.optimizer.lr, config.engine.name, config.checkpoint.every_minutes) == (
+        16,
+        1e-4,
+        "fsdp",
+        15,
+    )
+
+
+def test_overrides_beat_the_file_which_beats_its_base(file, tmp_path):
+    (tmp_path / "sub").mkdir()
+    child = tmp_path / "sub/child.yaml"
+    child.write_text("extends: ../job.yaml\nseed: 1\nmodel:\n  init: scratch\noptimizer:\n  lr: 3e-4\ntrain:\n")
+    config = load_config(child, ["seed=2", "optimizer.betas=[0.8, 0.9]", "model.overrides.rms_norm_eps=1e-6"])
+    assert (config.seed, config.model.path, config.model.init, config.optimizer.lr) == (2, "m", "scratch", 3e-4)
+    assert (config.optimizer.betas, config.model.overrides) == ((0.8, 0.9), {"rms_norm_eps": 1e-6})
+
+
+@pytest.mark.parametrize("text", ["007", "no", "2026-01-01", "*.jsonl", "run #2", "a: b", "a=b", "$HOME/é"])
+def test_text_stays_text_through_an_override_and_the_saved_config(file, text):
+    config = load_config(file, [f"run_dir={text}"])
+    assert config.run_dir == text
+    file.write_text(dump_config(config), encoding="utf-8")
+    assert load_config(file) == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(file, encoding):
+    clean = load_config(file)
+    file.write_bytes(MINIMAL.replace("\n", "\r\n").encode(encoding))
+    assert load_config(file) == clean
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.batchsize=4"], "train.batchsize: unknown key. Did you mean train.batch_size?"),
+        (["train.lr=1"], "Did you mean optimizer.lr?"),
+        (["optimizer.learning_rate=1"], "Did you mean optimizer.lr?"),
+        (["optimiser.lr=1"], "Did you mean optimizer?"),
+        (["train.batch_size=0"], "train.batch_size: got 0, but it should be greater than 0."),
+        (["train.batch_size=true"], "train.batch_size: "),
+        (["train.micro_batch_tokens=lots"], "should be a valid integer, or should be 'auto'."),
+        (["engine=fsdp"], "engine: this is a section"),
+        (["model=null"], "model.path: this key is required."),
+        (["train.batch_size=4", "train.batch_tokens=2048"], "both set"),
+        (["train.batch_tokens=1000"], "multiple of data.max_length"),
+        (["seed"], "key=value"),
+    ],
+)
+def test_a_wrong_setting_is_named(file, overrides, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config(file, overrides)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "model:\n  path: other\n", "line 6: not valid YAML: the key model appears twice"),
+        ("run_dir: a\n\tseed: 1\n", "line 2: not valid YAML"),
+        ("", "expected settings"),
+        ("extends: job.yaml\n", "extends itself"),
+        ("extends: gone.yaml\n", "gone.yaml: No such file"),
+    ],
+)
+def test_a_broken_file_is_named(file, text, message):
+    file.write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(file)
+
+
+def test_every_shipped_recipe_is_valid():
+    recipes = list(bundled_configs().glob("*.yaml"))
+    assert recipes
+    assert all(isinstance(load_config(recipe), Config) for recipe in recipes)
+
+
+def test_every_key_is_documented():
+    manual = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    keys = set(keys_of(Config))
+    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
+    assert {key for key in leaves if f"`{key}`" not in manual} == set()

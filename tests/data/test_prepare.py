@@ -1,0 +1,182 @@
+import json
+import random
+
+import fsspec
+import pytest
+
+from tests.support import tiny
+from tests.support.prepared import all_tokens, chat, prepared, prepared_rows, target_text
+from unbroken import UserError
+from unbroken.data import prepare, read
+from unbroken.data.dataset import Dataset
+from unbroken.data.render import Rendering
+from unbroken.errors import Interrupted
+from unbroken.storage import Location
+
+LLAMA3_STYLE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "<|im_start|>{{ m.role }}<mask>\n\n{{ m.content | trim }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant<mask>\n\n{% endif %}"
+)
+# Like Qwen3's: only the last reply keeps its reasoning, so earlier turns are rewritten as the conversation grows.
+REWRITING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'assistant' and loop.last %}<think></think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def test_eos_is_trained_when_it_is_also_the_padding(tmp_path):
+    tokenizer = tiny.tokenizer(pad="</s>")
+    example = prepared_rows(tmp_path, [{"prompt": "the bird", "completion": " flies"}], tokenizer).read(0)
+    assert target_text(example, tokenizer) == " flies</s>"
+
+
+@pytest.mark.parametrize("wrap", ["<s> $A", "<s> $A </s>"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"text": "the bird flies"},
+        {"text": "<s>the bird flies</s>"},
+        {"prompt": "the bird", "completion": " flies"},
+        {"prompt": "<s>the bird", "completion": " flies</s>"},
+    ],
+)
+def test_bos_and_eos_come_once(tmp_path, row, wrap):
+    tokenizer = tiny.tokenizer(wrap=wrap)
+    assert tokenizer.decode(prepared_rows(tmp_path, [row], tokenizer).read(0).tokens) == "<s>the bird flies</s>"
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (tiny.CHATML, "a stone<|im_end|>rain falls<|im_end|>"),
+        (LLAMA3_STYLE, "a stone<|im_end|>rain falls<|im_end|>"),
+        (REWRITING, "a stone<|im_end|><think></think>rain falls<|im_end|>"),
+    ],
+    ids=["chatml", "llama3", "rewriting"],
+)
+def test_a_conversation_has_the_ids_of_inference_and_trains_on_its_replies(tmp_path, template, expected):
+    tokenizer = tiny.tokenizer(template)
+    messages = [{"role": "system", "content": "slowly"}, *chat("a stone", "a stone", "and", "rain falls")]
+    example = prepared_rows(tmp_path, [{"messages": messages}], tokenizer).read(0)
+    assert example.tokens.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+    assert target_text(example, tokenizer) == expected
+
+
+def test_input_ids_are_taken_as_they_are(tmp_path, tokenizer):
+    rows = [
+        {"input_ids": [7, 8, 9, 0], "labels": [-100, -100, 9, -100], "attention_mask": [1, 1, 1, 0]},
+        {"input_ids": [5, 6]},
+    ]
+    dataset = prepared_rows(tmp_path, rows, tokenizer)
+    assert all_tokens(dataset) == [[7, 8, 9], [5, 6]]
+    assert [dataset.read(index).targets.tolist() for index in range(2)] == [[False, False, True], [False, True]]
+
+
+def test_long_rows_keep_their_start_and_rows_left_without_targets_are_counted(tmp_path, tokenizer):
+    rows = [{"prompt": "a" + " a" * prompt, "completion": " the" * 5} for prompt in (0, 5, 20)]
+    dataset = prepared_rows(tmp_path, [*rows, {"messages": chat("the")}], tokenizer, max_length=10)
+    assert all_tokens(dataset)[1] == tokenizer(rows[1]["prompt"] + rows[1]["completion"])["input_ids"][:10]
+    counts = dataset.counts
+    assert (len(dataset), counts["truncated"], counts["dropped_for_length"], counts["dropped_empty"]) == (2, 1, 1, 1)
+
+
+def test_windows_are_cut_from_the_documents_end_to_end_across_shards(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(prepare, "SHARD_CHARACTERS", 300)
+    rows = tiny.text_rows(40)
+    dataset = prepared_rows(tmp_path, [*rows, {"text": " "}], tokenizer, max_length=50)
+    stream = [token for row in rows for token in tokenizer(row["text"] + "</s>")["input_ids"]]
+    assert len(list((tmp_path / "cache").rglob("*.tokens"))) > 5
+    assert all_tokens(dataset) == [stream[start : start + 50] for start in range(0, len(stream) - 1, 50)]
+    for example in map(dataset.read, range(len(dataset))):
+        assert [part.start for part in example.parts[1:]] == [p for p, t in enumerate(example.tokens) if t == 1 and p]
+
+
+def test_a_long_text_file_gives_the_tokens_of_the_whole(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(read, "_PIECE_CHARACTERS", 100)
+    rng = random.Random(0)
+    text = "".join(tiny.sentence(rng) + rng.choice([".\n", "\n\n", "  ", ", "]) for _ in range(200))
+    (tmp_path / "book.txt").write_text(text)
+    dataset = prepared(tmp_path / "book.txt", tokenizer, max_length=10**6)
+    assert all_tokens(dataset) == [tokenizer(text + "</s>")["input_ids"]]
+    assert len(dataset.read(0).parts) == 1
+
+
+ROWS = [{"prompt": "café", "completion": " the hill"}, {"prompt": "a\u2028b", "completion": " rain"}]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", CLEAN.encode("utf-8-sig")),
+        ("a.jsonl", CLEAN.encode("utf-16")),
+        ("a.JSONL", ("\n" + CLEAN.replace("\n", "\r\n \r\n")).encode()),
+        ("a.jsonl", CLEAN.replace("prompt", "Prompt").strip().encode()),
+        ("a.json", CLEAN.encode()),
+        ("a.json", json.dumps(ROWS, indent=1).encode()),
+        ("a.jsonl", json.dumps(ROWS).encode()),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, tokenizer, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert all_tokens(prepared(tmp_path / name, tokenizer)) == all_tokens(prepared_rows(tmp_path, ROWS, tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "a", "completion": ', "not valid JSON"),
+        (b'{"question": "a", "answer": null}', r"Columns found: question, answer \(null\)"),
+        (b'"just text"', "must be a JSON object"),
+        (b'{"prompt": "caf\xe9", "completion": "a"}', "not UTF-8"),
+        (b'{"prompt": "\\ud83d", "completion": "a"}', "half of a character"),
+        (b'{"prompt": 7, "completion": "a"}', "prompt must be"),
+        (b'{"messages": [{"role": "bot", "content": "a"}]}', "needs a role"),
+        (b'{"input_ids": [1, -2]}', "token ids"),
+        (b'{"input_ids": [1, 2], "labels": [2, 3]}', "do not shift"),
+        (b'{"text": "a"}', "cannot share a dataset"),
+        (b'{"prompt": "a", "chosen": "b", "rejected": "c"}', "objective.name: dpo"),
+        (b'{"prompt": "a", "completion": "b", "label": false}', "objective.name: kto"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_and_line(tmp_path, tokenizer, line, cause):
+    (tmp_path / "rows.jsonl").write_bytes(CLEAN.encode() + line + b"\n")
+    with pytest.raises(UserError, match=rf"rows.jsonl, line 3: .*{cause}"):
+        prepared(tmp_path / "rows.jsonl", tokenizer)
+
+
+def test_the_cache_is_addressed_by_content(tmp_path, tokenizer):
+    first = prepared_rows(tmp_path, ROWS, tokenizer)
+    assert prepared((tmp_path / "rows.jsonl").rename(tmp_path / "moved.jsonl"), tokenizer).folder == first.folder
+    others = [
+        prepared_rows(tmp_path, ROWS[::-1], tokenizer),
+        prepared_rows(tmp_path, ROWS, tiny.tokenizer(wrap="$A")),
+        prepared_rows(tmp_path, ROWS, tokenizer, max_length=8),
+    ]
+    assert len({dataset.fingerprint for dataset in (first, *others)}) == 4
+
+
+def test_interrupted_preparation_keeps_its_finished_shards_on_any_file_system(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(prepare, "SHARD_CHARACTERS", 500)
+    whole = prepared_rows(tmp_path, tiny.completion_rows(30), tokenizer)
+    arguments = [tmp_path / "rows.jsonl"], tokenizer, Rendering("causal", 256), Location.of(f"memory://{tmp_path.name}")
+    with pytest.raises(Interrupted):
+        prepare.prepare(*arguments, interrupted=iter([False, False, True]).__next__)
+    built, write_shard = [], prepare._write_shard
+    monkeypatch.setattr(
+        prepare, "_write_shard", lambda f, number, *a: built.append(number) or write_shard(f, number, *a)
+    )
+    assert all_tokens(Dataset(prepare.prepare(*arguments))) == all_tokens(whole)
+    assert built[0] == 2
+    fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
+
+
+def test_folders_and_globs_list_their_files_in_order(tmp_path):
+    for name in ("b.jsonl", "a.jsonl", "notes.md", ".hidden.jsonl"):
+        (tmp_path / name).touch()
+    expected = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    assert (
+        read.find_files(str(tmp_path), "data.train") == read.find_files(f"{tmp_path}/*.jsonl", "data.train") == expected
+    )

@@ -1,0 +1,219 @@
+"""The command as users run it, in processes of its own."""
+
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+
+import psutil
+import pytest
+import torch.distributed as dist
+
+from tests.support import tiny
+from tests.support.ranks import on_ranks
+from tests.support.runs import assert_same_curve
+from unbroken import UserError
+from unbroken.errors import RankError
+
+UNBROKEN = [sys.executable, "-m", "unbroken"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+ENDLESS = ["train.max_steps=100000", "optimizer.schedule=constant"]
+
+
+def call(*command):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.run(
+        [*map(str, command)], capture_output=True, text=True, timeout=200, env=environment, check=False
+    )
+
+
+@contextmanager
+def training(shop, *arguments, command=None):
+    """A run in a process group of its own, once it has taken a new step, and the processes under it."""
+    metrics = shop.folder / "run/metrics.jsonl"
+
+    def steps():
+        return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+
+    before, deadline = steps(), time.monotonic() + 120
+    command = command or [*UNBROKEN, "train", shop.file, *ENDLESS, *arguments]
+    process = psutil.Popen(command, start_new_session=True, stderr=subprocess.PIPE, text=True)
+    try:
+        while steps() <= before:
+            assert process.poll() is None, process.stderr.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        yield process, process.children(recursive=True)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def assert_gone(processes):
+    _, alive = psutil.wait_procs(processes, timeout=10)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_a_signal_to_the_launcher_its_group_or_one_rank_commits_and_exits_75(shop):
+    run = shop.run(settings={"optimizer.schedule": "constant"})
+    attempts = [
+        (["--nproc=2"], lambda launcher, ranks: launcher.send_signal(signal.SIGTERM)),
+        (["--nproc=3", "engine.name=deepspeed"], lambda launcher, ranks: os.killpg(launcher.pid, signal.SIGINT)),
+        (["--nproc=2", "engine.name=ddp"], lambda launcher, ranks: ranks[-1].send_signal(signal.SIGUSR1)),
+    ]
+    for arguments, interrupt in attempts:
+        with training(shop, *arguments) as (launcher, ranks):
+            interrupt(launcher, ranks)
+            assert launcher.wait(60) == 75
+            assert_gone(ranks)
+            assert launcher.stderr.read() == ""
+        assert run.checkpoints()[-1] == run.curve("step")[-1]
+    steps = run.curve("step")[-1] + 2
+    finished = call(*TORCHRUN, "-m", "unbroken", "train", shop.file, *ENDLESS, f"train.max_steps={steps}")
+    assert finished.returncode == 0, finished.stderr
+    assert (
+        len(re.findall(rf"^step {steps}/{steps}  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left$", finished.stdout, re.M))
+        == 1
+    )
+    assert_same_curve(run.lines(), shop.run("clean", run.settings | {"train.max_steps": steps}).train().lines())
+
+
+def test_a_script_that_spawns_its_ranks_is_interrupted_alike(shop):
+    script = shop.folder / "script.py"
+    script.write_text(
+        "import sys, torch, unbroken\n"
+        "if __name__ == '__main__':\n"
+        "    sys.exit(unbroken.train(unbroken.load_config(sys.argv[1], sys.argv[2:]), nproc=2))\n"
+    )
+    with training(shop, command=[sys.executable, script, shop.file, *ENDLESS]) as (launcher, ranks):
+        os.killpg(launcher.pid, signal.SIGTERM)
+        assert launcher.wait(60) == 75
+        assert_gone(ranks)
+    assert shop.run().checkpoints() == shop.run().curve("step")[-1:]
+
+
+def test_a_signal_while_starting_exits_75(shop):
+    process = psutil.Popen([*UNBROKEN, "train", shop.file, *ENDLESS, "--nproc=2"])
+    while not any("libtorch" in mapping.path for mapping in process.memory_maps()):
+        time.sleep(0.02)
+    process.terminate()
+    assert process.wait(120) == 75
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_a_kill_leaves_no_orphan(shop, victim):
+    with training(shop, "--nproc=2") as (launcher, ranks):
+        (ranks[-1] if victim == "rank" else launcher).kill()
+        assert launcher.wait(60) == (1 if victim == "rank" else -signal.SIGKILL)
+        assert_gone(ranks)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.batchsize=2", "Did you mean train.batch_size?"),
+        ("data.train=gone.jsonl", "data.train: no such file: gone.jsonl"),
+        ("model.path=./no-such-model", "model.path: ./no-such-model is not a folder"),
+        ("data.train={empty}", "it is empty"),
+    ],
+)
+def test_wrong_input_exits_2_with_one_line(shop, override, message):
+    result = call(*UNBROKEN, "train", shop.file, override.format(empty=shop.data("empty", [])), "--nproc=2")
+    assert result.returncode == 2
+    assert result.stderr.count("\n") == 1
+    assert message in result.stderr
+    assert not (shop.folder / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.path": "not a model id"}, "the Hub did not provide it"),
+        ({"data.max_length": 2}, "no row has a target within data.max_length"),
+        ({"model.overrides.num_hiden_layers": 1}, "Did you mean num_hidden_layers"),
+        ({"model.overrides.num_hidden_layers": 3}, "9 missing: model.layers.2"),
+        ({"train.batch_size": None, "train.batch_tokens": 128}, "for plain text"),
+        ({"engine.shard_size": 2}, "3 ranks do not divide"),
+        ({"optimizer.lr": 1e30, "train.max_steps": 50}, "diverged"),
+    ],
+)
+def test_every_rank_stops_with_the_cause(shop, changes, message):
+    with pytest.raises(UserError, match=message):
+        shop.run().train("fsdp", 3, changes)
+
+
+def test_a_model_is_not_given_more_positions_or_tokens_than_it_has(shop):
+    with pytest.raises(UserError, match="only 130 positions"):
+        shop.run().train(changes={"model.path": tiny.save_model("gpt2", shop.folder / "gpt2"), "data.max_length": 131})
+    with pytest.raises(UserError, match="token id 331"):
+        shop.run().train(changes={"data.train": shop.data("ids", [{"input_ids": [1, 331]}])})
+
+
+def test_someone_elses_files_are_not_overwritten(shop):
+    (shop.folder / "run/export").mkdir(parents=True)
+    with pytest.raises(UserError, match="is not a run, yet holds export"):
+        shop.run().train()
+
+
+def _outlast_the_collective_timeout(world):
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    world.store.set_timeout(timedelta(seconds=1))
+    result = world.lead(lambda: time.sleep(3) or "prepared")
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
+    return result
+
+
+def _fail_while_preparing(error, world):
+    def fail():
+        raise error
+
+    with pytest.raises(Exception, match="the cause") as caught:
+        world.lead(fail)
+    return caught.type
+
+
+def test_preparation_may_outlast_any_collective_and_its_failure_reaches_every_rank():
+    assert on_ranks(3, _outlast_the_collective_timeout) == ["prepared"] * 3
+    assert on_ranks(3, partial(_fail_while_preparing, UserError("the cause"))) == [UserError] * 3
+    assert on_ranks(3, partial(_fail_while_preparing, OSError("the cause"))) == [OSError, RankError, RankError]
+
+
+def test_prepare_shows_counts_and_targets_and_leaves_markup_alone(shop):
+    data = shop.data(
+        "odd", [{"prompt": "[bold]the\x1b[2J", "completion": " [/red] bird"}, {"prompt": "a " * 99, "completion": "a"}]
+    )
+    result = call(*UNBROKEN, "prepare", shop.file, f"data.train={data}")
+    assert "data.train: 1 examples from 2 rows" in result.stdout
+    assert "1 dropped with no target within data.max_length" in result.stdout
+    assert "<s>[bold]the\\x1b[2J« [/red] bird</s>»" in result.stdout
+
+
+def test_a_terminal_gets_a_progress_bar(shop):
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen([*UNBROKEN, "train", shop.file], stdout=theirs, env=os.environ | {"TERM": "xterm"})
+    os.close(theirs)
+    screen = b""
+    with suppress(OSError):  # the terminal closes with the process
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    assert process.wait(60) == 0
+    assert re.search(r"━.*6/6.*loss [\d.]+  [\d,]+ tokens/s  0:00:00 left", screen.decode())
+
+
+def test_help_imports_no_torch():
+    result = call(sys.executable, "-X", "importtime", "-m", "unbroken", "--help")
+    assert "prepare" in result.stdout
+    assert "torch" not in result.stderr

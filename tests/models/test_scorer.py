@@ -1,0 +1,157 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig
+
+from tests.support import tiny
+from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
+from unbroken.models import attention, fast_path, head
+from unbroken.models.scorer import Scorer
+from unbroken.models.skeleton import Architecture
+
+
+def sequences(masked=False):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(6, tiny.VOCABULARY, length) for length in (19, 11, 11, 2, 30, 12, 9, 14)]
+    if masked:
+        return [Sequence(row, np.where(rng.random(len(row)) < 0.4, row[::-1], IGNORE)) for row in rows]
+    return [*(next_tokens(row, rng.random(len(row)) < 0.7) for row in rows[:5]), *completions(*rows[5:])]
+
+
+def own_logprobs(model, sequences):
+    """The model's own forward, one sequence at a time."""
+    values = []
+    for sequence in map(Sequence.joined, sequences):
+        logits = model(input_ids=torch.from_numpy(sequence.tokens)[None]).logits[0]
+        rows = np.flatnonzero(sequence.labels != IGNORE)
+        values.append(logits.log_softmax(-1)[rows, sequence.labels[rows]])
+    return torch.cat(values)
+
+
+def gradients(value, model):
+    return torch.autograd.grad(value, list(model.parameters()), materialize_grads=True)
+
+
+@pytest.mark.parametrize("summed", [False, True], ids=["per_target", "summed"])
+@pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
+def test_both_paths_give_the_models_own_values_and_gradients(kind, summed, monkeypatch):
+    monkeypatch.setattr(head, "_MIN_CHUNK_ROWS", 16)
+    monkeypatch.setattr(head, "_CHUNK_LOGITS", {"cpu": 1})
+    model, batch = tiny.model(kind), sequences(kind in tiny.MASKED)
+    model.set_attn_implementation("eager")
+    expected = own_logprobs(model, batch)
+    expected = expected.sum() if summed else expected
+    weights = torch.rand(expected.shape) - 2
+    expected_gradients = gradients((expected * weights).sum(), model)
+    for fast in (False, True):
+        scorer = Scorer(copy.deepcopy(model), fast)
+        logprobs = scorer(pack(batch, padded=not fast), summed).logprobs
+        torch.testing.assert_close(logprobs, expected, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(
+            gradients((logprobs * weights).sum(), scorer), expected_gradients, rtol=1e-4, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
+def test_the_self_check_admits_it(kind):
+    assert fast_path.objection(Architecture(tiny.config(kind), kind in tiny.MASKED), 64) is None
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "qwen3_moe", "phi3", "opt", "modernbert", "roberta"])
+def test_the_self_check_shrinks_a_full_size_config(kind):
+    config = AutoConfig.for_model(kind)
+    small = Architecture(fast_path._shrunk(config, 4096), kind in tiny.MASKED)
+    assert sum(parameter.numel() for parameter in small.skeleton().parameters()) < 40e6
+    assert fast_path.objection(Architecture(config, kind in tiny.MASKED), 2048) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("gpt_oss", {"num_local_experts": 4}, "sinks"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 32},
+            "rotary",
+        ),
+        ("bloom", {}, "attention cannot be replaced"),
+    ],
+)
+def test_a_model_that_cannot_be_packed_is_told_why(kind, changes, reason):
+    assert reason in fast_path.objection(Architecture(tiny.config(kind, **changes)), 64)
+
+
+def test_the_self_check_catches_a_logit_transform_that_it_does_not_know(monkeypatch):
+    monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform())
+    assert "values differ" in fast_path.objection(Architecture(tiny.config("gemma2", final_logit_softcapping=30.0)), 64)
+
+
+def test_the_self_check_catches_right_values_with_wrong_gradients(monkeypatch):
+    by_span = attention.by_span
+    monkeypatch.setattr(attention, "by_span", lambda q, k, v, *rest: by_span(q, k, v.detach(), *rest))
+    assert "gradients differ" in fast_path.objection(Architecture(tiny.config("llama")), 64)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_changing_one_example_leaves_its_neighbours_unchanged(fast):
+    scorer, batch = Scorer(tiny.model("llama"), fast), sequences()
+    changed = [batch[0], Sequence(batch[1].tokens[::-1].copy(), batch[1].labels), *batch[2:]]
+    packs = [pack(rows, padded=not fast) for rows in (batch, changed)]
+    before, after = (packed.per_sequence(scorer(packed).logprobs) for packed in packs)
+    assert (before != after).tolist() == [number == 1 for number in range(len(batch))]
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_micro_batch_without_targets_adds_zero(fast):
+    scorer = Scorer(tiny.model("llama"), fast)
+    total = scorer(pack([next_tokens(np.arange(5), np.zeros(5, bool))], padded=not fast), summed=True).logprobs
+    total.backward()
+    assert total == 0
+    assert all(parameter.grad is not None and not parameter.grad.any() for parameter in scorer.parameters())
+
+
+def test_both_paths_describe_the_logits_alike():
+    fast, plain = (Scorer(tiny.model("cohere"), f)(pack(sequences(), not f), details=True) for f in (True, False))
+    assert len(fast.predictions) == len(fast.logprobs)
+    torch.testing.assert_close(fast[1:3], plain[1:3])
+
+
+def test_a_shared_prompt_is_laid_out_once():
+    prompt, chosen, rejected = np.arange(10), np.arange(20, 23), np.arange(30, 34)
+    packed = pack(completions(prompt, chosen, rejected), padded=False)
+    assert packed.tokens.tolist() == [[*range(9), 9, 20, 21, 9, 30, 31, 32]]
+    assert packed.positions.tolist() == [[*range(9), 9, 10, 11, 9, 10, 11, 12]]
+    assert packed.labels.tolist() == [*chosen, *rejected]
+
+
+def _kernel_by_its_documentation(
+    query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window_size
+):
+    """Flash attention's variable-length call: windows count from the bottom right corner, and -1 is unbounded."""
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert (query_starts.diff().max(), key_starts.diff().max()) == (most_queries, most_keys)
+    outputs = []
+    for q, k, v in zip(
+        *(t.split(s.diff().tolist()) for t, s in ((query, query_starts), (key, key_starts), (value, key_starts))),
+        strict=True,
+    ):
+        ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
+        left, right = (len(k) if size < 0 else size for size in window_size)
+        scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+        weights = scores.masked_fill((ahead < -left) | (ahead > right), -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
+    return torch.cat(outputs)
+
+
+def test_the_gpu_kernel_is_called_as_documented(monkeypatch):
+    cpu = torch.device("cpu")
+    assert fast_path.kernel_objection(cpu, torch.bfloat16)  # the real one does not run here, and that is noticed
+    monkeypatch.setattr(attention, "varlen_attn", _kernel_by_its_documentation)
+    assert fast_path.kernel_objection(cpu, torch.float32) is None
+    monkeypatch.setattr(
+        attention, "varlen_attn", lambda *a, scale, window_size: _kernel_by_its_documentation(*a, scale, (-1, 0))
+    )
+    assert "disagrees" in fast_path.kernel_objection(cpu, torch.float32)

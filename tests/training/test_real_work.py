@@ -1,0 +1,52 @@
+"""Real text and real models from the Hub."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import tiny
+from tests.support.prepared import chat
+from unbroken import load_config
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_shakespeare_pretrains_from_scratch_with_falling_evaluation_loss(shop):
+    with open(tiny.public_data("tinyshakespeare.txt")) as file:
+        text = file.read()
+    (shop.folder / "train.txt").write_text(text[:-8000])
+    (shop.folder / "eval.txt").write_text(text[-8000:])
+    settings = {"data.train": shop.folder / "train.txt", "data.eval": shop.folder / "eval.txt", "model.init": "scratch"}
+    settings |= {"train.batch_size": 16, "train.max_steps": 60, "eval.every_steps": 15, "optimizer.lr": 1e-2}
+    losses = shop.run(settings=settings).train("fsdp", 2).curve("eval_loss")
+    assert losses == sorted(losses, reverse=True)
+    assert losses[-1] < 3.5  # guessing among the 331 tokens scores 5.8
+
+
+@pytest.mark.timeout(600)
+def test_smollm_fine_tunes_under_both_engines_and_its_export_loads(shop):
+    rows = [chat(f"What lies near the {word}?", f"Near the {word} lies a purple anvil.") for word in tiny.WORDS[-4:]]
+    data = shop.data("chats", [{"messages": messages} for messages in rows])
+    settings = {"model.path": SMOLLM, "data.train": data, "data.eval": data, "eval.every_epoch": False}
+    settings |= {"train.batch_size": 4, "train.max_steps": 4, "optimizer.lr": 1e-4, "optimizer.warmup_steps": 0}
+    run = shop.run(settings=settings | {"checkpoint.keep": 1}).train("fsdp", 2, stop_at=2).train("zero3", 2)
+    assert len(load_config(run.folder / "config.yaml").model.revision) == 40  # pinned to a commit
+
+    def reply_loss(path):
+        tokenizer, model = (
+            AutoTokenizer.from_pretrained(path),
+            AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32),
+        )
+        total = targets = 0
+        for messages in rows:
+            prompt = len(tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"])
+            ids = torch.tensor([tokenizer.apply_chat_template(messages)["input_ids"][:-1]])  # less the newline
+            logits = model(ids).logits[0, prompt - 1 : -1]
+            total += torch.nn.functional.cross_entropy(logits, ids[0, prompt:], reduction="sum").item()
+            targets += len(logits)
+        return total / targets
+
+    before, after = reply_loss(SMOLLM), reply_loss(run.folder / "export")
+    assert run.curve("loss")[0] == pytest.approx(before, rel=1e-4)
+    assert run.curve("eval_loss") == pytest.approx([after], rel=1e-4)
+    assert after < before / 2
