@@ -43,6 +43,12 @@ class World:
             dist.all_reduce(totals, group=self.host_group)
         return dict(zip(keys, totals.tolist(), strict=True))
 
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, on the leader; nothing on the others."""
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        dist.gather_object(value, values or None, group=self.host_group, group_dst=0)
+        return values
+
     def any(self, **flags: bool) -> set[str]:
         """The flags that are raised on at least one rank."""
         return {name for name, count in self.sum(flags).items() if count}

@@ -99,6 +99,24 @@ class Location:
             self.fs.rm(self.path, recursive=True)
 
 
+@contextmanager
+def writing_folder(final: Path) -> Iterator[Path]:
+    """An empty local folder that takes the place of `final`, durably, when the block ends without an error."""
+    partial, replaced = (Location.of(final.with_name(f".{final.name}.{state}")) for state in ("partial", "replaced"))
+    partial.remove()
+    replaced.remove()
+    folder = Path(partial.path)
+    folder.mkdir(parents=True)
+    yield folder
+    for file in folder.rglob("*"):
+        sync(file)
+    if final.exists():
+        final.rename(replaced.path)
+    folder.rename(final)
+    sync(final.parent)
+    replaced.remove()
+
+
 def sync(path: Path) -> None:
     """Flush a local file or folder to its disk, so that it outlives the machine."""
     descriptor = os.open(path, os.O_RDONLY)

@@ -79,7 +79,7 @@ def test_fresh_weights_follow_the_architectures_own_initialisation(kind):
 
 
 def _first_logprobs(world, config, tokens):
-    start = world.lead(lambda: gather_inputs(config, weights=True)).starting_model(config)
+    start = world.lead(lambda: gather_inputs(config, weights=True)).sources.starting_model(config)
     placement = Placement(Setup(config.engine, config.optimizer, torch.float32, 1, world), fast=True)
     engine, _ = placement.policy(start, config.train, 64)
     placement.restore(engine, start, None, 0)
@@ -108,7 +108,7 @@ def test_the_export_has_the_dtype_that_its_config_names_and_a_tokenizer(shop, pr
 
 
 def _die_while_exporting(world):
-    write._write_configs = lambda *_: os._exit(9)
+    write._write_config = lambda *_: os._exit(9)
 
 
 def test_a_kill_while_exporting_leaves_no_export_and_the_same_command_finishes_it(shop):

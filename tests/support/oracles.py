@@ -41,7 +41,7 @@ def labelled(tokenizer, row):
     prompt, whole = (
         tokenizer(text)["input_ids"] for text in (row["prompt"], row["prompt"] + row["completion"] + "</s>")
     )
-    return whole, [-100] * len(prompt) + whole[len(prompt) :]
+    return whole[:64], [-100] * len(prompt) + whole[len(prompt) : 64]
 
 
 def in_batches(items, size):

@@ -111,8 +111,11 @@ def assert_same_curve(lines, expected, figures=()):
     """The bounds of the promise: loss within 1e-4 and gradient norm within 1e-3, relative."""
     assert len(lines) == len(expected) > 0
     for figure, tolerance in {"loss": 1e-4, "grad_norm": 1e-3, **dict.fromkeys(figures, 1e-4)}.items():
-        ours, theirs = ([line.get(figure) for line in side] for side in (lines, expected))
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-5 if figure in figures else 0), figure
+        ours, theirs = (
+            [math.nan if line.get(figure) is None else line[figure] for line in s] for s in (lines, expected)
+        )
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-5 if figure in figures else 0, nan_ok=True), figure
+        assert not all(map(math.isnan, ours)), figure
 
 
 def assert_identical(run, expected):

@@ -104,3 +104,14 @@ def public_data(name):
     if not path.exists():
         pytest.skip(f"{name} is not beside the checkout")
     return str(path)
+
+
+def pair_rows(count, seed=0):
+    rng = random.Random(seed)
+    return [
+        {"prompt": sentence(rng), "chosen": " " + sentence(rng), "rejected": " " + sentence(rng)} for _ in range(count)
+    ]
+
+
+def vote_rows(count, seed=0):
+    return [row | {"label": number % 3 > 0} for number, row in enumerate(completion_rows(count, seed))]

@@ -11,16 +11,18 @@ from unbroken import load_config
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_shakespeare_pretrains_from_scratch_with_falling_evaluation_loss(shop):
+def test_shakespeare_pretrains_from_scratch_with_falling_evaluation_loss(shop, tokenizer):
     with open(tiny.public_data("tinyshakespeare.txt")) as file:
         text = file.read()
     (shop.folder / "train.txt").write_text(text[:-8000])
     (shop.folder / "eval.txt").write_text(text[-8000:])
     settings = {"data.train": shop.folder / "train.txt", "data.eval": shop.folder / "eval.txt", "model.init": "scratch"}
-    settings |= {"train.batch_size": 16, "train.max_steps": 60, "eval.every_steps": 15, "optimizer.lr": 1e-2}
+    settings |= {"train.batch_size": 16, "train.max_steps": 100, "eval.every_steps": 25, "optimizer.lr": 1e-2}
+    settings |= {"model.overrides.initializer_range": 0.02, "optimizer.warmup_steps": 10}
     losses = shop.run(settings=settings).train("fsdp", 2).curve("eval_loss")
     assert losses == sorted(losses, reverse=True)
-    assert losses[-1] < 3.5  # guessing among the 331 tokens scores 5.8
+    frequencies = torch.tensor(tokenizer(text[-8000:])["input_ids"]).bincount().float()
+    assert losses[-1] < torch.distributions.Categorical(frequencies).entropy()  # the best that ignoring context can do
 
 
 @pytest.mark.timeout(600)
@@ -50,3 +52,26 @@ def test_smollm_fine_tunes_under_both_engines_and_its_export_loads(shop):
     assert run.curve("loss")[0] == pytest.approx(before, rel=1e-4)
     assert run.curve("eval_loss") == pytest.approx([after], rel=1e-4)
     assert after < before / 2
+
+
+@pytest.mark.parametrize(("objective", "file"), [("dpo", "openai_dpo.jsonl"), ("kto", "kto_messages_label.json")])
+def test_reward_margins_rise_on_real_preferences(shop, objective, file):
+    data = tiny.public_data(file)
+    settings = {"objective": {"name": objective, "max_prompt_length": 64}, "data.train": data, "data.max_length": 128}
+    settings |= {"data.eval": data, "eval.every_steps": 8, "eval.every_epoch": False, "train.max_steps": 24}
+    margins = shop.run(settings=settings | {"train.batch_size": 32}).train().curve("eval_rewards/margins")
+    assert 0 < margins[0] < margins[1] < margins[2]
+
+
+@pytest.mark.timeout(600)
+def test_distilbert_trains_on_wikitext(shop):
+    with open(tiny.public_data("wikitext2_valid.txt")) as file:
+        (shop.folder / "eval.txt").write_text(file.read()[-6000:])
+    settings = {"model.path": "distilbert/distilbert-base-uncased", "objective.name": "mlm", "eval.every_steps": 1}
+    settings |= {"data.train": tiny.public_data("wikitext2_valid.txt"), "data.eval": shop.folder / "eval.txt"}
+    run = shop.run(
+        settings=settings | {"train.max_steps": 5, "optimizer.lr": 3e-5, "optimizer.warmup_steps": 1}
+    ).train()
+    assert run.curve("eval_loss")[-1] < run.curve("eval_loss")[0]  # the first step's rate is 0
+    assert run.curve("eval_masked_accuracy")[-1] > 0.3
+    assert run.lines("events.jsonl")[0]["fast_path"]

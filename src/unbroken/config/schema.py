@@ -1,30 +1,26 @@
-"""Every config key, one class per section. docs/config.md describes them for users."""
+"""The config's sections. docs/config.md describes them for users."""
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from re import Pattern
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
-Source = Name | Annotated[list[Name], Field(min_length=1)]
+from unbroken.config.objectives import CausalConfig, ObjectiveConfig
+from unbroken.config.section import Beta, Count, Fraction, Name, NonNegative, Positive, Section, Source
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+class LoraConfig(Section):
+    """Any other key is a field of peft's `LoraConfig`, and is checked when the adapter is built."""
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
-            raise ValueError(f"got {str(value).lower()}, but this key is not a switch")
-        return value
+    model_config = ConfigDict(extra="allow")
+
+    r: Count = 16
+    alpha: Positive = 16
+    dropout: Beta = 0.0
+    target_modules: Source = "all-linear"
+    modules_to_save: list[Name] = []
 
 
 class ModelConfig(Section):
@@ -33,12 +29,22 @@ class ModelConfig(Section):
     init: Literal["pretrained", "scratch"] = "pretrained"
     overrides: dict[str, Any] = {}
     tokenizer: Name | None = None
+    chat_template: Name | None = None
     trust_remote_code: bool = False
     fast_path: bool = True
+    weights: Name | None = None
+    allow_mismatch: bool = False
+    lora: LoraConfig | None = None
+    adapter: Name | None = None
+    freeze_embeddings: bool = False
+    freeze_layers: Annotated[int, Field(ge=0)] = 0
+    trainable: list[Pattern[str]] = []
 
-
-class ObjectiveConfig(Section):
-    name: Literal["causal"] = "causal"
+    @model_validator(mode="after")
+    def _one_adapter(self) -> Self:
+        if self.lora and self.adapter:
+            raise ValueError("lora and adapter are both set, but an adapter brings its own settings; set lora to null")
+        return self
 
 
 class DataConfig(Section):
@@ -113,7 +119,7 @@ class Config(Section):
     run_dir: Name
     seed: int = 0
     model: ModelConfig
-    objective: ObjectiveConfig = ObjectiveConfig()
+    objective: ObjectiveConfig = CausalConfig()
     data: DataConfig
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

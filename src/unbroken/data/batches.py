@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
 
 from unbroken.data.dataset import Dataset
 from unbroken.data.deal import Budget, deal
@@ -15,8 +17,16 @@ from unbroken.data.pack import Pack, Sequence, pack
 T = TypeVar("T")
 R = TypeVar("R")
 
-# The sequences that an objective scores for an example, by name; it can ask for the example before it in the batch.
-Views = Callable[[Example, Callable[[], Example]], dict[str, list[Sequence]]]
+# The sequences that an objective scores for an example, by name, given the example before it if it asks for that.
+Views = Callable[[Example, Example | None], dict[str, list[Sequence]]]
+
+
+class Draw(NamedTuple):
+    """One place in a global batch: its example, the epoch if training, and the example that it is mismatched with."""
+
+    example: int
+    epoch: int | None = None
+    previous: int | None = None
 
 
 @dataclass(frozen=True)
@@ -26,9 +36,13 @@ class MicroBatch:
     A filler repeats an example with weight zero, so that every rank runs the same number of forwards.
     """
 
+    draws: list[Draw]
     examples: list[Example]
     packs: dict[str, Pack]
     filler: bool
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, packs={name: packed.to(device) for name, packed in self.packs.items()})
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class Batches:
     dataset: Dataset
     order: Order
     views: Views
+    needs_previous: bool
     budget: Budget
     rank: int
     ranks: int
@@ -43,26 +58,34 @@ class Batches:
 
     def at(self, start: int, stop: int) -> list[MicroBatch]:
         """This rank's micro-batches of the global batch that holds positions `start` to `stop` of the order."""
-        indices, epochs = self.order.at(start, stop)
-        lengths = self.dataset.lengths(indices)
+        return self.share_of(self.draws(start, stop))
 
-        def read(place: int) -> Example:
-            return self.dataset.read(int(indices[place]), int(epochs[place]) if self.training else None)
+    def draws(self, start: int, stop: int) -> list[Draw]:
+        indices, epochs = (values.tolist() for values in self.order.at(start, stop))
+        return [
+            Draw(
+                index, epoch if self.training else None, self._previous(indices, place) if self.needs_previous else None
+            )
+            for place, (index, epoch) in enumerate(zip(indices, epochs, strict=True))
+        ]
 
-        def previous(place: int) -> Example:
-            """The nearest earlier example of the batch that is another row; failing that, of the dataset."""
-            others = (place - back for back in range(1, len(indices)) if indices[place - back] != indices[place])
-            found = next(others, None)
-            return read(found) if found is not None else self.dataset.read(int(indices[place] - 1) % len(self.dataset))
+    def share_of(self, draws: list[Draw]) -> list[MicroBatch]:
+        lengths = self.dataset.lengths(np.array([draw.example for draw in draws])).tolist()
+        filler = [draws[lengths.index(min(lengths))]]
+        hand = deal(lengths, self.ranks, self.budget)[self.rank]
+        return [self._micro_batch([draws[place] for place in places] or filler, not places) for places in hand]
 
-        micro_batches = []
-        for dealt in deal(lengths.tolist(), self.ranks, self.budget)[self.rank]:
-            places = dealt or [int(lengths.argmin())]
-            examples = [read(place) for place in places]
-            views = [self.views(e, partial(previous, place)) for e, place in zip(examples, places, strict=True)]
-            packs = {name: pack([s for view in views for s in view[name]], self.budget.padded) for name in views[0]}
-            micro_batches.append(MicroBatch(examples, packs, filler=not dealt))
-        return micro_batches
+    def _previous(self, indices: list[int], place: int) -> int:
+        """The nearest earlier example of the batch, wrapping round, that is another; failing that, of the dataset."""
+        earlier = (indices[place - back] for back in range(1, len(indices)))
+        return next((index for index in earlier if index != indices[place]), (indices[place] - 1) % self.order.size)
+
+    def _micro_batch(self, draws: list[Draw], filler: bool) -> MicroBatch:
+        examples = [self.dataset.read(draw.example, draw.epoch) for draw in draws]
+        previous = [None if draw.previous is None else self.dataset.read(draw.previous) for draw in draws]
+        views = list(map(self.views, examples, previous))
+        packs = {name: pack([s for view in views for s in view[name]], self.budget.padded) for name in views[0]}
+        return MicroBatch(draws, examples, packs, filler)
 
 
 def prefetched(build: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -58,3 +58,8 @@ class Example:
         """The documents of a window; the prompt and then the completions of a pair or a vote."""
         edges = [0, *(np.flatnonzero(self.stored[1:] & OPENS_PART) + 1).tolist(), len(self.stored)]
         return [slice(start, stop) for start, stop in pairwise(edges)]
+
+    def split(self) -> list[Ints]:
+        """The tokens of each part."""
+        tokens = self.tokens
+        return [tokens[part] for part in self.parts]

@@ -6,10 +6,9 @@ This is part of the format. Changing any of it would change the data under every
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from unbroken.data.example import Ints
-from unbroken.seeds import derive_seed
+from unbroken.seeds import derive_seed, mix
 
 # Above this many examples, blocks of neighbours are shuffled, and then the examples within each run of blocks.
 FULL_SHUFFLE_LIMIT = 1 << 22
@@ -52,20 +51,13 @@ def permute(values: Ints, size: int, key: int) -> Ints:
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
-    round_keys = _mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(key))
+    round_keys = mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(key))
     result = values.astype(np.uint64)
     outside = np.ones(len(values), dtype=bool)
     while outside.any():
         left, right = result[outside] >> shift, result[outside] & mask
         for round_key in round_keys:
-            left, right = right, left ^ (_mix(right + round_key) & mask)
+            left, right = right, left ^ (mix(right + round_key) & mask)
         result[outside] = (left << shift) | right
         outside = result >= size
     return result.astype(np.int64)
-
-
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: every input bit reaches every output bit."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, shard_file
 from unbroken.data.example import ID_BITS, INDEX
 from unbroken.data.fingerprint import fingerprint, fingerprint_file
 from unbroken.data.read import Document, read_records
-from unbroken.data.recognise import Row, TokenIds, recognise
+from unbroken.data.recognise import Conversation, Prompted, Row, TokenIds, recognise
 from unbroken.data.render import Rendered, Renderer, Rendering
 from unbroken.errors import Interrupted, UserError, some_of
 from unbroken.storage import Location
@@ -66,6 +67,16 @@ def prepare(
     }
     (folder / MANIFEST).write_json(manifest, indent=None)
     return folder
+
+
+def holds_conversations(files: list[Path]) -> bool:
+    """Whether any file begins with messages, and so needs a chat template."""
+    for record in (first for file in files for first in islice(read_records(file), 1)):
+        with _at(record.where):
+            row = recognise(record.value, labelled=False)
+        if isinstance(row, Conversation) or (isinstance(row, Prompted) and not isinstance(row.prompt, str)):
+            return True
+    return False
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> list[Any]:

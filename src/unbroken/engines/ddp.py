@@ -36,6 +36,17 @@ class Replicated:
         return [whole(name, p) for name, p in self.scorer.model.named_parameters() if not p.requires_grad]
 
 
+class _WithSpare(nn.Module):
+    """The scorer and one parameter that it never uses, without which DDP warns that it looked for one in vain."""
+
+    def __init__(self, scorer: Scorer, device: torch.device) -> None:
+        super().__init__()
+        self.scorer, self.spare = scorer, nn.Parameter(torch.zeros(1, device=device))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Scores:
+        return self.scorer(*args, **kwargs)
+
+
 class DdpEngine(Replicated):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
@@ -47,7 +58,10 @@ class DdpEngine(Replicated):
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
             # which would change the order of additions and so make a resumed run differ in its last bits.
             self._training_module = DistributedDataParallel(
-                scorer, init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True
+                _WithSpare(scorer, setup.world.device),
+                init_sync=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
             )
             self._training_module.broadcast_buffers = False
 

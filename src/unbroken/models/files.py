@@ -8,7 +8,6 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from unbroken.errors import UserError, did_you_mean, summarise
-from unbroken.models.tensor_files import weight_files
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _SUBFOLDERS = ["*/*"]
@@ -18,10 +17,11 @@ _UNDECLARED_FIELDS = {"tie_word_embeddings", "is_decoder"}
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A local folder, and the Hub commit that it is a copy of, if it is one."""
+    """A local folder. If it is a copy, `revision` says of what: a Hub commit, or another run's checkpoint."""
 
     folder: Path
     revision: str | None = None
+    from_hub: bool = False
 
 
 def locate(name: str, key: str, revision: str | None = None, weights: bool = False) -> ModelFiles:
@@ -48,18 +48,19 @@ def locate(name: str, key: str, revision: str | None = None, weights: bool = Fal
         download(["*model*.safetensors"], folder.name)
         if not any(folder.glob("*.safetensors")):
             download(["*model*.bin"], folder.name)
-    return ModelFiles(folder, revision=folder.name)
+    return ModelFiles(folder, revision=folder.name, from_hub=True)
 
 
-def identifying_files(files: ModelFiles, weights: bool) -> list[Path]:
-    """The files whose content says which model this is. A Hub revision already does."""
-    if files.revision:
-        return []
-    return [files.folder / "config.json", *(weight_files(files.folder) if weights else [])]
+def has_tokenizer(folder: Path) -> bool:
+    return any(
+        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+    )
 
 
 def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
     if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise UserError(f"{key}: {folder} is an adapter. Name its base model here, and name it in model.adapter.")
         raise UserError(f"{key}: {folder} has no config.json, so it is not a transformers model.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)

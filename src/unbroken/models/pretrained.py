@@ -33,6 +33,10 @@ class Mismatches:
     unexpected: list[str]
     misshapen: list[str]
 
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.missing or self.misshapen)
+
     def __str__(self) -> str:
         found = {"missing": self.missing, "unexpected": self.unexpected, "mis-shaped": self.misshapen}
         return "; ".join(f"{len(names)} {kind}: {some_of(names)}" for kind, names in found.items() if names)
@@ -85,6 +89,7 @@ class PretrainedWeights:
         )
 
     def has(self, name: str) -> bool:
+        """Whether the files hold this tensor, in the shape that the model needs."""
         return name in self._expected and self.shapes.get(name) == tuple(self._expected[name].shape)
 
     def _plan(self) -> None:

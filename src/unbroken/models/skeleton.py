@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from accelerate import init_empty_weights
@@ -24,6 +24,15 @@ class Architecture:
         family = AutoModelForMaskedLM if self.masked else AutoModelForCausalLM
         config = copy.deepcopy(self.config)
         return family.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options)
+
+    def changed(self, **fields: Any) -> Self:
+        """With other values in the config of its language model."""
+        config = copy.deepcopy(self.config)
+        for name, value in fields.items():
+            setattr(config.get_text_config(), name, value)
+            if hasattr(config, name):
+                setattr(config, name, value)
+        return replace(self, config=config)
 
     def skeleton(self) -> PreTrainedModel:
         try:
@@ -88,3 +97,10 @@ def position_limit(model: PreTrainedModel) -> int | None:
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         return positions and positions - first_position(model)
     return None
+
+
+def vocabulary_tensors(model: PreTrainedModel) -> set[str]:
+    """The parameters that have a row for each token: the input embedding's and the output head's."""
+    ends = [module for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module is not None]
+    parameters = {parameter for module in ends for parameter in module.parameters()}
+    return {name for name, parameter in model.named_parameters() if parameter in parameters}

@@ -1,55 +1,124 @@
-"""The model that a run starts from: its architecture, its tokenizer and its first weights."""
+"""The model that a run starts from: its tokenizer, its architecture, what trains, and its first weights."""
 
 import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError
-from unbroken.models.files import read_config, read_tokenizer
-from unbroken.models.pretrained import PretrainedWeights
-from unbroken.models.scratch import ScratchWeights
-from unbroken.models.skeleton import Architecture
-from unbroken.models.tensor_files import TensorFiles
+from unbroken.models.base_weights import BaseWeights
+from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
+from unbroken.models.freeze import freeze
+from unbroken.models.skeleton import Architecture, vocabulary_tensors
+from unbroken.models.vocabulary import Vocabulary, compare_vocabularies, give_chat_template
+from unbroken.models.write import write_companions, write_model
 from unbroken.shards import TensorSource
+
+if TYPE_CHECKING:
+    from unbroken.models.adaptation import Adaptation
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class StartingModel:
+    """Attributes:
+    conversations: Whether the data needs a chat template.
+    key: The config key that names `folder`, for errors.
+    """
+
     config: ModelConfig
     folder: Path
     tokenizer_folder: Path
+    adapter_folder: Path | None
     masked: bool
+    conversations: bool
     seed: int
+    key: str = "model.path"
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         key = "model.tokenizer" if self.config.tokenizer else "model.path"
-        return read_tokenizer(self.tokenizer_folder, key, self.config.trust_remote_code)
+        tokenizer = read_tokenizer(self.tokenizer_folder, key, self.config.trust_remote_code)
+        give_chat_template(tokenizer, self.config.chat_template, needed=self.conversations)
+        return tokenizer
+
+    @cached_property
+    def saved_as(self) -> Architecture:
+        config = read_config(self.folder, self.key, self.config.overrides, self.config.trust_remote_code)
+        return Architecture(config, self.masked, self.config.trust_remote_code)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        own = (
+            read_tokenizer(self.folder, self.key, self.config.trust_remote_code) if has_tokenizer(self.folder) else None
+        )
+        rows = self.saved_as.config.get_text_config().vocab_size
+        vocabulary = compare_vocabularies(self.tokenizer, own, rows)
+        if "vocab_size" not in self.config.overrides:
+            return vocabulary
+        if rows <= max(self.tokenizer.get_vocab().values()):
+            raise UserError(f"model.overrides.vocab_size: the tokenizer needs {len(self.tokenizer)}. Leave it out.")
+        return Vocabulary(rows, None, vocabulary.has_new_tokens, vocabulary.token_ids)
 
     @cached_property
     def architecture(self) -> Architecture:
-        config = read_config(self.folder, "model.path", self.config.overrides, self.config.trust_remote_code)
-        return Architecture(config, self.masked, self.config.trust_remote_code)
+        """With the run's vocabulary, and without an adapter."""
+        return self.saved_as.changed(vocab_size=self.vocabulary.size, **self.vocabulary.token_ids)
+
+    @cached_property
+    def adaptation(self) -> "Adaptation | None":
+        if not (self.config.lora or self.adapter_folder):
+            return None
+        from unbroken.models.adaptation import Adaptation  # peft takes seconds to import
+
+        # The adapter must carry embeddings that differ from the base's, so they may as well train.
+        changed = self.vocabulary.has_new_tokens or self.vocabulary.origins is not None
+        return Adaptation(self.architecture, self.config.lora, self.adapter_folder, train_vocabulary=changed)
 
     def skeleton(self) -> PreTrainedModel:
-        return self.architecture.skeleton()
+        """The model as it trains, with `requires_grad` set."""
+        model = self.adaptation.skeleton() if self.adaptation else self.architecture.skeleton()
+        freeze(model, self.config)
+        return model
+
+    def base_weights(self) -> BaseWeights:
+        origins = self.vocabulary.origins
+        return BaseWeights(self.config, self.folder, self.saved_as, self.architecture, origins, self.seed, self.key)
 
     def weights(self) -> TensorSource:
-        if self.config.init == "scratch":
-            return ScratchWeights(self.architecture, self.seed)
-        return PretrainedWeights(self.architecture.skeleton(), TensorFiles(self.folder))
+        base = self.base_weights()
+        return self.adaptation.weights(base, self.seed) if self.adaptation else base
 
-    def check_weights(self) -> None:
-        if self.config.init == "scratch":
-            return
-        found = PretrainedWeights(self.architecture.skeleton(), TensorFiles(self.folder)).mismatches()
-        if found.missing or found.misshapen:
-            raise UserError(f"model.path: the weights in {self.folder} do not fit the model: {found}.")
-        if found.unexpected:
-            log.info("Not using some of the model's saved tensors (%s).", found)
+    def check(self) -> None:
+        """Raise for whatever would go wrong in building and filling the model, and say what will change."""
+        model, rows = self.skeleton(), self.saved_as.config.get_text_config().vocab_size
+        self.base_weights().check()
+        self.weights()
+        if self.vocabulary.size != rows:
+            log.info(
+                "%s: the embeddings go from %d to %d rows, for the tokenizer", self.key, rows, self.vocabulary.size
+            )
+        frozen = not all(model.get_parameter(name).requires_grad for name in vocabulary_tensors(model))
+        if self.vocabulary.has_new_tokens and frozen:
+            log.warning("The tokenizer has new tokens, but their embeddings are frozen and will not be learnt.")
+
+    def write_merged(self, weights: TensorSource, folder: Path, dtype: torch.dtype) -> None:
+        """Write the model with these weights for plain `from_pretrained`, any adapter folded in."""
+        whole = self.adaptation.merged(weights) if self.adaptation else (self.architecture, weights)
+        self._write_whole(*whole, folder, dtype)
+
+    def write_base(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write the model that the adapter sits on."""
+        self._write_whole(self.architecture, self.base_weights(), folder, dtype)
+
+    def _write_whole(self, architecture: Architecture, weights: TensorSource, folder: Path, dtype: torch.dtype) -> None:
+        model = architecture.skeleton()
+        write_model(model, weights, folder, dtype)
+        write_companions(model, self.folder, folder, self.vocabulary.token_ids)
+        self.tokenizer.save_pretrained(folder)

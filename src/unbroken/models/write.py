@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -19,10 +20,8 @@ MAX_FILE_BYTES = 5 * 10**9
 Tensors = dict[str, torch.Tensor]
 
 
-def write_model(
-    model: PreTrainedModel, source: TensorSource, folder: Path, dtype: torch.dtype, original: Path | None = None
-) -> None:
-    """Write the weights and configs of the skeleton `model`. `original` is the folder that the model came from."""
+def write_model(model: PreTrainedModel, source: TensorSource, folder: Path, dtype: torch.dtype) -> None:
+    """Write the weights and the config of the skeleton `model`."""
     parameters = dict(model.named_parameters())
 
     def on_disk(group: Tensors, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Tensors:
@@ -46,7 +45,7 @@ def write_model(
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(_bytes(planned) for _, planned in groups)}, "weight_map": homes}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    _write_configs(model, folder, dtype, original)
+    _write_config(model, folder, dtype)
 
 
 def _groups(model: PreTrainedModel) -> Iterator[Tensors]:
@@ -77,16 +76,24 @@ def _bytes(tensors: Tensors) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
 
 
-def _write_configs(model: PreTrainedModel, folder: Path, dtype: torch.dtype, original: Path | None) -> None:
+def _write_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
     config.save_pretrained(folder)
-    # Copied as they are: transformers refuses to save generation settings that many published models have.
-    for file in [*original.glob("generation_config.json"), *original.glob("*.py")] if original else []:
-        if file.suffix != ".py" or hasattr(config, "auto_map"):
+
+
+def write_companions(model: PreTrainedModel, original: Path, folder: Path, token_ids: dict[str, Any]) -> None:
+    """The generation settings, with `token_ids` in place of the original's, and a custom architecture's code."""
+    if hasattr(model.config, "auto_map"):
+        for file in original.glob("*.py"):
             (folder / file.name).write_bytes(file.read_bytes())
-    if model.can_generate() and not (folder / "generation_config.json").exists():
-        GenerationConfig.from_model_config(config).save_pretrained(folder)
+    if model.can_generate():
+        # As plain JSON: transformers refuses to save settings that many published models have.
+        file = original / "generation_config.json"
+        settings = (
+            file.read_text() if file.exists() else GenerationConfig.from_model_config(model.config).to_json_string()
+        )
+        (folder / file.name).write_text(json.dumps(json.loads(settings) | token_ids, indent=2))

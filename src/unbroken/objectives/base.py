@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from unbroken.data.batches import MicroBatch
+from unbroken.data.dataset import Dataset
 from unbroken.data.example import Example, Kind
 from unbroken.data.pack import Pack, Sequence
 from unbroken.models.scorer import Scores
@@ -36,35 +37,59 @@ class Policy(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    """What an objective scores with.
+    """What an objective scores one micro-batch with.
 
     Attributes:
-        policy: The model being trained. Call it once for each micro-batch, whatever the micro-batch holds.
+        policy: The model being trained. `terms` calls it exactly once, whatever the micro-batch holds.
+        reference: From a view's name to the reference's log-probability of each of its sequences.
+        survey: The means that `Objective.survey` found over the whole global batch.
     """
 
     policy: Policy
+    reference: Callable[[str], torch.Tensor]
+    survey: dict[str, float]
 
 
-@dataclass
-class Objective(ABC):
-    """Attributes:
-    config: The `objective` section of the run's config.
-    attend_across_documents: Whether a window of plain text is one sequence.
-    """
-
-    kind: ClassVar[Kind]
+@dataclass(frozen=True)
+class Job:
+    """What an objective may know of the run. `config` is its own section."""
 
     config: Any
     tokenizer: PreTrainedTokenizerBase = field(repr=False)
     seed: int
-    attend_across_documents: bool = False
+    max_length: int
+    attend_across_documents: bool
+
+
+class Objective(ABC):
+    """Subclass this for an objective of your own; docs/objectives.md shows one.
+
+    Attributes:
+        kind: The rows that it trains on.
+        uses_reference: Whether it calls `Context.reference`. If so, the policy runs without dropout.
+        needs_previous: Whether `views` is given the example before in the global batch.
+    """
+
+    kind: ClassVar[Kind]
+    uses_reference: ClassVar[bool] = False
+    needs_previous: bool = False
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.config = job, job.config
+
+    def check(self, dataset: Dataset, key: str) -> None:  # noqa: B027 - optional
+        """Raise `UserError`, or log a warning, about the prepared data of config key `key`."""
 
     @abstractmethod
-    def views(self, example: Example, previous: Callable[[], Example]) -> dict[str, list[Sequence]]:
+    def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
         """The sequences to score for one example. Each name becomes one of `MicroBatch.packs`; MAIN is required."""
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
         """Denominators other than "examples", "targets" and "tokens", which are always counted."""
+        return {}
+
+    def survey(self, batch: MicroBatch, context: Context) -> dict[str, Sum]:
+        """Sums to take without gradients over the whole global batch, before any of its terms."""
         return {}
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """Next-token prediction: the mean negative log-probability of the targets."""
 
 import math
-from collections.abc import Callable
 
 from unbroken.data.batches import MicroBatch
 from unbroken.data.example import Example
@@ -12,9 +11,9 @@ from unbroken.objectives.base import MAIN, Context, Objective, Sum, Terms
 class Causal(Objective):
     kind = "causal"
 
-    def views(self, example: Example, previous: Callable[[], Example]) -> dict[str, list[Sequence]]:
+    def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
         tokens, targets, documents = example.tokens, example.targets, example.parts
-        if self.attend_across_documents:
+        if self.job.attend_across_documents:
             targets[[document.start for document in documents[1:]]] = True
             documents = [slice(None)]
         return {MAIN: [next_tokens(tokens[document], targets[document]) for document in documents]}

@@ -1,8 +1,33 @@
 """Finds the objective that the config names."""
 
+import inspect
+import os
+import sys
+from importlib import import_module
+
+from unbroken.errors import UserError, summarise
 from unbroken.objectives.base import Objective
 from unbroken.objectives.causal import Causal
+from unbroken.objectives.dpo import Dpo
+from unbroken.objectives.kto import Kto
+from unbroken.objectives.mlm import Mlm
+
+_BUILT_IN: dict[str, type[Objective]] = {"causal": Causal, "mlm": Mlm, "dpo": Dpo, "kto": Kto}
 
 
 def objective_class(name: str) -> type[Objective]:
-    return {"causal": Causal}[name]
+    """A built-in objective, or the class at `package.module:Class`, which may lie in the working directory."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    module, _, attribute = name.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(f"objective.name: cannot import {name}: {summarise(error)}.") from error
+    if not (inspect.isclass(found) and issubclass(found, Objective)):
+        raise UserError(f"objective.name: {name} is not a subclass of unbroken.objectives.Objective.")
+    if inspect.isabstract(found) or not hasattr(found, "kind"):
+        raise UserError(f"objective.name: {name} must define kind, views and terms.")
+    return found

@@ -1,6 +1,7 @@
 """One rank's part in one attempt at a run: assemble the parts, restore, loop, export."""
 
 import logging
+from functools import partial
 
 import torch
 
@@ -15,21 +16,23 @@ from unbroken.distributed import World
 from unbroken.engines import Setup, check_engine
 from unbroken.errors import Interrupted, summarise
 from unbroken.models.fast_path import rope_depends_on_length
-from unbroken.objectives import Objective, objective_class
+from unbroken.objectives import Objective
 from unbroken.resilience.notices import Notices
 from unbroken.tracking.console import show_log
 from unbroken.training import tuning
 from unbroken.training.export import export
-from unbroken.training.inputs import gather_inputs
+from unbroken.training.inputs import build_objective, gather_inputs
 from unbroken.training.loop import Loop
 from unbroken.training.outcome import Outcome
 from unbroken.training.placement import Placement
+from unbroken.training.precompute import precompute
 from unbroken.training.preflight import Preflight, preflight
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import LeadRecorder, Recorder
-from unbroken.training.resume import recorded_changes
+from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
+from unbroken.training.resume import recorded_changes, reference_fingerprint
 from unbroken.training.run_dir import RunDir
-from unbroken.training.schedule import Plan
+from unbroken.training.schedule import Plan, spans
 from unbroken.training.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ class Attempt:
         self._ready, self._setup, self._notices = ready, setup, notices
         self._config, self._world = ready.config, setup.world
         self._run_dir = RunDir.of(ready.config.run_dir)
-        self._start = ready.inputs.starting_model(ready.config)
+        self._start = ready.inputs.sources.starting_model(ready.config)
         self._checkpoint = self._world.each(lambda: Checkpoint(ready.checkpoint) if ready.checkpoint else None)
         self._progress = Progress(**self._checkpoint.manifest.progress) if self._checkpoint else Progress()
         self._recorder = self._world.each(self._open_records)
@@ -71,15 +74,14 @@ class Attempt:
 
     def _train(self) -> Outcome:
         config, world = self._config, self._world
-        objective = objective_class(config.objective.name)(
-            config.objective, self._start.tokenizer, config.seed, config.data.attend_across_documents
-        )
+        objective = build_objective(config, self._start)
         budget = self._budget()
         train_batches = self._batches("data.train", objective, budget)
         eval_batches = self._batches("data.eval", objective, budget) if config.data.eval else None
         plan = Plan.of(config.train, config.batch_size, len(train_batches.dataset), self._progress)
 
         placement = Placement(self._setup, self._ready.fast)
+        reference = self._reference_before_policy(placement, plan, train_batches, eval_batches)
         engine, sizes = placement.policy(self._start, config.train, max(budget.tokens, config.data.max_length))
         placement.restore(engine, self._start, self._checkpoint, self._progress.adam_steps)
         self._announce(plan, sizes)
@@ -91,7 +93,7 @@ class Attempt:
             self._progress,
             train_batches,
             eval_batches,
-            Stepper(engine, objective, world, config.seed),
+            Stepper(engine, objective, reference or adapter_off_reference(engine), world),
             Saver(self._run_dir.checkpoints, config.checkpoint, world, self._ready.attempt),
             self._recorder,
             self._notices,
@@ -104,6 +106,29 @@ class Attempt:
         epochs = loop.progress.examples / len(train_batches.dataset)
         world.lead(lambda: self._finish(loop.progress, {"epochs": epochs, **sizes}))
         return outcome
+
+    def _reference_before_policy(
+        self, placement: Placement, plan: Plan, train_batches: Batches, eval_batches: Batches | None
+    ) -> Reference | None:
+        """None if the policy serves as its own. Precomputing comes first, so that two models are never held."""
+        config, mode = self._config, reference_mode(self._config, self._start)
+        if mode is None:
+            return no_reference
+        log.info("The reference: %s", mode)
+        if mode == "adapter_off":
+            return None
+        model = self._ready.inputs.sources.named_reference(config) or self._start
+        if mode == "copy":
+            return partial(score_sequences, placement.frozen(model))
+        work = [(train_batches, plan.batches())]
+        if eval_batches:
+            work.append((eval_batches, spans(0, len(eval_batches.dataset), plan.batch_size)))
+        folder = (
+            self._run_dir.root
+            / "reference_scores"
+            / reference_fingerprint(config, self._ready.identity, self._setup.dtype)
+        )
+        return precompute(work, lambda: placement.frozen(model), folder, self._world, self._notices.pending)
 
     def _open_records(self) -> Recorder:
         if not self._world.is_leader:
@@ -122,7 +147,16 @@ class Attempt:
     def _batches(self, key: str, objective: Objective, budget: Budget) -> Batches:
         dataset, training = Dataset(self._ready.inputs.data[key]), key == "data.train"
         order = Order(len(dataset), self._config.seed, shuffle=training and self._config.data.shuffle)
-        return Batches(dataset, order, objective.views, budget, self._world.rank, self._world.size, training)
+        return Batches(
+            dataset,
+            order,
+            objective.views,
+            objective.needs_previous,
+            budget,
+            self._world.rank,
+            self._world.size,
+            training,
+        )
 
     def _announce(self, plan: Plan, sizes: dict[str, int]) -> None:
         log.info(
@@ -146,7 +180,7 @@ class Attempt:
     def _finish(self, progress: Progress, facts: dict[str, float]) -> None:
         last = self._run_dir.latest()
         assert last is not None
-        export(self._start, last, self._setup.dtype, self._run_dir.path("export"))
+        export(self._ready.inputs.sources, self._config, last, self._setup.dtype, self._run_dir.path("export"))
         self._recorder.results(progress, facts)
         self._recorder.event("finish", step=progress.step)
         log.info("Finished at step %d. The model is in %s", progress.step, self._run_dir.path("export"))

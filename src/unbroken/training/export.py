@@ -1,16 +1,15 @@
 """Writes the finished model from a checkpoint, in one process. The folder is complete or absent."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from unbroken.checkpoint.read import Checkpoint
-from unbroken.models.start import StartingModel
-from unbroken.models.write import write_model
+from unbroken.config import Config
 from unbroken.shards import WEIGHT, TensorSource
-from unbroken.storage import sync
+from unbroken.storage import writing_folder
+from unbroken.training.sources import Sources
 
 
 @dataclass(frozen=True)
@@ -25,19 +24,19 @@ class TrainedWeights:
         return source.read(name, start, stop, kind)
 
 
-def export(start: StartingModel, checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> None:
-    partial, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "replaced"))
-    for leftover in (partial, replaced):
-        if leftover.exists():
-            shutil.rmtree(leftover)
-    partial.mkdir()
-    write_model(start.skeleton(), TrainedWeights(checkpoint, start.weights()), partial, dtype, start.folder)
-    start.tokenizer.save_pretrained(partial)
-    for file in partial.rglob("*"):
-        sync(file)
-    if folder.exists():
-        folder.rename(replaced)
-    partial.rename(folder)
-    sync(folder.parent)
-    if replaced.exists():
-        shutil.rmtree(replaced)
+def export(sources: Sources, config: Config, checkpoint: Checkpoint, dtype: torch.dtype, final: Path) -> None:
+    start = sources.starting_model(config)
+    weights = TrainedWeights(checkpoint, start.weights())
+    with writing_folder(final) as folder:
+        if not start.adaptation:
+            start.write_merged(weights, folder, dtype)
+            return
+        model = config.model
+        base, revision = (model.path, model.revision) if sources.model.from_hub else (str(start.folder.resolve()), None)
+        if model.init == "scratch" or model.weights or model.overrides or model.allow_mismatch:
+            # The adapter's base exists nowhere else.
+            (folder / "base").mkdir()
+            start.write_base(folder / "base", dtype)
+            base, revision = str(final.resolve() / "base"), None
+        start.adaptation.write(weights, folder, dtype, base, revision)
+        start.tokenizer.save_pretrained(folder)

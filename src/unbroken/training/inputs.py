@@ -6,46 +6,49 @@ from pathlib import Path
 
 from unbroken.config import Config
 from unbroken.data.dataset import Dataset
-from unbroken.data.prepare import prepare
+from unbroken.data.prepare import holds_conversations, prepare
 from unbroken.data.read import find_files
 from unbroken.data.render import Rendering
 from unbroken.errors import UserError, some_of
-from unbroken.models.files import ModelFiles, locate
 from unbroken.models.skeleton import position_limit
 from unbroken.models.start import StartingModel
-from unbroken.objectives import objective_class
+from unbroken.objectives import Job, Objective, objective_class
 from unbroken.storage import Location, writable_folder
+from unbroken.training.chain import locate_model
+from unbroken.training.sources import Sources, locate_sources
 
 
 @dataclass(frozen=True)
 class Inputs:
     """Where everything lies, once it has been fetched and prepared. `data` is by config key."""
 
-    model: ModelFiles
-    tokenizer: ModelFiles
+    sources: Sources
     data: dict[str, Location]
-
-    def starting_model(self, config: Config) -> StartingModel:
-        masked = objective_class(config.objective.name).kind == "masked"
-        return StartingModel(config.model, self.model.folder, self.tokenizer.folder, masked, config.seed)
 
 
 def gather_inputs(config: Config, weights: bool, interrupted: Callable[[], bool] = lambda: False) -> Inputs:
     """Cheap checks come first, so that a misspelt file name is not found after a download."""
-    sources = {"data.train": config.data.train, "data.eval": config.data.eval}
-    files = {key: find_files(source, key) for key, source in sources.items() if source}
+    named = {"data.train": config.data.train, "data.eval": config.data.eval}
+    files = {key: find_files(source, key) for key, source in named.items() if source}
     cache = writable_folder(config.data.cache_url, "data.cache")
-    model = locate(
-        config.model.path, "model.path", config.model.revision, weights and config.model.init == "pretrained"
-    )
-    inputs = Inputs(model, locate(config.model.tokenizer, "model.tokenizer") if config.model.tokenizer else model, {})
-    start = inputs.starting_model(config)
-    rendering = Rendering(objective_class(config.objective.name).kind, config.data.max_length)
+    sources = locate_sources(config, locate_model, weights, holds_conversations(files["data.train"]))
+    start = sources.starting_model(config)
+    objective = build_objective(config, start)
+    rendering = Rendering(objective.kind, config.data.max_length, getattr(config.objective, "max_prompt_length", None))
     _check_length(config, start)
+    data = {}
     for key, paths in files.items():
-        inputs.data[key] = prepare(paths, start.tokenizer, rendering, cache, interrupted)
-        _check_dataset(key, paths, Dataset(inputs.data[key]), config, start)
-    return inputs
+        data[key] = prepare(paths, start.tokenizer, rendering, cache, interrupted)
+        _check_dataset(key, paths, Dataset(data[key]), config, start)
+        objective.check(Dataset(data[key]), key)
+    return Inputs(sources, data)
+
+
+def build_objective(config: Config, start: StartingModel) -> Objective:
+    job = Job(
+        config.objective, start.tokenizer, config.seed, config.data.max_length, config.data.attend_across_documents
+    )
+    return objective_class(config.objective.name)(job)
 
 
 def _check_length(config: Config, start: StartingModel) -> None:
@@ -80,6 +83,7 @@ def describe(key: str, dataset: Dataset) -> str:
         [
             f"{key}: {len(dataset):,} {unit} from {counts['rows']:,} {origin}, "
             f"{counts['tokens']:,} tokens, {counts['targets']:,} targets",
+            *([f"{counts['desirable']:,} desirable"] if counts["desirable"] else []),
             *(f"{number:,} {what}" for what, number in losses.items() if number),
         ]
     )

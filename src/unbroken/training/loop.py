@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from unbroken.checkpoint.format import RunState
 from unbroken.checkpoint.saver import Saver
@@ -25,7 +26,7 @@ _MOST_SKIPS_IN_A_ROW = 25
 @dataclass
 class Loop:
     config: Config
-    identity: dict[str, str]
+    identity: dict[str, Any]
     plan: Plan
     progress: Progress
     train_batches: Batches

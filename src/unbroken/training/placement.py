@@ -6,7 +6,7 @@ import torch
 
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config.schema import TrainConfig
-from unbroken.engines import Engine, Frozen, Setup, start_engine
+from unbroken.engines import Engine, Frozen, Setup, start_engine, start_frozen
 from unbroken.models.fast_path import kernel_objection
 from unbroken.models.scorer import Scorer
 from unbroken.models.skeleton import stored_buffers
@@ -48,6 +48,12 @@ class Placement:
 
         self._setup.world.each(load)
         engine.loaded(adam_steps)
+
+    def frozen(self, start: StartingModel) -> Frozen:
+        """A model that only scores, filled from its own files and never from the policy."""
+        placed = start_frozen(Scorer(start.skeleton(), self._fast, self._use_kernel), self._setup)
+        self._setup.world.each(lambda: _fill_frozen(placed, start.weights()))
+        return placed
 
     def _kernel_works(self) -> bool:
         world, dtype = self._setup.world, self._setup.dtype

@@ -4,12 +4,17 @@ import logging
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
 
 from unbroken.config import Config
 from unbroken.data.dataset import Dataset
 from unbroken.models.fast_path import objection
+from unbroken.models.start import StartingModel
 from unbroken.storage import Location
 from unbroken.training.inputs import Inputs, describe, gather_inputs
+from unbroken.training.reference import reference_mode
 from unbroken.training.resume import identity, refuse_changes
 from unbroken.training.run_dir import RunDir
 
@@ -26,7 +31,7 @@ class Preflight:
     attempt: str
     config: Config
     inputs: Inputs
-    identity: dict[str, str]
+    identity: dict[str, Any]
     checkpoint: Location | None
     fast: bool
 
@@ -38,18 +43,28 @@ def preflight(config: Config, interrupted: Callable[[], bool]) -> Preflight:
     if checkpoint := run_dir.latest():
         refuse_changes(checkpoint, config)
     inputs = gather_inputs(run_dir.pinned(config), weights=True, interrupted=interrupted)
-    config = config.with_revision(inputs.model.revision)
+    config = config.with_revision(inputs.sources.model.revision)
     now = identity(config, inputs)
     if checkpoint:
         refuse_changes(checkpoint, config, now)
-    start = inputs.starting_model(config)
-    start.check_weights()
+    models = [
+        model for model in (inputs.sources.starting_model(config), inputs.sources.named_reference(config)) if model
+    ]
+    for model in models:
+        model.check()
+    reference_mode(config, models[0])
     for key, folder in inputs.data.items():
         log.info("%s", describe(key, Dataset(folder)))
-    reason = (
-        objection(start.architecture, config.data.max_length) if config.model.fast_path else "model.fast_path is off"
-    )
-    if reason:
+    if reason := _plain_path_reason(config, models):
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
     run_dir.create()
     return Preflight(uuid.uuid4().hex[:8], config, inputs, now, checkpoint.folder if checkpoint else None, not reason)
+
+
+def _plain_path_reason(config: Config, models: list[StartingModel]) -> str | None:
+    """Policy and reference score the same packs, so both must be fit for the fast path."""
+    if not config.model.fast_path:
+        return "model.fast_path is off"
+    if models[0].adaptation and not isinstance(models[0].skeleton().get_output_embeddings(), nn.Linear):
+        return "its output head has an adapter"
+    return next(filter(None, (objection(model.architecture, config.data.max_length) for model in models)), None)

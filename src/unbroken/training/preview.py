@@ -26,7 +26,7 @@ class Preview:
 def preview(config: Config, examples: int) -> list[Preview]:
     show_log(speaks=True)
     inputs = gather_inputs(RunDir.of(config.run_dir).pinned(config), weights=False)
-    tokenizer = inputs.starting_model(config).tokenizer
+    tokenizer = inputs.sources.starting_model(config).tokenizer
     previews = []
     for key, folder in inputs.data.items():
         dataset = Dataset(folder)

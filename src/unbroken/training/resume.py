@@ -7,22 +7,11 @@ from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.documents import flatten
 from unbroken.data.dataset import Dataset
-from unbroken.data.fingerprint import fingerprint, fingerprint_file
+from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import UserError
-from unbroken.models.files import identifying_files
-from unbroken.storage import Location
 from unbroken.training.inputs import Inputs
 
-# Compared as written. Paths are compared by what they hold instead, so that files may move.
-_REFUSED = (
-    "seed",
-    "objective",
-    "model.init",
-    "model.overrides",
-    "data.max_length",
-    "data.shuffle",
-    "data.attend_across_documents",
-)
+_REFUSED = ("seed", "objective", "model", "data.max_length", "data.shuffle", "data.attend_across_documents")
 _RECORDED = (
     "optimizer",
     "train.batch_size",
@@ -31,20 +20,23 @@ _RECORDED = (
     "train.epochs",
     "train.precision",
 )
+# Paths are compared by what they hold, so that files may move.
+_PATHS = ("model.path", "model.revision", "model.tokenizer", "model.chat_template", "model.weights", "model.adapter")
+_FREE = (*_PATHS, "objective.reference", "objective.reference_mode", "model.fast_path", "model.trust_remote_code")
 
 
-def identity(config: Config, inputs: Inputs) -> dict[str, str]:
+def identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Fingerprints of what the config's paths hold, by key."""
-    cache = Location.of(config.data.cache_url)
-    files = identifying_files(inputs.model, weights=config.model.init == "pretrained")
-    return {
-        "model.path": fingerprint(inputs.model.revision, [fingerprint_file(file, cache) for file in files]),
-        "model.tokenizer": fingerprint(inputs.starting_model(config).tokenizer.get_vocab()),
-        "data.train": Dataset(inputs.data["data.train"]).fingerprint,
-    }
+    return inputs.sources.identity(config) | {"data.train": Dataset(inputs.data["data.train"]).fingerprint}
 
 
-def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, str] | None = None) -> None:
+def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -> str:
+    """Equal for two attempts whose reference gives the same example the same scores. `held` is their `identity`."""
+    settings = flatten(config.model_dump(mode="json"))
+    return fingerprint({key: value for key, value in settings if _is_one_of(key, _REFUSED)}, held, str(dtype))
+
+
+def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] | None = None) -> None:
     """Stop if this config would make another run of the checkpoint. `now` is its `identity`, once that is known."""
     changes = [f"{key} was {old!r} and is now {new!r}" for key, old, new in _changes(checkpoint, config, _REFUSED)]
     earlier = checkpoint.manifest.identity
@@ -67,5 +59,9 @@ def _changes(checkpoint: Checkpoint, config: Config, watched: tuple[str, ...]) -
         dict(flatten(c.model_dump(mode="json"))) for c in (Config.model_validate(checkpoint.manifest.config), config)
     )
     for key in old | new:
-        if old.get(key) != new.get(key) and any(f"{key}.".startswith(f"{prefix}.") for prefix in watched):
+        if old.get(key) != new.get(key) and _is_one_of(key, watched):
             yield key, old.get(key), new.get(key)
+
+
+def _is_one_of(key: str, watched: tuple[str, ...]) -> bool:
+    return key not in _FREE and any(f"{key}.".startswith(f"{prefix}.") for prefix in watched)

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -13,6 +14,7 @@ from unbroken.engines import Engine
 from unbroken.models.scorer import Scores
 from unbroken.objectives import MAIN, Context, Objective, Sum, Terms
 from unbroken.seeds import derive_seed
+from unbroken.training.reference import Reference
 from unbroken.training.schedule import spans
 from unbroken.training.tally import Tally, count
 
@@ -21,17 +23,19 @@ from unbroken.training.tally import Tally, count
 class Stepper:
     engine: Engine
     objective: Objective
+    reference: Reference
     world: World
-    seed: int
 
     def step(self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float) -> dict[str, float]:
         """Take optimizer step number `step`, and return its figures."""
-        self.engine.scorer.train()
-        counts, tally = count(self.objective, micro_batches, self.world), Tally()
+        self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
+        micro_batches, counts, survey = self._begin(micro_batches)
+        tally = Tally()
         for number, batch in enumerate(micro_batches):
             self._seed_dropout(step, number)
             self.engine.begin(last=number == len(micro_batches) - 1)
-            terms, balancing = self._terms(batch)
+            balancing: list[Sum] = []
+            terms = self.objective.terms(batch, self._context(batch, survey, balancing))
             loss = torch.stack([value / max(1.0, counts[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
             tally.add(batch, Terms(terms.loss, terms.figures | ({"router_loss": balancing[0]} if balancing else {})))
@@ -44,21 +48,30 @@ class Stepper:
     def evaluate(self, batches: Batches, batch_size: int, interrupted: Callable[[], bool]) -> dict[str, float] | None:
         """The objective's means over a whole dataset, or None if a notice came first."""
         self.engine.scorer.eval()
-        counts: Counter[str] = Counter()
+        totals: Counter[str] = Counter()
         tally = Tally()
-        for micro_batches in prefetched(lambda span: batches.at(*span), spans(0, len(batches.dataset), batch_size)):
+        for on_host in prefetched(lambda span: batches.at(*span), spans(0, len(batches.dataset), batch_size)):
             if self.world.any(notice=interrupted()):
                 return None
-            counts.update(count(self.objective, micro_batches, self.world))
+            micro_batches, counts, survey = self._begin(on_host)
+            totals.update(counts)
             for batch in micro_batches:
-                tally.add(batch, self._terms(batch)[0])
-        figures = tally.means(dict(counts), self.world)
+                tally.add(batch, self.objective.terms(batch, self._context(batch, survey, [])))
+        figures = tally.means(dict(totals), self.world)
         figures |= self.objective.derived(figures, training=False)
         return {f"eval_{name}": value for name, value in figures.items()}
 
-    def _terms(self, batch: MicroBatch) -> tuple[Terms, list[Sum]]:
-        """The objective's terms, and a mixture of experts' balancing loss weighted by this micro-batch's tokens."""
-        balancing: list[Sum] = []
+    @torch.no_grad()
+    def _begin(self, on_host: list[MicroBatch]) -> tuple[list[MicroBatch], dict[str, float], dict[str, float]]:
+        """The micro-batches on the device, the global batch's denominators, and the objective's survey of it."""
+        counts, tally = count(self.objective, on_host, self.world), Tally()
+        micro_batches = [batch.to(self.world.device) for batch in on_host]
+        for batch in micro_batches:
+            tally.add(batch, Terms([], self.objective.survey(batch, self._context(batch, {}, []))))
+        return micro_batches, counts, tally.means(counts, self.world)
+
+    def _context(self, batch: MicroBatch, survey: dict[str, float], balancing: list[Sum]) -> Context:
+        """A mixture of experts' balancing loss goes to `balancing`, weighted by this micro-batch's tokens."""
 
         def policy(pack: Pack, summed: bool = False, details: bool = False) -> Scores:
             scores = self.engine(pack, summed, details)
@@ -66,11 +79,10 @@ class Stepper:
                 balancing.append(Sum(scores.router_loss * sum(batch.packs[MAIN].lengths), per="tokens"))
             return scores
 
-        on_device = replace(batch, packs={name: pack.to(self.world.device) for name, pack in batch.packs.items()})
-        return self.objective.terms(on_device, Context(policy)), balancing
+        return Context(policy, partial(self.reference, batch), survey)
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
-        seed = derive_seed(self.seed, "dropout", step, self.world.rank, micro_batch)
+        seed = derive_seed(self.objective.job.seed, "dropout", step, self.world.rank, micro_batch)
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)

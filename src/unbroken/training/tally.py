@@ -33,7 +33,9 @@ class Tally:
 
     def means(self, counts: dict[str, float], world: World) -> dict[str, float]:
         """A figure whose count is zero is left out; a part of the loss whose count is zero adds nothing."""
-        local = torch.stack(list(self._sums.values())).tolist() if self._sums else []
+        if not self._sums:
+            return {}
+        local = torch.stack(list(self._sums.values())).tolist()
         totals = world.sum({f"{name} per {per}": total for (name, per), total in zip(self._sums, local, strict=True)})
         means: dict[str, float] = {}
         for name, per in self._sums:

@@ -1,0 +1,83 @@
+"""One run's adapter on one architecture: what it adds, what else it trains, and what it takes to save it."""
+
+from pathlib import Path
+
+import peft
+import torch
+from transformers import PreTrainedModel
+
+from unbroken.config.schema import LoraConfig
+from unbroken.models.adapter import AdaptedWeights, MergedWeights, write_adapter
+from unbroken.models.lora import adapter_layers, base_name, inject, is_adapters, new_adapter, saved_adapter, saved_name
+from unbroken.models.skeleton import Architecture, aliases, vocabulary_tensors
+from unbroken.models.tensor_files import TensorFiles
+from unbroken.shards import TensorSource
+
+
+class Adaptation:
+    """A new adapter from `config`, or the one saved in `folder`."""
+
+    def __init__(
+        self, architecture: Architecture, config: LoraConfig | None, folder: Path | None, train_vocabulary: bool
+    ) -> None:
+        self._key = "model.adapter" if folder else "model.lora"
+        self._config = saved_adapter(folder) if folder else new_adapter(config or LoraConfig())
+        self._files = TensorFiles(folder) if folder else None
+        self._train_vocabulary = train_vocabulary
+        self._architecture = architecture
+        if self._saved_untied():
+            self._architecture = architecture.changed(tie_word_embeddings=False)
+
+    def skeleton(self) -> PreTrainedModel:
+        return self._build()[0]
+
+    def weights(self, base: TensorSource, seed: int) -> TensorSource:
+        return AdaptedWeights(self.skeleton(), base, self._files, seed)
+
+    def starts_as_base(self) -> bool:
+        """Whether switching the adapter off gives the starting model, now and after any amount of training."""
+        trained = (name for name, parameter in self.skeleton().named_parameters() if parameter.requires_grad)
+        return not self._files and all(map(is_adapters, trained))
+
+    def write(self, weights: TensorSource, folder: Path, dtype: torch.dtype, base: str, revision: str | None) -> None:
+        """peft's files, for the base model named `base`."""
+        model, config = self._build()
+        tied, layers = aliases(model), adapter_layers(model)
+        kept = {name for name, p in model.named_parameters() if p.requires_grad and not is_adapters(name)}
+        kept |= {name for name, _ in model.named_parameters() if self._files and saved_name(name) in self._files.shapes}
+        # peft restores a module of the base only if it is named, and each end of a tie is a module of its own.
+        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        for path, module in model.named_modules():
+            whole = any(module is end for end in ends) and path not in layers
+            named = any(path.endswith(name) for name in config.modules_to_save or [])
+            if whole and not named and tied.get(f"{path}.weight", f"{path}.weight") in kept:
+                config.modules_to_save = [*(config.modules_to_save or []), path]
+        config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
+        config.task_type = None if self._architecture.masked else "CAUSAL_LM"
+        config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+        write_adapter(model, config, kept, weights, folder, dtype)
+
+    def merged(self, weights: TensorSource) -> tuple[Architecture, TensorSource]:
+        """The plain model that computes the same. An adapter on one end of a tie breaks the tie."""
+        model, architecture = self.skeleton(), self._architecture
+        if any(base_name(name) != name for pair in aliases(model).items() for name in pair):
+            architecture = architecture.changed(tie_word_embeddings=False)
+        return architecture, MergedWeights(model, weights)
+
+    def _build(self) -> tuple[PreTrainedModel, peft.LoraConfig]:
+        model = self._architecture.skeleton()
+        vocabulary = [model.get_parameter(name) for name in vocabulary_tensors(model)]
+        config = inject(model, self._config, self._key)
+        for parameter in vocabulary if self._train_vocabulary else []:
+            parameter.requires_grad_(True)
+        return model, config
+
+    def _saved_untied(self) -> bool:
+        """Whether the saved adapter has trained one end of a tie apart from the other, as peft does by default."""
+        if not (files := self._files) or not self._config.modules_to_save:
+            return False
+        for pair in aliases(self._architecture.skeleton()).items():
+            ends = [files.whole(key) for key in map(saved_name, pair) if key in files.shapes]
+            if len(ends) == 1 or (ends and not torch.equal(*ends)):
+                return True
+        return False

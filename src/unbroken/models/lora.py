@@ -1,0 +1,121 @@
+"""LoRA through peft, on a skeleton. Every use of peft's private names is in this file.
+
+peft trains a copy of each of `modules_to_save` beside the frozen original. Here the module itself trains instead,
+so nothing is held twice, the chunked head still applies, and a tied head stays tied.
+"""
+
+import copy
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import peft
+from accelerate import init_empty_weights
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
+from torch import nn
+from transformers import PreTrainedModel
+
+from unbroken.config.documents import read_document
+from unbroken.config.schema import LoraConfig
+from unbroken.errors import UserError, did_you_mean, summarise
+
+# Fields whose meaning needs no more than one layer's weights at a time.
+_SUPPORTED = {"r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "exclude_modules", "bias"}
+_SUPPORTED |= {"use_rslora", "use_dora", "lora_bias", "init_lora_weights", "fan_in_fan_out", "target_parameters"}
+_SUPPORTED |= {"layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "task_type"}
+_DESCRIPTIVE = {"peft_type", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping"}
+_DESCRIPTIVE |= {"ensure_weight_tying", "megatron_core", "qalora_group_size"}
+
+
+def new_adapter(config: LoraConfig) -> peft.LoraConfig:
+    names = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
+    settings = config.model_dump(exclude=set(config.model_extra or {}))
+    settings = {names.get(name, name): value for name, value in settings.items()} | (config.model_extra or {})
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
+    for name in settings.keys() - known:
+        raise UserError(f"model.lora.{name}: unknown key.{did_you_mean(name, [*_SUPPORTED, *names])}")
+    if settings.get("init_lora_weights") is False:
+        raise UserError("model.lora.init_lora_weights: false is not supported; it may be true or gaussian.")
+    return _checked(settings, "model.lora")
+
+
+def saved_adapter(folder: Path) -> peft.LoraConfig:
+    if not (folder / "adapter_config.json").is_file():
+        raise UserError(f"model.adapter: {folder} has no adapter_config.json, so it is not a peft adapter.")
+    settings = read_document(folder / "adapter_config.json")
+    if settings.get("peft_type") != "LORA":
+        raise UserError(f"model.adapter: {folder} is of type {settings.get('peft_type')}; only LoRA is supported.")
+    return _checked(settings, "model.adapter")
+
+
+def _checked(settings: dict[str, object], key: str) -> peft.LoraConfig:
+    for name, value in settings.items():
+        if value and name not in _SUPPORTED | _DESCRIPTIVE:
+            raise UserError(f"{key}: {name} is not supported. These are: {', '.join(sorted(_SUPPORTED))}.")
+    if (init := settings.get("init_lora_weights", True)) not in (True, False, "gaussian"):
+        raise UserError(f"{key}: init_lora_weights: {init} is not supported; it may be true or gaussian.")
+    with _reported(key):
+        return peft.LoraConfig(**{name: value for name, value in settings.items() if name in _SUPPORTED})
+
+
+@contextmanager
+def _reported(key: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they are about tied weights and layouts, which are handled here
+            yield
+    except (ValueError, TypeError, NotImplementedError, re.error) as error:
+        raise UserError(f"{key}: {summarise(error)}") from error
+
+
+def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str) -> peft.LoraConfig:
+    """Add the adapter and freeze all else. Returns the config with its modules spelled out, as peft saves it."""
+    config = copy.deepcopy(config)
+    paths = [name for name, _ in model.named_modules()]
+    listed = [] if isinstance(config.target_modules, str) or key != "model.lora" else sorted(config.target_modules)
+    with _reported(key), init_empty_weights(include_buffers=False):
+        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    # peft says nothing of a name that matches no module, as long as another does.
+    for name in [*listed, *(config.modules_to_save or [] if key == "model.lora" else [])]:
+        if not any(f".{path}".endswith(f".{name}") for path in paths):
+            leaves = {path.rpartition(".")[2] for path in paths}
+            raise UserError(f"{key}: the model has no module named {name}.{did_you_mean(name, leaves)}")
+    for path, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            model.set_submodule(path, module.original_module.requires_grad_(True))
+    return config
+
+
+def adapter_layers(model: nn.Module) -> dict[str, BaseTunerLayer]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+
+
+def is_adapters(name: str) -> bool:
+    """Whether a parameter was added by the adapter."""
+    return ".lora_" in name
+
+
+def base_name(name: str) -> str:
+    """A parameter's name in the model without the adapter."""
+    return name.replace(".base_layer", "")
+
+
+def saved_name(name: str) -> str:
+    """A parameter's name in peft's files."""
+    return "base_model.model." + name.replace("_vector.default.weight", "_vector").replace(".default", "")
+
+
+@contextmanager
+def adapter_off(layers: list[BaseTunerLayer]) -> Iterator[None]:
+    """peft's own switch also flips `requires_grad`, which the engines have built their plans on."""
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False

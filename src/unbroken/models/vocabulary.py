@@ -1,0 +1,92 @@
+"""The tokenizer that a run trains with, and what it means for the model's embeddings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from unbroken.errors import UserError
+from unbroken.models.tensor_files import rows_covering
+from unbroken.shards import WEIGHT, TensorSource
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# With no tokenizer of its own to compare with, a model whose rows are at least this full counts as merely padded.
+_PADDED_FROM = 0.9
+
+
+def give_chat_template(tokenizer: PreTrainedTokenizerBase, supplied: str | None, needed: bool) -> None:
+    """Use the user's template, as a file, as text or as "chatml"; or ChatML if one is needed and there is none."""
+    if supplied == "chatml" or (needed and not supplied and not tokenizer.chat_template):
+        tokenizer.chat_template = CHATML
+        tokenizer.add_tokens(["<|im_start|>"], special_tokens=True)
+        tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})  # so that generation stops where a reply does
+    elif supplied and ("{{" in supplied or "{%" in supplied):
+        tokenizer.chat_template = supplied
+    elif supplied:
+        try:
+            tokenizer.chat_template = Path(supplied).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"model.chat_template: {supplied} is not chatml, a template or a readable file.") from error
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """How the run's tokens relate to those that the model was saved with.
+
+    Attributes:
+        size: The rows that the embeddings need.
+        origins: [size] The saved row that each row starts from, or -1 for a new one. None if nothing moves.
+        has_new_tokens: Whether the saved model has never seen some of the tokens.
+        token_ids: The special ids, by config field, that differ from those of the model's own tokenizer.
+    """
+
+    size: int
+    origins: torch.Tensor | None
+    has_new_tokens: bool
+    token_ids: dict[str, Any]
+
+
+def compare_vocabularies(
+    tokenizer: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase | None, rows: int
+) -> Vocabulary:
+    """`own` is the model's own tokenizer, if it has one, and `rows` is the size of its saved embeddings."""
+    tokens = tokenizer.get_vocab()
+    needed = max(tokens.values()) + 1
+    known = {token: row for token, row in (own.get_vocab() if own else tokens).items() if row < rows}
+    fields = ("bos_token_id", "eos_token_id", "pad_token_id")
+    token_ids = {f: getattr(tokenizer, f) for f in fields if own is None or getattr(own, f) != getattr(tokenizer, f)}
+    has_new_tokens = bool(tokens.keys() - known.keys())
+    extends = all(tokens.get(token) == row for token, row in known.items())
+    if extends and needed <= rows and (own or needed >= _PADDED_FROM * rows):
+        return Vocabulary(rows, None, has_new_tokens, token_ids)
+    origins = torch.full((needed,), -1)
+    shared = [token for token in tokens if token in known]
+    origins[[tokens[token] for token in shared]] = torch.tensor([known[token] for token in shared], dtype=torch.int64)
+    return Vocabulary(needed, origins, has_new_tokens, token_ids)
+
+
+class ResizedWeights:
+    """A `TensorSource` in which each token keeps its saved row, and a new token starts from the mean of all rows."""
+
+    def __init__(self, saved: TensorSource, shapes: dict[str, tuple[int, ...]], origins: torch.Tensor) -> None:
+        """`shapes` holds the saved shapes of the tensors that have a row for each token."""
+        self._saved, self._shapes, self._origins = saved, shapes, origins
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        if name not in self._shapes:
+            return self._saved.read(name, start, stop)
+        shape = torch.Size(self._shapes[name])
+        table = self._saved.read(name, 0, shape.numel()).view(shape[0], -1)
+        # Summed by numpy, whose result does not depend on the number of threads.
+        mean = torch.from_numpy(sum(rows.double().numpy().sum(0) for rows in table.split(1024)) / len(table)).float()
+
+        def read_rows(first: int, last: int) -> torch.Tensor:
+            origins = self._origins[first:last]
+            return torch.where(origins[:, None] < 0, mean, table[origins].float())
+
+        return rows_covering(read_rows, shape, start, stop)

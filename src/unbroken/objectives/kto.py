@@ -1,0 +1,93 @@
+"""Kahneman-Tversky optimisation (Ethayarajh et al., 2024): learning from single completions, each voted up or down."""
+
+import logging
+
+import torch
+
+from unbroken.config.objectives import KtoConfig
+from unbroken.data.batches import MicroBatch
+from unbroken.data.dataset import Dataset
+from unbroken.data.example import Example
+from unbroken.data.pack import Sequence, completions, to_device
+from unbroken.errors import UserError
+from unbroken.objectives.base import MAIN, Context, Job, Objective, Sum, Terms
+
+log = logging.getLogger(__name__)
+
+MISMATCHED = "mismatched"
+_SIDES = {"chosen": True, "rejected": False}
+# The paper advises that the weighted counts of the two labels be within this factor of each other.
+_BALANCE = 4 / 3
+
+
+class Kto(Objective):
+    kind = "votes"
+    uses_reference = True
+    config: KtoConfig
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.needs_previous = self.config.loss == "kto"
+
+    def check(self, dataset: Dataset, key: str) -> None:
+        if self.needs_previous and len(dataset) < 2:
+            raise UserError(
+                f"{key}: KTO's KL term pairs each prompt with another row's completion, so it needs two rows."
+            )
+        up, down = dataset.counts["desirable"], len(dataset) - dataset.counts["desirable"]
+        weighted = sorted([up * self.config.desirable_weight, down * self.config.undesirable_weight])
+        if key == "data.train" and weighted[1] > _BALANCE * weighted[0]:
+            advice = "With one label only, no weights can offset that."
+            if up and down:
+                even = down * self.config.undesirable_weight / up
+                advice = f"The weights do not offset that; objective.desirable_weight: {even:.3g} would."
+            log.warning("%s has %d desirable and %d undesirable examples. %s", key, up, down, advice)
+
+    def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
+        prompt, completion = example.split()
+        endings = {MAIN: completion} | ({MISMATCHED: previous.split()[1]} if previous else {})
+        return {
+            name: completions(prompt, ending[: self.job.max_length - len(prompt)]) for name, ending in endings.items()
+        }
+
+    def counts(self, batch: MicroBatch) -> dict[str, int]:
+        labels, owners = _labels(batch), batch.packs[MAIN].owners
+        examples = {side: int((labels == label).sum()) for side, label in _SIDES.items()}
+        return examples | {f"{side}_targets": int((labels[owners] == label).sum()) for side, label in _SIDES.items()}
+
+    def survey(self, batch: MicroBatch, context: Context) -> dict[str, Sum]:
+        if not self.needs_previous:
+            return {}
+        pack = batch.packs[MISMATCHED]
+        ratios = pack.per_sequence(context.policy(pack).logprobs) - context.reference(MISMATCHED)
+        return {"kl": Sum(ratios.sum(), per="examples")}
+
+    def terms(self, batch: MicroBatch, context: Context) -> Terms:
+        pack, config = batch.packs[MAIN], self.config
+        reference = context.reference(MAIN)
+        scores = context.policy(pack, details=True)
+        logps, logits = pack.per_sequence(scores.logprobs), pack.per_sequence(scores.mean_logits)
+        desirable = to_device(_labels(batch), logps.device)
+        kl = max(context.survey.get("kl", 0.0), 0.0)
+        gain = config.beta * (logps - reference - kl)
+        losses = torch.where(
+            desirable, config.desirable_weight * torch.sigmoid(-gain), config.undesirable_weight * torch.sigmoid(gain)
+        )
+
+        rewards = config.beta * (logps.detach() - reference)
+        figures = {"kl": Sum(torch.full_like(rewards, kl).sum(), per="examples")}
+        for side, label in _SIDES.items():
+            mine = desirable == label
+            figures[f"rewards/{side}"] = Sum((rewards * mine).sum(), per=side)
+            figures[f"logps/{side}"] = Sum((logps * mine).sum(), per=side)
+            figures[f"logits/{side}"] = Sum((logits * mine).sum(), per=f"{side}_targets")
+        return Terms([Sum(losses.sum(), per="examples")], figures)
+
+    def derived(self, figures: dict[str, float], training: bool) -> dict[str, float]:
+        if "rewards/chosen" in figures and "rewards/rejected" in figures:
+            return {"rewards/margins": figures["rewards/chosen"] - figures["rewards/rejected"]}
+        return {}
+
+
+def _labels(batch: MicroBatch) -> torch.Tensor:
+    return torch.tensor([example.label for example in batch.examples])

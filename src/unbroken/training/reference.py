@@ -1,0 +1,51 @@
+"""The frozen model that DPO and KTO compare the policy with. There are three ways to get the same scores."""
+
+from collections.abc import Callable
+
+import torch
+
+from unbroken.config import Config
+from unbroken.data.batches import MicroBatch
+from unbroken.engines import Engine, Frozen
+from unbroken.errors import UserError
+from unbroken.models.start import StartingModel
+from unbroken.objectives import objective_class
+
+# From a micro-batch and one of its views to the log-probability of each sequence.
+Reference = Callable[[MicroBatch, str], torch.Tensor]
+
+
+def reference_mode(config: Config, start: StartingModel) -> str | None:
+    """copy, adapter_off or precompute; None for an objective without a reference."""
+    if not objective_class(config.objective.name).uses_reference:
+        return None
+    mode, named = getattr(config.objective, "reference_mode", "auto"), getattr(config.objective, "reference", None)
+    can_switch_off = not named and start.adaptation is not None and start.adaptation.starts_as_base()
+    if mode == "adapter_off" and not can_switch_off:
+        raise UserError(
+            "objective.reference_mode: adapter_off would not give the reference here. It needs a new LoRA adapter "
+            "that trains nothing else (no modules_to_save, biases or new tokens) and no objective.reference. Use auto."
+        )
+    return ("adapter_off" if can_switch_off else "copy") if mode == "auto" else mode
+
+
+@torch.no_grad()
+def score_sequences(model: Frozen, batch: MicroBatch, view: str) -> torch.Tensor:
+    pack = batch.packs[view]
+    return pack.per_sequence(model(pack).logprobs)
+
+
+def adapter_off_reference(engine: Engine) -> Reference:
+    from unbroken.models.lora import adapter_layers, adapter_off  # peft takes seconds to import
+
+    layers = list(adapter_layers(engine.scorer).values())
+
+    def score(batch: MicroBatch, view: str) -> torch.Tensor:
+        with adapter_off(layers):
+            return score_sequences(engine, batch, view)
+
+    return score
+
+
+def no_reference(batch: MicroBatch, view: str) -> torch.Tensor:
+    raise UserError("objective.name: this objective asks for reference scores, so it must set uses_reference = True.")

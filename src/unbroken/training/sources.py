@@ -1,0 +1,94 @@
+"""Where the models that a config names lie on this machine, and what they hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unbroken.config import Config
+from unbroken.config.schema import ModelConfig
+from unbroken.data.fingerprint import fingerprint, fingerprint_file
+from unbroken.errors import UserError
+from unbroken.models.files import ModelFiles, has_tokenizer, locate
+from unbroken.models.start import StartingModel
+from unbroken.models.tensor_files import weight_files
+from unbroken.objectives import objective_class
+from unbroken.storage import Location
+
+CONVERSATIONS = "data.train (messages or not)"
+
+# From the config, the key that names a model, its name, its revision and whether its weights are wanted.
+Locator = Callable[[Config, str, str, str | None, bool], ModelFiles]
+
+
+@dataclass(frozen=True)
+class Sources:
+    """`conversations` says whether the data needs a chat template, which can add tokens to the model."""
+
+    model: ModelFiles
+    tokenizer: Path
+    adapter: ModelFiles | None
+    reference: ModelFiles | None
+    conversations: bool
+
+    def starting_model(self, config: Config) -> StartingModel:
+        adapter = self.adapter.folder if self.adapter else None
+        return self._model(config, config.model, self.model.folder, adapter, "model.path")
+
+    def named_reference(self, config: Config) -> StartingModel | None:
+        """The reference, if it is not the starting model. It is fitted to the policy's tokenizer in the same way."""
+        if not self.reference:
+            return None
+        shared = config.model.model_dump(include={"tokenizer", "chat_template", "trust_remote_code"})
+        model = ModelConfig(path=str(self.reference.folder), **shared)
+        return self._model(config, model, self.reference.folder, None, "objective.reference")
+
+    def identity(self, config: Config) -> dict[str, Any]:
+        """Fingerprints by config key, which change only if what the key's files hold does."""
+        cache, model = Location.of(config.data.cache_url), config.model
+
+        def of(files: ModelFiles | None, settings: str, weights: bool = True) -> str | None:
+            if files is None or files.from_hub:
+                return files.revision if files else None
+            paths = [*files.folder.glob(settings), *(weight_files(files.folder) if weights else [])]
+            return fingerprint([fingerprint_file(path, cache) for path in paths])
+
+        warm = weight_files(Path(model.weights).expanduser()) if model.weights else []
+        # A warm start that covers the model needs no weights beside the config.
+        saved = model.init == "pretrained" and (not warm or model.allow_mismatch)
+        return {
+            "model.path": of(self.model, "config.json", saved),
+            "model.tokenizer": fingerprint(self.starting_model(config).tokenizer.get_vocab()),
+            "model.weights": fingerprint([fingerprint_file(path, cache) for path in warm]),
+            "model.adapter": of(self.adapter, "adapter_config.json"),
+            "objective.reference": of(self.reference, "config.json"),
+            CONVERSATIONS: self.conversations,
+        }
+
+    def _model(self, config: Config, model: ModelConfig, folder: Path, adapter: Path | None, key: str) -> StartingModel:
+        masked = objective_class(config.objective.name).kind == "masked"
+        return StartingModel(model, folder, self.tokenizer, adapter, masked, self.conversations, config.seed, key)
+
+
+def locate_sources(config: Config, locate_model: Locator, weights: bool, conversations: bool) -> Sources:
+    settings, reference = config.model, getattr(config.objective, "reference", None)
+    model = locate_model(
+        config, "model.path", settings.path, settings.revision, weights and settings.init == "pretrained"
+    )
+    adapter = _exported(settings.adapter, "model.adapter", weights=True) if settings.adapter else None
+    if settings.tokenizer:
+        tokenizer = _exported(settings.tokenizer, "model.tokenizer", weights=False).folder
+    else:
+        tokenizer = adapter.folder if adapter and has_tokenizer(adapter.folder) else model.folder
+    named = locate_model(config, "objective.reference", reference, None, weights) if reference else None
+    return Sources(model, tokenizer, adapter, named, conversations)
+
+
+def _exported(name: str, key: str, weights: bool) -> ModelFiles:
+    """A folder or a Hub id; a finished run stands for its export."""
+    files = locate(name, key, weights=weights)
+    if not (files.folder / "events.jsonl").exists():
+        return files
+    if not (files.folder / "export").is_dir():
+        raise UserError(f"{key}: the run {name} has not finished, so it has no export yet.")
+    return ModelFiles(files.folder / "export")
