@@ -69,13 +69,18 @@ def test_label_smoothing_mixes_in_the_flipped_pair(shop):
 def test_kto_equals_trl(shop, tokenizer, loss, monkeypatch):
     monkeypatch.setattr(Dataset, "shuffle", lambda self, seed: self)  # so that both pair the same rows
     rows, weights = tiny.vote_rows(42), {"desirable_weight": 0.7, "undesirable_weight": 1.3}
+    # Against a slightly worse reference, the KL estimate is clamped on some steps and not on others.
+    other = tiny.save_model("llama", shop.folder / "other", seed=5, initializer_range=0.125)
     run = shop.run(
         settings=IN_ORDER
-        | {"objective": {"name": "kto", "loss": loss} | weights, "data.train": shop.data("votes", rows)}
+        | {
+            "objective": {"name": "kto", "loss": loss, "reference": str(other)} | weights,
+            "data.train": shop.data("votes", rows),
+        }
     )
-    expected = trl_run(shop, KTOTrainer, KTOConfig, rows, tokenizer, loss_type=loss, **weights)
+    expected = trl_run(shop, KTOTrainer, KTOConfig, rows, tokenizer, other, loss_type=loss, **weights)
     assert_same_curve(run.train("fsdp", 2).lines(), expected, [*SIDES, "rewards/margins", "kl"])
-    assert (max(run.curve("kl")) > 0.01) == (loss == "kto")
+    assert {kl > 0 for kl in run.curve("kl")} == {False, loss == "kto"}
 
 
 @pytest.mark.parametrize("kind", tiny.MASKED)

@@ -45,6 +45,7 @@ class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, rendering: Rendering) -> None:
         self._tokenizer = tokenizer
         self._rendering = rendering
+        self._special_ids = special_ids(tokenizer)
         self._chat = ChatTemplate(tokenizer)
         self.opening, self.closing = _special_tokens_around_text(tokenizer)
 
@@ -146,7 +147,7 @@ class Renderer:
 
     def _maskable(self, ids: list[int], words: list[int] | None) -> Stored:
         stored = _store(ids)
-        stored[~np.isin(stored, self._tokenizer.all_special_ids)] |= TARGET
+        stored[~np.isin(stored, self._special_ids)] |= TARGET
         if words:
             stored[1:][np.diff(words) == 0] |= CONTINUES_WORD
         return stored
@@ -167,6 +168,12 @@ class Renderer:
         if (mark := next((token for token in marks if token is not None), None)) is None:
             raise UserError("the prompt is empty, and the tokenizer has no BOS or EOS token to stand in for it.")
         return [mark]
+
+
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """`all_special_ids` leaves out the special tokens that have no role, such as a chat template's markers."""
+    added = (token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return sorted({*tokenizer.all_special_ids, *added})
 
 
 def _store(ids: list[int]) -> Stored:

@@ -62,6 +62,8 @@ class ZeroEngine:
         # A block is gathered whole: fewer collectives, and the same ones on ranks that use different experts.
         for block in blocks(self.scorer.model):
             set_z3_leaf_module(block, True)
+            if any(parameter.requires_grad for parameter in block.parameters()):
+                block.register_forward_pre_hook(_input_needs_gradient, with_kwargs=True)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Scores:
         return self._engine(*args, **kwargs)
@@ -127,6 +129,17 @@ class ZeroEngine:
         total = math.prod(self._shapes[name])
         offset = min(total, self._world.rank * len(partition))
         return Shard(name, kind, self._shapes[name], offset, partition[: total - offset])
+
+
+def _input_needs_gradient(
+    block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """ZeRO-3 reduces a block's gradients once its positional input has one. Above frozen layers it would have none."""
+    if not args and "hidden_states" in kwargs:
+        args = (kwargs.pop("hidden_states"),)
+    if args and torch.is_grad_enabled() and args[0].is_floating_point() and not args[0].requires_grad:
+        args = (args[0].detach().requires_grad_(), *args[1:])
+    return args, kwargs
 
 
 def _join(setup: Setup) -> None:

@@ -6,6 +6,7 @@ from unbroken.config.objectives import MlmConfig
 from unbroken.data.batches import MicroBatch
 from unbroken.data.example import Example
 from unbroken.data.pack import IGNORE, Sequence
+from unbroken.data.render import special_ids
 from unbroken.errors import UserError
 from unbroken.objectives.base import MAIN, Context, Job, Objective, Sum, Terms
 from unbroken.seeds import derive_seed, uniforms
@@ -20,7 +21,7 @@ class Mlm(Objective):
         self._mask_token = job.tokenizer.mask_token_id
         if self._mask_token is None:
             raise UserError("objective.name: mlm needs a mask token, and this tokenizer has none. Set model.tokenizer.")
-        self._ordinary_tokens = np.setdiff1d(list(job.tokenizer.get_vocab().values()), job.tokenizer.all_special_ids)
+        self._ordinary_tokens = np.setdiff1d(list(job.tokenizer.get_vocab().values()), special_ids(job.tokenizer))
 
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
         tokens, maskable = example.tokens, example.targets
