@@ -20,7 +20,7 @@ def build(folder: Path, text_file: Path, chat_file: Path) -> None:
     """Write `model/` and one JSONL file for each job. `chat_file` is in OpenAI's preference format."""
     text = text_file.read_text()
     pairs = [json.loads(line) for line in chat_file.read_text().splitlines()]
-    tokenizer = _tokenizer([text, *(row["preferred_output"][0]["content"] for row in pairs)])
+    tokenizer = train_tokenizer([text, *(row["preferred_output"][0]["content"] for row in pairs)], VOCABULARY)
     tokenizer.save_pretrained(folder / "model")
     set_seed(0)
     config = LlamaConfig(
@@ -38,12 +38,12 @@ def build(folder: Path, text_file: Path, chat_file: Path) -> None:
         (folder / f"{job}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in listed))
 
 
-def _tokenizer(texts: list[str]) -> PreTrainedTokenizerFast:
+def train_tokenizer(texts: list[str], size: int) -> PreTrainedTokenizerFast:
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCABULARY,
+        vocab_size=size,
         special_tokens=["<pad>", "<|im_start|>", "<|im_end|>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,

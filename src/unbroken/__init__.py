@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from unbroken.config import Config, load_config
-    from unbroken.errors import UserError
+    from unbroken.errors import RunFailed, UserError
     from unbroken.launch import train
     from unbroken.training.outcome import Outcome
 
-__all__ = ["Config", "Outcome", "UserError", "load_config", "train"]
+__all__ = ["Config", "Outcome", "RunFailed", "UserError", "load_config", "train"]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "Config": "config",
     "load_config": "config",
+    "RunFailed": "errors",
     "UserError": "errors",
     "train": "launch",
     "Outcome": "training.outcome",

@@ -1,23 +1,26 @@
 """The ranks of one attempt, and the few ways in which they agree on something."""
 
 import itertools
-import json
 import os
 import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from unbroken.errors import Interrupted, RankError, UserError, summarise
+from unbroken.errors import Interrupted, RankError, RunFailed, UserError, summarise
 
 T = TypeVar("T")
 
-_SHARED_ERRORS: dict[str, type[Exception]] = {"UserError": UserError, "Interrupted": Interrupted}
+# What every rank raises alike if one does. Any other error is that rank's crash.
+_SHARED_ERRORS = (UserError, RunFailed, Interrupted)
+# The watchdog tells a hang from slow work; this is only for a run that has turned it off.
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,13 @@ class World:
         try:
             result = work()
         except Exception as error:
-            shared = type(error).__name__ in _SHARED_ERRORS
-            message = str(error) if shared else f"Rank {self.rank} failed: {summarise(error)}"
-            self.store.set(f"{meeting}/error", json.dumps([type(error).__name__, message]))
-            if shared:
-                self._meet(meeting)
-            raise
+            shared = isinstance(error, _SHARED_ERRORS)
+            told = error if shared else RankError(f"Rank {self.rank} failed: {summarise(error)}")
+            self.store.set(f"{meeting}/error", pickle.dumps(told).hex())
+            if not shared:
+                raise
         self._meet(meeting)
-        if failure := self._failure(meeting):
+        if failure := self._failure(meeting):  # the same one everywhere, even if several ranks had their own
             raise failure
         return result
 
@@ -94,8 +96,7 @@ class World:
     def _failure(self, meeting: str) -> Exception | None:
         if not self.store.check([f"{meeting}/error"]):
             return None
-        kind, message = json.loads(self.store.get(f"{meeting}/error"))
-        return _SHARED_ERRORS.get(kind, RankError)(message)
+        return pickle.loads(bytes.fromhex(self.store.get(f"{meeting}/error").decode()))
 
 
 @contextmanager
@@ -106,15 +107,15 @@ def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[W
         # A scheduler that binds one GPU to each task shows it to that task as device 0.
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        dist.init_process_group("nccl", device_id=device, **options)
-        host_group = dist.new_group(backend="gloo")
+        dist.init_process_group("nccl", device_id=device, timeout=_COLLECTIVE_TIMEOUT, **options)
+        host_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
     else:
         device, host_group = torch.device("cpu"), None
-        dist.init_process_group("gloo", **options)
+        dist.init_process_group("gloo", timeout=_COLLECTIVE_TIMEOUT, **options)
     world = World(rank, size, local_rank, device, dist.PrefixStore("unbroken", store), host_group)
     try:
         yield world
-    except (UserError, Interrupted):
+    except _SHARED_ERRORS:
         _leave(world)
         raise
     _leave(world)

@@ -8,6 +8,10 @@ class UserError(Exception):
     """The config or the data is wrong, so trying again cannot help. The message says what to change."""
 
 
+class RunFailed(Exception):
+    """Something outside the config keeps failing, and retrying has not helped."""
+
+
 class RankError(Exception):
     """Another rank failed, and has reported why."""
 

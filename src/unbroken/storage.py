@@ -5,7 +5,7 @@ import os
 import posixpath
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
@@ -55,6 +55,9 @@ class Location:
             return []
         return [type(self)(self.fs, path.rstrip("/")) for path in sorted(self.fs.ls(self.path, detail=False))]
 
+    def size(self) -> int:
+        return self.fs.size(self.path)
+
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
         return self.fs.cat_file(self.path, start=start, end=stop)
 
@@ -95,7 +98,7 @@ class Location:
 
     def remove(self) -> None:
         """Delete the file, or the folder and all it holds, if it exists."""
-        if self.exists():
+        with suppress(FileNotFoundError):
             self.fs.rm(self.path, recursive=True)
 
 

@@ -8,9 +8,10 @@ from safetensors.torch import load_file
 
 from unbroken import UserError
 from unbroken.checkpoint import write
-from unbroken.checkpoint.format import RunState, committed, folder_of
+from unbroken.checkpoint.format import RunState, ShardFile, committed, folder_of
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.retention import prune
+from unbroken.config.schema import CheckpointConfig
 from unbroken.shards import Shard
 from unbroken.storage import Location
 
@@ -24,7 +25,12 @@ def save(root, step=1, cuts=(0, 12, 24, 35), attempt="a", commit=True):
         write.write_rank(folder, attempt, rank, shards)
     if commit:
         write.commit(
-            folder, attempt, len(cuts) - 1, {"w": (5, 7)}, RunState(step=step, progress={}, config={}, identity={})
+            folder,
+            attempt,
+            len(cuts) - 1,
+            {"w": (5, 7)},
+            RunState(step=step, progress={}, config={}, identity={}),
+            lambda: None,
         )
     return folder
 
@@ -65,6 +71,7 @@ def test_a_damaged_file_is_named_rather_than_read(tmp_path, damage):
     [
         ({"version": 2}, "format version 2. Upgrade"),
         ({"files": [{"name": "../other.safetensors", "header_bytes": 8, "header_crc32": 0}]}, "damaged"),
+        ({"step": 7}, "does not match its checksum"),
     ],
 )
 def test_a_manifest_from_the_future_or_pointing_elsewhere_is_refused(tmp_path, change, message):
@@ -80,7 +87,12 @@ def test_pruning_keeps_the_newest_and_sweeps_only_its_own_debris(tmp_path):
         save(tmp_path, step)
     save(tmp_path, 3, commit=False)
     (tmp_path / "notes").mkdir()
-    prune(Location.of(tmp_path), keep=2)
+    prune(Location.of(tmp_path), 4, CheckpointConfig(keep=2), set(), lambda: None)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["notes", "step-00000002", "step-00000004"]
     left = sorted(path.name for path in (tmp_path / "step-00000004").iterdir())
     assert left == ["manifest.json", *(f"rank-0000{rank}-a.safetensors" for rank in range(3))]
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_folder():
+    with pytest.raises(ValueError, match="pattern"):
+        ShardFile(name="../other.safetensors", header_bytes=8, header_crc32=0)

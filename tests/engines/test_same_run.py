@@ -8,9 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import oracles, tiny
+from tests.support.faults import spoil
 from tests.support.runs import assert_identical, assert_same_curve
-from unbroken.objectives import Sum, Terms
-from unbroken.objectives.causal import Causal
 
 # 23 rows in batches of 7, twice over: seven steps, the last one short.
 IN_ORDER = {"data.shuffle": False, "train.max_steps": None, "train.epochs": 2}
@@ -145,30 +144,18 @@ def test_updates_too_small_for_bf16_still_add_up(shop, engine):
     assert (norm.bfloat16() == 1).all()
 
 
-def _spoil(calls, factor, world):
-    """Multiply the loss of the given forward passes, on the last rank alone."""
-    terms, counter = Causal.terms, itertools.count(1)
-
-    def spoilt(self, batch, context):
-        ((value, per),), figures = terms(self, batch, context)
-        hit = next(counter) in calls and world.rank == world.size - 1
-        return Terms([Sum(value * factor if hit else value, per)], figures)
-
-    Causal.terms = spoilt
-
-
 @pytest.fixture(scope="module")
 def skipping(module_shop):
-    return module_shop.run("skipping").train(patch=partial(_spoil, {3}, torch.nan))
+    return module_shop.run("skipping").train(patch=partial(spoil, {3}, torch.nan))
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "ddp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"])
 def test_a_step_without_a_finite_gradient_is_skipped(shop, skipping, engine):
     run = shop.run().train(engine, 2, stop_at=2)
     before = run.state()
-    run.train(engine, 2, stop_at=3, patch=partial(_spoil, {1}, torch.nan))
+    run.train(engine, 2, stop_at=3, patch=partial(spoil, {1}, torch.nan))
     torch.testing.assert_close(run.state(), before, rtol=0, atol=0)
-    unbroken = shop.run("unbroken").train(engine, 2, patch=partial(_spoil, {3}, torch.nan))
+    unbroken = shop.run("unbroken").train(engine, 2, patch=partial(spoil, {3}, torch.nan))
     assert unbroken.curve("grad_norm")[2] is None
     assert unbroken.json("train_results.json")["skipped_steps"] == 1
     assert_same_curve(unbroken.lines(), skipping.lines())
@@ -176,8 +163,8 @@ def test_a_step_without_a_finite_gradient_is_skipped(shop, skipping, engine):
 
 def test_the_loss_scale_halves_on_overflow_and_moves_between_engines(shop):
     run = shop.run(settings={"train.precision": "fp16"})
-    run.train("zero2", 2, stop_at=2, patch=partial(_spoil, {2}, 1e9))
-    run.train("fsdp", 3, stop_at=4, patch=partial(_spoil, {1}, 1e9)).train("zero3", 2)
+    run.train("zero2", 2, stop_at=2, patch=partial(spoil, {2}, 1e9))
+    run.train("fsdp", 3, stop_at=4, patch=partial(spoil, {1}, 1e9)).train("zero3", 2)
     assert run.curve("loss_scale") == [65536, 65536, 32768, 16384, 16384, 16384]
     assert [norm is None for norm in run.curve("grad_norm")] == [False, True, True, False, False, False]
 

@@ -20,6 +20,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
 from unbroken.errors import RankError
+from unbroken.tracking.files import read_lines
 
 UNBROKEN = [sys.executable, "-m", "unbroken"]
 TORCHRUN = [
@@ -96,7 +97,7 @@ def test_a_script_that_spawns_its_ranks_is_interrupted_alike(shop):
     script.write_text(
         "import sys, torch, unbroken\n"
         "if __name__ == '__main__':\n"
-        "    sys.exit(unbroken.train(unbroken.load_config(sys.argv[1], sys.argv[2:]), nproc=2))\n"
+        "    sys.exit(unbroken.train(unbroken.load_config(sys.argv[1], sys.argv[2:]), nproc=2).exit_code)\n"
     )
     with training(shop, command=[sys.executable, script, shop.file, *ENDLESS]) as (launcher, ranks):
         os.killpg(launcher.pid, signal.SIGTERM)
@@ -113,12 +114,82 @@ def test_a_signal_while_starting_exits_75(shop):
     assert process.wait(120) == 75
 
 
-@pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_a_kill_leaves_no_orphan(shop, victim):
+def test_killing_the_launcher_leaves_no_orphan(shop):
     with training(shop, "--nproc=2") as (launcher, ranks):
-        (ranks[-1] if victim == "rank" else launcher).kill()
-        assert launcher.wait(60) == (1 if victim == "rank" else -signal.SIGKILL)
+        ranks[-1].suspend()
+        launcher.kill()
         assert_gone(ranks)
+
+
+def test_a_second_ctrl_c_exits_at_once(shop):
+    with training(shop, "--nproc=2") as (launcher, ranks):
+        ranks[-1].suspend()  # so that the first cannot be answered
+        os.killpg(launcher.pid, signal.SIGINT)
+        time.sleep(0.5)
+        os.killpg(launcher.pid, signal.SIGINT)
+        assert launcher.wait(10) == 130
+        assert_gone(ranks)
+
+
+def kill_a_rank_of_the_next_attempt(run, attempts):
+    while len(events(run, "ready")) < attempts:
+        time.sleep(0.02)
+    os.kill(events(run, "start")[-1]["processes"][-1][1], signal.SIGKILL)
+
+
+def events(run, name):
+    return [event for event in read_lines(run.folder / "events.jsonl") if event["event"] == name]
+
+
+def test_only_failures_without_progress_spend_the_budget(shop):
+    run = shop.run()
+    with training(shop, "--nproc=2", "resilience.max_restarts=1") as (launcher, _):
+        for attempt in (1, 2, 3):
+            assert call(*UNBROKEN, "save", run.folder).stdout == "Saved.\n"
+            kill_a_rank_of_the_next_attempt(run, attempt)
+            while len(events(run, "ready")) <= attempt:
+                assert launcher.poll() is None
+                time.sleep(0.02)
+        kill_a_rank_of_the_next_attempt(run, 4)
+        assert launcher.wait(60) == 1
+        errors = launcher.stderr.read()
+    assert [event["failures"] for event in events(run, "failure")] == [1, 1, 1, 2]
+    assert errors.splitlines()[-1].startswith("error: Rank 1 was killed by SIGKILL. Giving up after 2 failures")
+
+
+def test_a_live_run_refuses_a_second_job_and_obeys_stop_and_abort(shop):
+    run = shop.run()
+    with training(shop, "resilience.max_restarts=0") as (launcher, _):
+        with pytest.raises(UserError, match="in use by a live job"):
+            run.train()
+        assert call(*UNBROKEN, "stop", run.folder).stdout.startswith("Paused")
+        assert launcher.wait(60) == 0
+    assert run.checkpoints() == run.curve("step")[-1:]
+    assert not (run.folder / "export").exists()
+    assert call(*UNBROKEN, "save", run.folder).returncode == 2
+    with training(shop, "--nproc=2") as (launcher, _):
+        assert call(*UNBROKEN, "abort", run.folder).returncode == 0
+        assert (run.folder / "export/model.safetensors").exists()
+        assert launcher.wait(60) == 0
+    assert run.json("train_results.json")["aborted_at"] == run.curve("step")[-1]
+
+    assert call(*UNBROKEN, "verify", run.folder).stdout.count("intact, 24,000 parameters") == 2
+    shard = next((run.folder / "checkpoints").glob("*/rank-00001-*"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    verified = call(*UNBROKEN, "verify", run.folder)
+    assert verified.returncode == 1
+    assert f"{shard} is damaged" in verified.stdout
+
+
+def test_the_drill_survives_every_fault(shop):
+    result = call(*UNBROKEN, "drill", shop.file, "train.micro_batch_tokens=1", "--keep", shop.folder / "drill")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert not (shop.folder / "run").exists()
+    faulty = shop.run("drill/faulty")
+    assert_same_curve(faulty.lines(), shop.run("drill/clean").lines())
+    assert re.search(r"^notice +\d+ +0 +[\d.]+ s$", result.stdout, re.M)  # a notice loses no step
+    assert [len(events(faulty, name)) for name in ("failure", "damage", "notice")] == [3, 1, 3]
+    assert [event["ranks"] for event in events(faulty, "start")] == [2] * 6 + [1]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +204,7 @@ def test_a_kill_leaves_no_orphan(shop, victim):
 def test_wrong_input_exits_2_with_one_line(shop, override, message):
     result = call(*UNBROKEN, "train", shop.file, override.format(empty=shop.data("empty", [])), "--nproc=2")
     assert result.returncode == 2
+    assert result.stdout.count("Preparing") <= 1  # and it is not retried
     assert result.stderr.count("\n") == 1
     assert message in result.stderr
     assert not (shop.folder / "run").exists()

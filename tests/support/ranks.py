@@ -11,8 +11,11 @@ import torch
 import torch.distributed as dist
 
 from unbroken.distributed import join
+from unbroken.resilience.watchdog import HUNG
+from unbroken.storage import Location
 
 TIMEOUT = 240
+KILLED = 9  # the exit code of a rank that a test has made die on the spot
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.warm"])
 
@@ -32,11 +35,13 @@ def on_ranks(ranks, function, *arguments):
                 break
             time.sleep(0.02)
         for process in processes:
-            process.join(2)
+            process.join(0 if KILLED in [p.exitcode for p in processes] else 2)
             process.kill()
+            process.join()
         results = [pickle.loads(file.read_bytes()) for file in sorted(folder.glob("result-*"))]
-    for result in results:
-        if isinstance(result, Exception):
+        silent = [process for rank, process in enumerate(processes) if not (folder / f"result-{rank}").exists()]
+    for result in results:  # a rank whose peer has died raises too, but that is not the news
+        if isinstance(result, Exception) and not {KILLED, HUNG} & {p.exitcode for p in silent}:
             raise result
     if len(results) < ranks:
         raise ChildProcessError(f"the ranks hung or died: exit codes {[p.exitcode for p in processes]}")
@@ -46,7 +51,7 @@ def on_ranks(ranks, function, *arguments):
 def _rank(folder, rank, ranks, function, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    file = folder / f"result-{rank}"
+    file = Location.of(folder / f"result-{rank}")
     try:
         with join(rank, ranks, rank, dist.FileStore(str(folder / "store"), -1)) as world:
             result = function(world, *arguments)

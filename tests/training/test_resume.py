@@ -1,11 +1,11 @@
 import os
 import shutil
-import signal
 from functools import partial
 
 import pytest
 
 from tests.support import tiny
+from tests.support.faults import signal_in
 from tests.support.runs import assert_identical
 from unbroken import Outcome, UserError
 from unbroken.checkpoint import saver
@@ -15,17 +15,6 @@ from unbroken.training.step import Stepper
 
 # 21 rows in batches of 7: an epoch ends with every third step.
 LONGER = {"train.max_steps": 10, "optimizer.warmup_steps": 5, "model.overrides": {"attention_dropout": 0.2}}
-
-
-def _signal_in(owner, method, world):
-    original = getattr(owner, method)
-
-    def signalled(*arguments, **options):
-        os.kill(os.getpid(), signal.SIGUSR1)
-        return original(*arguments, **options)
-
-    if world.is_leader:
-        setattr(owner, method, signalled)
 
 
 def test_stops_within_an_epoch_on_its_boundary_and_twice_in_a_row_change_nothing(shop):
@@ -59,7 +48,7 @@ def test_a_signal_during_the_restore_is_safe_and_so_is_rerunning_a_finished_run(
     settings = {"data.eval": shop.data("eval", shop.rows[:3])}
     run, clean = shop.run("stopped", settings), shop.run("clean", settings).train("zero3", 2)
     for saved in ([], [2]):
-        assert run.train("zero3", 2, patch=partial(_signal_in, Placement, "restore")).outcome is Outcome.INTERRUPTED
+        assert run.train("zero3", 2, patch=partial(signal_in, Placement, "restore")).outcome is Outcome.INTERRUPTED
         assert run.curve("step") == list(range(1, 1 + sum(saved)))
         run.train("zero3", 2, stop_at=None if saved else 2)
     shutil.rmtree(run.folder / "export")
@@ -71,7 +60,7 @@ def test_a_signal_during_the_restore_is_safe_and_so_is_rerunning_a_finished_run(
 
 def test_an_evaluation_cut_short_by_a_signal_is_made_up(shop):
     settings = {"data.eval": shop.data("eval", shop.rows[:3]), "eval.every_steps": 2}
-    run = shop.run("stopped", settings).train(ranks=2, patch=partial(_signal_in, Stepper, "evaluate"))
+    run = shop.run("stopped", settings).train(ranks=2, patch=partial(signal_in, Stepper, "evaluate"))
     assert (run.outcome, run.checkpoints(), run.curve("eval_loss")) == (Outcome.INTERRUPTED, [2], [])
     assert run.train(ranks=2).curve("eval_loss") == shop.run("clean", settings).train(ranks=2).curve("eval_loss")
 
@@ -93,7 +82,10 @@ def test_a_kill_during_a_save_replays_from_the_save_before_and_logs_each_step_on
 
 def test_saves_come_by_steps_and_by_minutes(shop):
     assert shop.run("steps", {"checkpoint.every_steps": 4}).train().checkpoints() == [4, 6]
-    assert shop.run("minutes", {"checkpoint.every_minutes": 1e-9}).train(ranks=2).checkpoints() == [4, 5, 6]
+    assert (
+        shop.run("minutes", {"checkpoint.every_minutes": 1e-9, "checkpoint.keep": 9}).train(ranks=2).checkpoints()[0]
+        == 1
+    )
 
 
 def test_a_change_that_would_make_another_run_is_refused_and_nothing_is_lost(shop):

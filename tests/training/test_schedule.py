@@ -3,7 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from unbroken.config.schema import OptimizerConfig
-from unbroken.training.progress import Progress
+from unbroken.training.progress import LossScale
 from unbroken.training.schedule import learning_rate
 
 
@@ -28,6 +28,5 @@ def test_the_schedules_are_those_of_transformers(ours, name, options):
 
 
 def test_the_loss_scale_doubles_after_a_thousand_good_steps():
-    progress = Progress().after(1, 1, float("inf"), scaled=True)
-    scales = [(progress := progress.after(1, 1, 1.0, scaled=True)).loss_scale for _ in range(1000)]
-    assert scales == [2.0**15] * 999 + [2.0**16]
+    scale = LossScale().after(float("inf"))
+    assert [(scale := scale.after(1.0)).value for _ in range(1000)] == [2.0**15] * 999 + [2.0**16]

@@ -1,10 +1,12 @@
 """What a checkpoint's folder holds. docs/formats.md describes it for readers in other tools."""
 
+import json
 import re
+import zlib
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from unbroken.errors import UserError, summarise
 from unbroken.storage import Location
@@ -15,10 +17,11 @@ _FOLDER = re.compile(r"step-(\d{8,})")
 
 
 class DamagedCheckpoint(UserError):
-    def __init__(self, file: Location, problem: str) -> None:
-        super().__init__(
-            f"{file} is damaged: {problem}. Move its folder away to continue from the checkpoint before it."
-        )
+    """A checkpoint's files are not what its manifest says."""
+
+    @classmethod
+    def at(cls, file: Location, problem: str) -> Self:
+        return cls(f"{file} is damaged: {problem}.")
 
 
 class ShardFile(BaseModel):
@@ -90,12 +93,26 @@ def committed(root: Location) -> list[Location]:
     return [folder for folder in folders(root).values() if (folder / MANIFEST).exists()]
 
 
+def encode_manifest(manifest: Manifest) -> bytes:
+    """With a checksum of its own: a changed digit in a step or a position would still be valid JSON."""
+    document = manifest.model_dump(mode="json")
+    return json.dumps(document | {"crc32": _checksum(document)}, separators=(",", ":")).encode()
+
+
 def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
     try:
-        document = file.read_json()
-        if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise UserError(f"{folder} has format version {document['version']}. Upgrade unbroken to open it.")
+        document = dict(file.read_json())
+        checksum = document.pop("crc32", None)
+        intact, version = checksum == _checksum(document), document.get("version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}. Upgrade unbroken to open it.")
+        if not intact:
+            raise DamagedCheckpoint.at(file, "it does not match its checksum")
         return Manifest.model_validate(document)
-    except (ValueError, ValidationError) as error:
-        raise DamagedCheckpoint(file, summarise(error)) from error
+    except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
+        raise DamagedCheckpoint.at(file, summarise(error)) from error
+
+
+def _checksum(document: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())

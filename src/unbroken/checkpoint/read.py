@@ -45,7 +45,7 @@ class Checkpoint:
                     values[low - start : high - start] = data[low - piece.offset : high - piece.offset]
                     found += high - low
         if found != len(values):
-            raise DamagedCheckpoint(self.folder / MANIFEST, f"it does not cover {kind} of {name}")
+            raise DamagedCheckpoint.at(self.folder / MANIFEST, f"it does not cover {kind} of {name}")
         return torch.from_numpy(values)
 
     def _pieces(self, file: int) -> dict[str, list[_Piece]]:
@@ -63,7 +63,7 @@ class Checkpoint:
         try:
             data = location.read_bytes(start, stop)
         except FileNotFoundError:
-            raise DamagedCheckpoint(location, "it is missing") from None
+            raise DamagedCheckpoint.at(location, "it is missing") from None
         if len(data) != stop - start or zlib.crc32(data) != crc32:
-            raise DamagedCheckpoint(location, f"bytes {start} to {stop} do not match their checksum")
+            raise DamagedCheckpoint.at(location, f"bytes {start} to {stop} do not match their checksum")
         return data

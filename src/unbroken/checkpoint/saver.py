@@ -1,33 +1,151 @@
-"""When to save, and the order in which the ranks do it."""
+"""Saves in the background, one checkpoint at a time, and keeps trying when the storage fails."""
 
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from unbroken.checkpoint.format import RunState, folder_of
 from unbroken.checkpoint.retention import prune
-from unbroken.checkpoint.write import commit, own_share, write_rank
+from unbroken.checkpoint.staging import Staging
+from unbroken.checkpoint.write import commit, missing_receipts, own_share, write_rank
 from unbroken.config.schema import CheckpointConfig
 from unbroken.distributed import World
+from unbroken.errors import RunFailed, UserError, some_of, summarise
 from unbroken.shards import Shard
 from unbroken.storage import Location
 
+# How long a network file system may take to show one node what another has written.
+VISIBILITY_SECONDS = 90.0
+_ASSUMED_BYTES_PER_SECOND = 50e6
+
+
+class Holder(Protocol):
+    """An engine, as far as saving goes."""
+
+    replica: int
+    replicas: int
+
+    def shards(self) -> list[Shard]: ...
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What a save needs from the rest of the run. All are called from a background thread.
+
+    Attributes:
+        may_commit: On rank 0, raises unless the run is still ours and its logs are on disk.
+        committed: On rank 0, with the step and the seconds since the save began.
+        failed: On any rank, with what went wrong.
+    """
+
+    may_commit: Callable[[], None]
+    committed: Callable[[int, float], None]
+    failed: Callable[[str], None]
+
 
 class Saver:
-    def __init__(self, root: Location, config: CheckpointConfig, world: World, attempt: str) -> None:
-        self.root, self._config, self._world, self._attempt = root, config, world, attempt
+    def __init__(
+        self, root: Location, config: CheckpointConfig, holder: Holder, world: World, attempt: str, hooks: Hooks
+    ) -> None:
+        self._root, self._config, self._holder, self._world = root, config, holder, world
+        self._attempt, self._hooks = attempt, hooks
+        self._staging = Staging()
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="save")
+        self._in_flight: list[Future[None]] = []
+        self._all_written_at: float | None = None
+        self._closed = threading.Event()
         self._last_save = time.monotonic()
+        # What a save takes from start to commit; a cautious guess until one has been timed.
+        self.seconds = sum(shard.values.nbytes for shard in self._own_share()) / _ASSUMED_BYTES_PER_SECOND
 
-    def due(self, step: int) -> bool:
+    def timer_due(self) -> bool:
         """By this rank's clock, so the ranks must still agree on the answer."""
-        steps, minutes = self._config.every_steps, self._config.every_minutes
-        return bool((steps and step % steps == 0) or (minutes and time.monotonic() - self._last_save >= 60 * minutes))
+        minutes = self._config.every_minutes
+        return bool(minutes and time.monotonic() - self._last_save >= 60 * minutes)
 
-    def save(self, shards: list[Shard], replica: int, replicas: int, state: RunState) -> None:
-        folder, world = folder_of(self.root, state.step), self._world
+    def busy(self) -> bool:
+        return not all(work.done() for work in self._in_flight)
 
-        def finish() -> None:
-            commit(folder, self._attempt, world.size, {shard.name: shard.shape for shard in shards}, state)
-            prune(self.root, self._config.keep)
+    def has_failed(self) -> bool:
+        return any(work.done() and work.exception() for work in self._in_flight)
 
-        world.each(lambda: write_rank(folder, self._attempt, world.rank, own_share(shards, replica, replicas)))
-        world.lead(finish)
-        self._last_save = time.monotonic()
+    def save(self, state: RunState, pinned: set[int], background: bool) -> None:
+        """Returns once the shards are copied to the host, or without `background` once the checkpoint exists.
+
+        `pinned` names steps whose checkpoints must stay, whatever their age.
+        """
+        self.wait()
+        self._last_save, self._all_written_at = time.monotonic(), None
+        folder, share = folder_of(self._root, state.step), self._own_share()
+        write = partial(
+            write_rank, folder, self._attempt, self._world.rank, self._staging.copy(share) if background else share
+        )
+        self._in_flight = [self._threads.submit(self._persist, state.step, write)]
+        if self._world.is_leader:
+            shapes = {shard.name: shard.shape for shard in self._holder.shards()}
+            self._in_flight.append(self._threads.submit(self._commit, folder, shapes, state, pinned))
+        if not background:
+            self.wait()
+
+    def wait(self) -> None:
+        """All ranks wait for the save in flight. If it has failed for good on any, all raise."""
+        if self._in_flight:
+            self._world.each(self._in_flight[0].result)
+            self._all_written_at = time.monotonic()
+            self._world.lead(self._in_flight[-1].result)
+            self._in_flight = []
+
+    def close(self) -> None:
+        """Give up on whatever is still waiting or retrying."""
+        self._closed.set()
+        self._threads.shutdown()
+
+    def _own_share(self) -> list[Shard]:
+        return own_share(self._holder.shards(), self._holder.replica, self._holder.replicas)
+
+    def _persist(self, step: int, work: Callable[[], None]) -> None:
+        """The snapshot is kept between tries, so the checkpoint that arrives is the one that was due."""
+        for failures in range(1, self._config.retries + 2):
+            try:
+                return work()
+            except OSError as error:
+                reason = f"Rank {self._world.rank} cannot save step {step} to {self._root}: {summarise(error)}."
+                pause = self._config.retry_seconds * 2 ** (failures - 1)
+                if failures <= self._config.retries:
+                    self._hooks.failed(f"{reason} Trying again in {pause:g} s.")
+                if failures > self._config.retries or self._closed.wait(pause):
+                    raise RunFailed(
+                        f"{reason} Gave up after {failures} tries; earlier checkpoints are intact."
+                    ) from error
+        return None
+
+    def _commit(self, folder: Location, shapes: dict[str, tuple[int, ...]], state: RunState, pinned: set[int]) -> None:
+        started = self._last_save
+
+        def publish() -> None:
+            self._await_receipts(folder, started)
+            commit(folder, self._attempt, self._world.size, shapes, state, self._hooks.may_commit)
+
+        self._persist(state.step, publish)
+        self.seconds = time.monotonic() - started
+        self._hooks.committed(state.step, self.seconds)
+        try:
+            prune(self._root, state.step, self._config, pinned, self._hooks.may_commit)
+        except OSError as error:
+            self._hooks.failed(f"Cannot delete old checkpoints: {summarise(error)}. The next save will try again.")
+
+    def _await_receipts(self, folder: Location, started: float) -> None:
+        while missing := missing_receipts(folder, self._attempt, self._world.size):
+            if self._all_written_at:
+                self._hooks.may_commit()  # a new owner sweeps our receipts away
+            if self._all_written_at and time.monotonic() - self._all_written_at > VISIBILITY_SECONDS:
+                ranks = some_of(map(str, missing))
+                raise UserError(
+                    f"run_dir: rank 0 cannot see what ranks {ranks} wrote to {folder}. Every node must mount it."
+                )
+            if self._closed.wait(min(0.5, 0.002 + (time.monotonic() - started) / 20)):
+                raise RunFailed(f"The save to {folder} was abandoned.")

@@ -3,9 +3,18 @@
 import json
 import math
 import zlib
+from collections.abc import Callable
 
-from unbroken.checkpoint.format import MANIFEST, Manifest, Receipt, RunState, ShardFile, StoredTensor, piece_key
-from unbroken.errors import UserError
+from unbroken.checkpoint.format import (
+    MANIFEST,
+    Manifest,
+    Receipt,
+    RunState,
+    ShardFile,
+    StoredTensor,
+    encode_manifest,
+    piece_key,
+)
 from unbroken.shards import WEIGHT, Shard
 from unbroken.storage import Location
 from unbroken.tensorfile import encode_header, raw_bytes, write_tensors
@@ -42,16 +51,28 @@ def write_rank(folder: Location, attempt: str, rank: int, shards: list[Shard]) -
     _receipt(folder, attempt, rank).write_bytes(receipt.model_dump_json().encode())
 
 
-def commit(folder: Location, attempt: str, ranks: int, shapes: dict[str, tuple[int, ...]], state: RunState) -> None:
-    """Write the manifest, once the receipts show that every element of every tensor is stored exactly once."""
-    receipts = []
-    for rank in range(ranks):
-        if not (file := _receipt(folder, attempt, rank)).exists():
-            raise UserError(f"run_dir: rank 0 cannot see what rank {rank} wrote to {folder}. Every node must mount it.")
-        receipts.append(Receipt.model_validate_json(file.read_bytes()))
+def missing_receipts(folder: Location, attempt: str, ranks: int) -> list[int]:
+    present = {file.name for file in folder.children()}
+    return [rank for rank in range(ranks) if _receipt(folder, attempt, rank).name not in present]
+
+
+def commit(
+    folder: Location,
+    attempt: str,
+    ranks: int,
+    shapes: dict[str, tuple[int, ...]],
+    state: RunState,
+    may_commit: Callable[[], None],
+) -> None:
+    """Write the manifest, if the receipts show that every element of every tensor is stored exactly once."""
+    may_commit()
+    receipts = [Receipt.model_validate_json(_receipt(folder, attempt, rank).read_bytes()) for rank in range(ranks)]
     tensors = {name: _stored(name, shape, receipts) for name, shape in shapes.items()}
     manifest = Manifest(**dict(state), files=[receipt.file for receipt in receipts], tensors=tensors)
-    (folder / MANIFEST).write_bytes(manifest.model_dump_json().encode())
+    with (folder / MANIFEST).writing() as file:
+        file.write(encode_manifest(manifest))
+        # Asked again before it appears: a job that takes over from here on sweeps the unpublished file away.
+        may_commit()
 
 
 def _receipt(folder: Location, attempt: str, rank: int) -> Location:

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-from unbroken.errors import RankError, UserError
+from unbroken.cli import runs
+from unbroken.cli.arguments import ConfigFile, Overrides
+from unbroken.cli.drill import drill
+from unbroken.errors import RankError, RunFailed, UserError
 from unbroken.resilience.notices import Notices, ignore_notices
 
 app = typer.Typer(
@@ -16,9 +19,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as optimizer.lr=3e-4.")]
-
 
 @app.command()
 def train(
@@ -28,18 +28,18 @@ def train(
 ) -> None:
     """Start the run, or continue it after any interruption.
 
-    Exits 0 when it has finished, 75 when a signal made it save and stop, 2 if the config or data is wrong,
-    and 1 after a crash.
+    Exits 0 when it has finished or been paused, 75 when a notice made it save and leave, 2 if the config or data is
+    wrong, and 1 when restarts did not help.
     """
     notices = Notices().listen()
     from unbroken.config import load_config
     from unbroken.launch import start
 
     try:
-        outcome = start(load_config(config, overrides or ()), nproc, notices)
+        outcome = start(load_config(config, overrides or ()), nproc, notices, supervised=True)
     finally:
         ignore_notices()
-    raise typer.Exit(int(outcome))
+    raise typer.Exit(outcome.exit_code)
 
 
 @app.command()
@@ -59,10 +59,14 @@ def prepare(
         print_preview(dataset)
 
 
+for command in (runs.save, runs.stop, runs.abort, runs.verify, drill):
+    app.command()(command)
+
+
 def main() -> None:
     try:
         app(prog_name="unbroken")
-    except (UserError, RankError) as error:
+    except (UserError, RunFailed, RankError) as error:
         from unbroken.launch import speaks
         from unbroken.tracking.console import printable
 

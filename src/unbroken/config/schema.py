@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
-from unbroken.config.section import Beta, Count, Fraction, Name, NonNegative, Positive, Section, Source
+from unbroken.config.section import Beta, Count, Fraction, Name, Natural, NonNegative, Positive, Section, Source
 
 
 class LoraConfig(Section):
@@ -37,7 +37,7 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     adapter: Name | None = None
     freeze_embeddings: bool = False
-    freeze_layers: Annotated[int, Field(ge=0)] = 0
+    freeze_layers: Natural = 0
     trainable: list[Pattern[str]] = []
 
     @model_validator(mode="after")
@@ -54,6 +54,14 @@ class DataConfig(Section):
     max_length: Annotated[int, Field(ge=2)] = 1024
     shuffle: bool = True
     attend_across_documents: bool = False
+    skip: list[tuple[Natural, Natural]] = []
+
+    @field_validator("skip")
+    @classmethod
+    def _ascending(cls, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if any(stop <= start for start, stop in ranges):
+            raise ValueError("each range is [first position, position past the last], so its second number is larger")
+        return ranges
 
     @property
     def cache_url(self) -> str:
@@ -84,7 +92,7 @@ class OptimizerConfig(Section):
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative | None = 1.0
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    warmup_steps: Natural = 0
     warmup_ratio: Fraction = 0.0
     decay_ratio: Fraction = 0.1
     min_lr_ratio: Fraction = 0.0
@@ -108,6 +116,22 @@ class CheckpointConfig(Section):
     every_steps: Count | None = None
     every_minutes: Positive | None = 15
     keep: Count = 3
+    keep_every_steps: Count | None = None
+    keep_every_epoch: bool = False
+    keep_best: Name | None = None
+    retries: Natural = 5
+    retry_seconds: Positive = 2
+
+
+class ResilienceConfig(Section):
+    max_restarts: Natural = 3
+    hang_seconds: Positive | None = 300
+    time_limit_minutes: Positive | None = None
+    cloud: Literal["aws", "gcp", "azure"] | None = None
+    cloud_address: Annotated[str, Field(pattern="^https?://")] | None = None
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    max_bad_steps: Count = 5
+    max_rollbacks: Natural = 1
 
 
 class EvalConfig(Section):
@@ -126,6 +150,7 @@ class Config(Section):
     engine: EngineConfig = EngineConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
+    resilience: ResilienceConfig = ResilienceConfig()
 
     @field_validator("run_dir")
     @classmethod
@@ -135,9 +160,11 @@ class Config(Section):
         return run_dir
 
     @model_validator(mode="after")
-    def _whole_windows(self) -> Self:
+    def _sections_agree(self) -> Self:
         if (self.train.batch_tokens or 0) % self.data.max_length:
             raise ValueError(f"train.batch_tokens must be a multiple of data.max_length ({self.data.max_length})")
+        if self.checkpoint.keep_best and not self.data.eval:
+            raise ValueError("checkpoint.keep_best needs data.eval")
         return self
 
     @property

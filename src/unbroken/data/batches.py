@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from unbroken.data.deal import Budget, deal
 from unbroken.data.example import Example
 from unbroken.data.order import Order
 from unbroken.data.pack import Pack, Sequence, pack
+from unbroken.data.skips import Skips
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,13 +56,16 @@ class Batches:
     rank: int
     ranks: int
     training: bool
+    skips: Skips = field(default_factory=Skips)
 
     def at(self, start: int, stop: int) -> list[MicroBatch]:
         """This rank's micro-batches of the global batch that holds positions `start` to `stop` of the order."""
         return self.share_of(self.draws(start, stop))
 
     def draws(self, start: int, stop: int) -> list[Draw]:
-        indices, epochs = (values.tolist() for values in self.order.at(start, stop))
+        indices, epochs = np.concatenate(
+            [self.order.at(*kept) for kept in self.skips.kept(start, stop)], axis=1
+        ).tolist()
         return [
             Draw(
                 index, epoch if self.training else None, self._previous(indices, place) if self.needs_previous else None

@@ -42,6 +42,7 @@ class AdamW:
         gradients: list[torch.Tensor | None],
         lr: float,
         loss_scale: float,
+        norm_limit: float,
         sum_over_shards: Callable[[torch.Tensor], object],
     ) -> float:
         """Unscale, clip and update in one pass, or skip; the host waits for the device only at the very end."""
@@ -67,7 +68,7 @@ class AdamW:
                 state_steps=[self._steps[shard.name] for shard, _ in group],
                 fused=True,
                 grad_scale=excess * loss_scale,
-                found_inf=(~norm.isfinite()).float(),
+                found_inf=(~norm.isfinite() | (norm > norm_limit)).float(),
                 amsgrad=False,
                 beta1=self._config.betas[0],
                 beta2=self._config.betas[1],

@@ -78,11 +78,16 @@ class DdpEngine(Replicated):
     def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
         (loss * (loss_scale * self.replicas)).backward()  # DDP averages over the ranks
 
-    def step(self, lr: float, loss_scale: float) -> float:
+    def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
         gradients = [parameter.grad for parameter in self._trained.values()]
-        norm = self._optimizer.step(self._weights(), gradients, lr, loss_scale, sum_over_shards=lambda _: None)
+        norm = self._optimizer.step(
+            self._weights(), gradients, lr, loss_scale, norm_limit, sum_over_shards=lambda _: None
+        )
         self.scorer.zero_grad()
         return norm
+
+    def close(self) -> None:
+        """Nothing outlives it."""
 
     def _weights(self) -> list[Shard]:
         return [whole(name, parameter) for name, parameter in self._trained.items()]

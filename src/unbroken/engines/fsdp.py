@@ -85,14 +85,22 @@ class FsdpEngine(Sharded):
     def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
         (loss * (loss_scale * self._world.size)).backward()  # FSDP averages over the ranks
 
-    def step(self, lr: float, loss_scale: float) -> float:
+    def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
         gradients = [None if p.grad is None else _local(p.grad) for p in self._trained.values()]
         norm = self._optimizer.step(
-            self._weights(), gradients, lr, loss_scale, lambda total: dist.all_reduce(total, group=self._shard_group)
+            self._weights(),
+            gradients,
+            lr,
+            loss_scale,
+            norm_limit,
+            lambda total: dist.all_reduce(total, group=self._shard_group),
         )
         for parameter in self._trained.values():
             parameter.grad = None
         return norm
+
+    def close(self) -> None:
+        """Nothing outlives it."""
 
     def _weights(self) -> list[Shard]:
         return [self._shard(name, parameter) for name, parameter in self._trained.items()]

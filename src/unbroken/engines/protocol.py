@@ -59,9 +59,13 @@ class Engine(Frozen, Protocol):
         """Add this loss's gradient to the step's, which is the sum over all micro-batches of all ranks."""
         ...
 
-    def step(self, lr: float, loss_scale: float) -> float:
+    def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
         """Clip, update and clear the gradient, and return its norm before clipping.
 
-        If the norm is not finite, nothing but the gradient changes.
+        If the norm is not finite, or is above `norm_limit`, nothing but the gradient changes.
         """
+        ...
+
+    def close(self) -> None:
+        """Undo whatever would outlive the engine, so that another can take its place."""
         ...

@@ -3,13 +3,16 @@
 import logging
 import math
 import os
+import sys
 import warnings
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import deepspeed.runtime.zero.muon.muon_optimizer  # `initialize` would spend seconds on it in every forked rank
 import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.utils import is_invalid_grad_norm
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 
@@ -96,11 +99,23 @@ class ZeroEngine:
             self._zero.loss_scaler.cur_scale = loss_scale
         self._engine.backward(loss * self._world.size)  # DeepSpeed averages over the ranks
 
-    def step(self, lr: float, loss_scale: float) -> float:
+    def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
         for group in self._adam.param_groups:
             group["lr"] = lr
-        self._engine.step()
-        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.inf
+        norm = math.inf  # if fp16's overflow check ends the step before any norm is taken
+
+        def must_skip(scaled_norm: torch.Tensor) -> bool:
+            nonlocal norm
+            norm = math.inf if is_invalid_grad_norm(scaled_norm) else float(scaled_norm) / loss_scale
+            return not norm <= norm_limit or norm == math.inf
+
+        # ZeRO has no hook between taking the norm and applying the step, other than this test of the norm.
+        with patch.object(sys.modules[type(self._zero).__module__], "is_invalid_grad_norm", must_skip):
+            self._engine.step()
+        return norm
+
+    def close(self) -> None:
+        self._engine.destroy()
 
     def _masters(self) -> list[torch.Tensor]:
         """The flat fp32 partitions that Adam updates."""

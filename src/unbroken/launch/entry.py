@@ -16,32 +16,36 @@ def train(config: Config, nproc: int | None = None) -> Outcome:
     rank runs in this process; several are spawned, so a script must call this under `if __name__ == "__main__":`.
     Under `torchrun` or `accelerate launch`, this process is already one of the ranks.
 
-    Raises `UserError` if the config or the data is wrong.
+    Raises `UserError` if the config or the data is wrong, and `RunFailed` if restarts or retries did not help.
     """
     with Notices() as notices:
-        return start(config, nproc, notices)
+        return start(config, nproc, notices, supervised=False)
 
 
-def start(config: Config, nproc: int | None, notices: Notices) -> Outcome:
-    """`train`, for a caller that is listening for signals already."""
+def start(config: Config, nproc: int | None, notices: Notices, supervised: bool) -> Outcome:
+    """`train`, for a caller that is listening for signals already. If `supervised`, even one rank gets a process."""
     untouched = "torch" not in sys.modules
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # count GPUs without starting CUDA
-    import torch
-
-    from unbroken.launch import local, rank
+    gpus = count_gpus()
+    from unbroken.launch import local, rank, supervise
 
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         if nproc not in (None, 1):
             raise UserError("--nproc: another launcher has started this process as a rank already. Leave it out.")
         return rank.run_from_environment(config, notices)
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if nproc is not None and (nproc < 1 or 0 < gpus < nproc):
         raise UserError(f"--nproc: cannot start {nproc} ranks here" + (f", on {gpus} GPUs." if gpus else "."))
     ranks = nproc or gpus or 1
-    if ranks == 1:
+    if ranks == 1 and not supervised:
         return rank.run_alone(config, notices)
     # Forked ranks share this process's imports, but a fork is safe only before torch has used a GPU or a thread pool.
-    return local.launch(config, ranks, notices, "fork" if untouched and not gpus else "spawn")
+    return supervise.supervise(local.Group(config, ranks, "fork" if untouched and not gpus else "spawn"), notices)
+
+
+def count_gpus() -> int:
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # without starting CUDA
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def speaks() -> bool:

@@ -1,97 +1,122 @@
-"""Runs several ranks on this machine, passes notices on to them, and leaves none behind."""
+"""One group of ranks on this machine, under torch elastic: started, told of notices, watched, and never left behind."""
 
 import ctypes
-import gc
-import multiprocessing
-import multiprocessing.connection
 import multiprocessing.resource_tracker
+import os
 import signal
 import sys
 import tempfile
 import time
-from importlib import import_module
-from importlib.util import find_spec
-from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any, Literal
+import traceback
+from dataclasses import dataclass
+from typing import Literal
 
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
 
 from unbroken.config import Config
 from unbroken.distributed import share_cores
-from unbroken.errors import RankError, UserError
+from unbroken.errors import RankError, RunFailed, UserError
 from unbroken.launch.rank import keep_to_loopback, run_rank
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
 from unbroken.training.outcome import Outcome
 
+StartMethod = Literal["fork", "spawn"]
+
 _PR_SET_PDEATHSIG = 1
-_WRONG_INPUT = 2
+_TICK = 0.02
 
 
-def launch(config: Config, ranks: int, notices: Notices, method: Literal["fork", "spawn"]) -> Outcome:
-    if method == "spawn":
-        multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock our signals
-    else:
-        if config.engine.name == "deepspeed" and find_spec("deepspeed"):
-            import_module("unbroken.engines.zero")  # once for all ranks
-        gc.freeze()  # or each rank's collector would walk, and so copy, all that has been imported
-    context: Any = multiprocessing.get_context(method)
-    with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-        processes = [context.Process(target=_rank, args=(config, Path(scratch), rank, ranks)) for rank in range(ranks)]
-        try:
-            # A rank inherits the mask, so a signal that comes while it starts waits for its handler.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+@dataclass(frozen=True)
+class Group:
+    config: Config
+    ranks: int
+    method: StartMethod
+
+    def run(self, notices: Notices) -> Outcome:
+        """Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised."""
+        with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
+            context = self._start(scratch, notices)
             try:
-                for process in processes:
-                    process.start()
+                result = self._watch(context, notices)
             finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            code = _wait(processes, notices)
+                for pid in _living(context):
+                    os.kill(pid, signal.SIGKILL)
+                context.close(signal.SIGKILL)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _start(self, scratch: str, notices: Notices) -> PContext:
+        multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock our signals
+        # Elastic would answer a signal by killing the ranks, which need their time to save.
+        os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"
+        times = (notices.job_started, notices.attempt_started)
+        arguments = {rank: (self, f"{scratch}/store", rank, os.getpid(), times) for rank in range(self.ranks)}
+        environments: dict[int, dict[str, str]] = {rank: {} for rank in arguments}
+        # A rank inherits the mask, so a signal that comes while it starts waits for its handler.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            return start_processes(
+                "rank", _rank, arguments, environments, DefaultLogsSpecs(scratch), start_method=self.method
+            )
         finally:
-            for process in processes:
-                if process.is_alive():
-                    process.kill()
-                    process.join()
-        if code == _WRONG_INPUT:
-            raise UserError((Path(scratch) / "error").read_text(errors="surrogateescape"))
-    return Outcome(code)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _watch(self, context: PContext, notices: Notices) -> Outcome | Exception:
+        limit, stopped_for, told = self.config.resilience.hang_seconds, 0.0, False
+        while True:
+            # No rank exits before all have answered. Elastic would give the survivors of one that did 30 seconds.
+            for rank, pid in context.pids().items():
+                if ended := _status(pid, os.WEXITED):
+                    killed = ended.si_code != os.CLD_EXITED
+                    how = f"was killed by {signal.Signals(ended.si_status).name}" if killed else "failed"
+                    raise RankError(f"Rank {rank} {how}.")
+            if result := context.wait(0):
+                if result.failures:
+                    raise RankError(f"Rank {min(result.failures)} failed.")
+                return result.return_values[0]
+            if notices.pending() and not told:
+                told = True
+                for pid in _living(context):
+                    os.kill(pid, signal.SIGTERM)
+            # A stopped process has no watchdog, and the others' may be off while they wait for it.
+            stopped = [rank for rank, pid in context.pids().items() if _status(pid, os.WSTOPPED)]
+            stopped_for = stopped_for + _TICK if stopped else 0.0
+            if limit and stopped_for > 2 * limit + 2:
+                raise RankError(f"Rank {stopped[0]} has been stopped for longer than resilience.hang_seconds.")
+            time.sleep(_TICK)
 
 
-def _wait(processes: list[BaseProcess], notices: Notices) -> int:
-    """The exit code that the ranks agree on. Raises as soon as one of them crashes."""
-    told = False
-    while running := [process for process in processes if process.is_alive()]:
-        if notices.pending() and not told:
-            told = True
-            for process in running:
-                process.terminate()
-        multiprocessing.connection.wait([process.sentinel for process in running], timeout=0.05)
-        _raise_if_crashed(processes)
-    _raise_if_crashed(processes)
-    return processes[0].exitcode or 0
+def _status(pid: int, change: int) -> os.waitid_result | None:
+    """A child's exit or stop, left in place for elastic to collect."""
+    try:
+        return os.waitid(os.P_PID, pid, change | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:  # collected already
+        return None
 
 
-def _raise_if_crashed(processes: list[BaseProcess]) -> None:
-    for rank, process in enumerate(processes):
-        if (code := process.exitcode) not in (None, _WRONG_INPUT, *Outcome) and code:
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
-            raise RankError(f"Rank {rank} {how}. The same command continues from the latest checkpoint.")
+def _living(context: PContext) -> list[int]:
+    children = {child.pid for child in multiprocessing.active_children()}
+    return [pid for pid in context.pids().values() if pid in children]
 
 
-def _rank(config: Config, scratch: Path, rank: int, ranks: int) -> None:
+def _rank(group: Group, store: str, rank: int, launcher: int, times: tuple[float, float]) -> Outcome | Exception:
     if sys.platform == "linux":  # die with the launcher, even if that is killed outright
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    notices = Notices().listen()
+    if os.getppid() != launcher:
+        os._exit(1)
+    notices = Notices(*times).listen()
     keep_to_loopback()
-    share_cores(ranks)
+    share_cores(group.ranks)
     try:
-        code = int(run_rank(config, notices, dist.FileStore(str(scratch / "store"), -1), rank, ranks, rank))
-    except UserError as error:
-        if rank == 0:
-            (scratch / "error").write_text(str(error), errors="surrogateescape")
-        code = _WRONG_INPUT
-    except RankError:  # the rank that failed is printing its traceback, and its exit ends this one
-        time.sleep(30)
-        code = 1
-    ignore_notices()
-    sys.exit(code)
+        return run_rank(group.config, notices, dist.FileStore(store, -1), rank, group.ranks, rank)
+    except (UserError, RunFailed) as error:
+        return error
+    except Exception as error:
+        # A rank whose peer has died fails too. Waiting lets the launcher end it before it adds its own traceback.
+        time.sleep(5 if isinstance(error, RankError) else 0.2)
+        print(f"Rank {rank}: {traceback.format_exc()}", file=sys.stderr, flush=True)
+        os._exit(1)
+    finally:
+        ignore_notices()

@@ -87,6 +87,13 @@ class StartingModel:
         freeze(model, self.config)
         return model
 
+    def has_dropout(self) -> bool:
+        """Whether training draws random numbers, which differ with the layout."""
+        rates = [
+            v for name, v in self.architecture.config.get_text_config().to_dict().items() if "attention_drop" in name
+        ]
+        return any(rates) or any(isinstance(m, torch.nn.Dropout) and m.p > 0 for m in self.skeleton().modules())
+
     def base_weights(self) -> BaseWeights:
         origins = self.vocabulary.origins
         return BaseWeights(self.config, self.folder, self.saved_as, self.architecture, origins, self.seed, self.key)

@@ -1,8 +1,9 @@
-"""Turns the signals that announce a preemption into a flag, which the loop reads at step boundaries."""
+"""The one path for every warning that time is short: signals, the wall-time limit and a cloud's notice."""
 
 import os
 import signal
 import threading
+import time
 from types import FrameType
 from typing import Any, Self
 
@@ -10,14 +11,38 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Notices:
-    """As a context manager, it listens for as long as the block lasts and then restores the earlier handlers."""
+    """Anything may post here at any moment; the loop reads at step boundaries.
 
-    def __init__(self) -> None:
+    As a context manager, it listens for signals while the block lasts and then restores the earlier handlers.
+
+    Attributes:
+        job_started: When the command began, which is where a time limit counts from.
+        attempt_started: When this attempt began, which is later if the launcher has restarted the ranks.
+        received: Why the run must save and exit.
+        reserve: The seconds that must be left for one more step and a save.
+    """
+
+    def __init__(self, job_started: float | None = None, attempt_started: float | None = None) -> None:
+        self.job_started = job_started or time.time()
+        self.attempt_started = attempt_started or self.job_started
         self.received: list[str] = []
+        self.time_limit: float | None = None
+        self.reserve = 0.0
+        self._warnings: list[str] = []
         self._earlier: dict[int, Any] = {}
 
     def pending(self) -> bool:
+        """Whether the run must save and exit."""
+        if not self.received and self.time_limit and time.time() + self.reserve >= self.job_started + self.time_limit:
+            self.received.append("the time limit")
         return bool(self.received)
+
+    def warn(self, reason: str) -> None:
+        """This machine will be taken away: save, but keep training until it is."""
+        self._warnings.append(reason)
+
+    def take_warnings(self) -> list[str]:
+        return [self._warnings.pop(0) for _ in range(len(self._warnings))]
 
     def listen(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python allows handlers nowhere else

@@ -1,16 +1,20 @@
-"""The training loop."""
+"""The training loop: take a step, record it, agree on what is due, act."""
 
 import logging
+import math
 import time
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from unbroken.checkpoint.format import RunState
 from unbroken.checkpoint.saver import Saver
 from unbroken.config import Config
 from unbroken.data.batches import Batches, MicroBatch, prefetched
-from unbroken.errors import UserError
+from unbroken.resilience.control import ABORT, REQUESTS, SAVE, STOP, Control
+from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
+from unbroken.resilience.watchdog import Watchdog
+from unbroken.training.cadence import Cadence
 from unbroken.training.outcome import Outcome
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
@@ -19,89 +23,122 @@ from unbroken.training.step import Stepper
 
 log = logging.getLogger(__name__)
 
-# More than it takes fp16's loss scale to fall from its first value to 1.
-_MOST_SKIPS_IN_A_ROW = 25
+# The first step and the first evaluation compile kernels and warm up connections.
+_FIRST_TIME_PATIENCE = 10
 
 
 @dataclass
 class Loop:
     config: Config
-    identity: dict[str, Any]
     plan: Plan
+    cadence: Cadence
     progress: Progress
     train_batches: Batches
     eval_batches: Batches | None
     stepper: Stepper
     saver: Saver
+    state_of: Callable[[Progress], RunState]
     recorder: Recorder
     notices: Notices
+    control: Control
+    watchdog: Watchdog
     scales_loss: bool
+    saved_step: int | None
+    evaluated_step: int | None = None
 
     def run(self) -> Outcome:
+        batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
+        first_step = self.progress.step
+        while not (outcome := self._act(self._agree())):
+            with self.watchdog.watching(_FIRST_TIME_PATIENCE if self.progress.step == first_step else 1):
+                started, before = time.perf_counter(), self.progress
+                figures = self._step(*next(batches))
+                figures["step_seconds"] = time.perf_counter() - started
+            self.progress = self.cadence.noting_epoch(before, self.progress)
+            self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
+            self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # one save may be in flight
+            if self.progress.health.bad_steps >= self.config.resilience.max_bad_steps:
+                self.saver.wait()
+                raise Diverged(self.progress.step, self.progress.health.suspect_from, self.progress.position)
+        return outcome
+
+    def _agree(self) -> set[str]:
+        """What is due, on any rank."""
         world = self.stepper.world
-        if not self._settle_evaluation() or world.any(notice=self.notices.pending()):
-            return Outcome.INTERRUPTED
-        started = time.perf_counter()
-        for micro_batches in prefetched(lambda span: self.train_batches.at(*span), self.plan.batches()):
-            before = self.progress
-            figures = self._step(micro_batches) | {"step_seconds": time.perf_counter() - started}
-            self.recorder.step(figures, self._evaluate() if self._evaluation_due(before) else None)
-            self._stop_if_diverged()
+        requested = self.control.requested() if world.is_leader else set()
+        warnings = self.notices.take_warnings()
+        with self.watchdog.watching():
+            due = world.any(
+                leave=self.notices.pending(),
+                warning=bool(warnings),
+                timer=self.saver.timer_due(),
+                saving=self.saver.busy(),
+                save_failed=self.saver.has_failed(),
+                **{name: name in requested for name in REQUESTS},
+            )
+        if due & {"leave", "warning"}:
+            reasons = sorted({r for rank in world.collect(warnings + self.notices.received) for r in rank})
+            self.recorder.event("notice", step=self.progress.step, reasons=reasons)
+            log.info("Notice at step %d: %s", self.progress.step, ", ".join(reasons))
+        return due
 
-            due = world.any(save=self.saver.due(self.progress.step), notice=self.notices.pending())
-            if due or self.progress.step == self.plan.steps:
-                self._save()
-            if "notice" in due:
-                return Outcome.INTERRUPTED
-            started = time.perf_counter()
-        return Outcome.FINISHED
+    def _act(self, due: set[str]) -> Outcome | None:
+        """Save if that is due, and say how the attempt ends if it does."""
+        step = self.progress.step
+        ending = Outcome.FINISHED if step == self.plan.steps else Outcome.ABORTED if ABORT in due else None
+        if (ending or self.progress.owes_evaluation) and self.evaluated_step != step and "leave" not in due:
+            self._evaluate_late()
+        leaving = Outcome.INTERRUPTED if "leave" in due or self.progress.owes_evaluation else None
+        outcome = Outcome.PAUSED if STOP in due and not ending else leaving or ending
 
-    def _step(self, micro_batches: list[MicroBatch]) -> dict[str, float]:
-        lr = learning_rate(self.config.optimizer, self.progress.step, self.plan.steps)
-        loss_scale = self.progress.loss_scale if self.scales_loss else 1.0
-        figures = self.stepper.step(micro_batches, self.progress.step + 1, lr, loss_scale)
-        examples, tokens = int(figures.pop("examples")), int(figures["tokens"])
-        self.progress = self.progress.after(examples, tokens, figures["grad_norm"], self.scales_loss)
-        place = {"step": self.progress.step, "epoch": self.progress.examples / self.train_batches.order.size}
-        return place | figures | ({"loss_scale": loss_scale} if self.scales_loss else {})
+        if outcome or due & {SAVE, "warning"}:
+            self._save(background=False, needed=bool(step or ending))
+        elif self.cadence.saves(self.progress, timer="timer" in due and "saving" not in due):
+            self._save(background=True, needed=bool(step))
+        elif "save_failed" in due or "saving" not in due:
+            self.saver.wait()
+        if self.stepper.world.is_leader:
+            self.control.answered(due)
+        return outcome
 
-    def _evaluation_due(self, before: Progress) -> bool:
-        now, config, epoch = self.progress, self.config.eval, self.train_batches.order.size
+    def _step(self, position: int, micro_batches: list[MicroBatch]) -> dict[str, float]:
+        before = self.progress
+        lr = learning_rate(self.config.optimizer, before.step, self.plan.steps)
+        loss_scale = before.loss_scale.value if self.scales_loss else 1.0
+        limit = before.health.norm_limit(self.config.resilience, before.adam_steps)
+        figures = self.stepper.step(micro_batches, before.step + 1, lr, loss_scale, limit)
+        applied = math.isfinite(figures["grad_norm"]) and figures["grad_norm"] <= limit
+        now = self.progress = before.after(figures, position, applied, self.scales_loss)
+        if now.health.bad_steps > before.health.bad_steps:
+            log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, figures["grad_norm"])
+        place = {"step": now.step, "epoch": position / self.train_batches.order.size, "position": position}
         return (
-            now.step == self.plan.steps
-            or bool(config.every_steps and now.step % config.every_steps == 0)
-            or (config.every_epoch and now.examples // epoch > before.examples // epoch)
+            place
+            | figures
+            | ({"loss_scale": loss_scale} if self.scales_loss else {})
+            | ({} if applied else {"skipped": 1})
         )
 
     def _evaluate(self) -> dict[str, float] | None:
-        if not self.eval_batches:
-            return None
-        figures = self.stepper.evaluate(self.eval_batches, self.plan.batch_size, self.notices.pending)
-        self.progress = replace(self.progress, owes_evaluation=figures is None)
+        figures, step = None, self.progress.step
+        if self.eval_batches:
+            patience = _FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
+            with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
+                figures = self.stepper.evaluate(self.eval_batches, self.plan.batch_size, self.notices.pending)
+        if figures:
+            self.progress, self.evaluated_step = self.cadence.noting_best(self.progress, figures), step
+        self.progress = replace(self.progress, owes_evaluation=bool(self.eval_batches) and not figures)
         return figures
 
-    def _settle_evaluation(self) -> bool:
-        """Evaluate the restored step if a notice cut that short, or if it is the last. False if cut short again."""
-        if not self.eval_batches:
-            self.progress = replace(self.progress, owes_evaluation=False)
-        elif (self.progress.owes_evaluation or self.progress.step == self.plan.steps) and (figures := self._evaluate()):
+    def _evaluate_late(self) -> None:
+        if figures := self._evaluate():
             self.recorder.late_evaluation(self.progress.step, figures)
-        return not self.progress.owes_evaluation
 
-    def _stop_if_diverged(self) -> None:
-        if self.progress.streak < 0 and not self.scales_loss:
-            log.warning("Skipped step %d, because its gradient was not finite.", self.progress.step)
-        if self.progress.streak <= -_MOST_SKIPS_IN_A_ROW:
-            raise UserError(
-                f"The run has diverged: the {_MOST_SKIPS_IN_A_ROW} steps up to {self.progress.step} had no finite "
-                "gradient. Lower optimizer.lr, or use a wider train.precision."
-            )
-
-    def _save(self) -> None:
-        started, engine, step = time.perf_counter(), self.stepper.engine, self.progress.step
-        settings = self.config.model_dump(mode="json")
-        state = RunState(step=step, progress=asdict(self.progress), config=settings, identity=self.identity)
-        self.recorder.flush()
-        self.saver.save(engine.shards(), engine.replica, engine.replicas, state)
-        self.recorder.event("save", step=step, seconds=time.perf_counter() - started)
-        log.info("Saved step %d", step)
+    def _save(self, background: bool, needed: bool) -> None:
+        progress = self.progress
+        if needed and self.saved_step != progress.step:
+            with self.recorder.timing("stall", progress.step):
+                self.saver.save(self.state_of(progress), progress.pinned, background)
+            self.saved_step = progress.step
+        elif not background:
+            self.saver.wait()

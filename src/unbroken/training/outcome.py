@@ -1,10 +1,15 @@
 """How an attempt ends, when it does not raise."""
 
-from enum import IntEnum
+from enum import Enum
 
 
-class Outcome(IntEnum):
-    """The values are the command line's exit codes."""
+class Outcome(Enum):
+    FINISHED = "finished"
+    ABORTED = "aborted"
+    PAUSED = "paused"
+    INTERRUPTED = "interrupted"
 
-    FINISHED = 0
-    INTERRUPTED = 75
+    @property
+    def exit_code(self) -> int:
+        """75 asks a scheduler to start the job again."""
+        return 75 if self is Outcome.INTERRUPTED else 0

@@ -1,46 +1,80 @@
 """How far a run has come. Beside the tensors, this is all that a checkpoint needs: there is no loader or RNG state."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-_FIRST_LOSS_SCALE = 2.0**16
+from pydantic import TypeAdapter
+
+from unbroken.resilience.divergence import Health
+
 _STEPS_BEFORE_DOUBLING = 1000
 
 
 @dataclass(frozen=True)
+class LossScale:
+    """What fp16 multiplies the loss by, and the steps since its gradient last overflowed."""
+
+    value: float = 2.0**16
+    good_steps: int = 0
+
+    def after(self, grad_norm: float) -> "LossScale":
+        if not math.isfinite(grad_norm):
+            return LossScale(max(1.0, self.value / 2))
+        doubles = (self.good_steps + 1) % _STEPS_BEFORE_DOUBLING == 0
+        return LossScale(self.value * (2 if doubles else 1), self.good_steps + 1)
+
+
+@dataclass(frozen=True)
 class Progress:
-    """Attributes:
-    step: Steps taken, skipped ones included.
-    examples: Examples consumed, which is the position in the order.
-    adam_steps: Steps whose gradient was finite and applied.
-    loss_scale: What fp16 multiplies the loss by.
-    streak: Applied steps in a row if positive; skipped steps in a row if negative.
-    owes_evaluation: A notice cut this step's evaluation short.
+    """A run's state at the end of a step.
+
+    Attributes:
+        step: Steps taken, skipped ones included.
+        examples: Examples consumed.
+        position: Where the next batch starts in the order, which is further on if any data was skipped.
+        adam_steps: Steps that were applied.
+        best: The step with the best evaluation so far, and its figure.
+        epoch_steps: The steps that completed an epoch, if their checkpoints are to be kept.
+        owes_evaluation: A notice cut this step's evaluation short.
     """
 
     step: int = 0
     examples: int = 0
+    position: int = 0
     tokens: int = 0
     adam_steps: int = 0
-    loss_scale: float = _FIRST_LOSS_SCALE
-    streak: int = 0
+    loss_scale: LossScale = field(default_factory=LossScale)
+    health: Health = field(default_factory=Health)
+    best: tuple[int, float] | None = None
+    epoch_steps: tuple[int, ...] = ()
     owes_evaluation: bool = False
 
-    def after(self, examples: int, tokens: int, grad_norm: float, scaled: bool) -> Self:
-        applied = math.isfinite(grad_norm)
-        streak = max(self.streak, 0) + 1 if applied else min(self.streak, 0) - 1
-        loss_scale = self.loss_scale
-        if scaled and not applied:
-            loss_scale = max(1.0, loss_scale / 2)
-        elif scaled and streak % _STEPS_BEFORE_DOUBLING == 0:
-            loss_scale *= 2
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> Self:
+        return TypeAdapter(cls).validate_python(saved)
+
+    @property
+    def pinned(self) -> set[int]:
+        """The steps whose checkpoints are kept whatever their age."""
+        return {*self.epoch_steps, *(self.best[:1] if self.best else ())}
+
+    def after(self, figures: dict[str, float], position: int, applied: bool, scaled: bool) -> Self:
+        """After the step with these figures, whose batch ended at `position`."""
+        norm, health = figures["grad_norm"], self.health
+        # An overflow that a smaller loss scale can cure is part of fp16, and no sign of trouble.
+        curable = scaled and self.loss_scale.value > 1 and math.isfinite(figures["loss"]) and not math.isfinite(norm)
+        if applied:
+            health = health.after_good_step(self.position, norm)
+        elif not curable:
+            health = health.after_bad_step()
         return replace(
             self,
             step=self.step + 1,
-            examples=self.examples + examples,
-            tokens=self.tokens + tokens,
+            examples=self.examples + int(figures["examples"]),
+            position=position,
+            tokens=self.tokens + int(figures["tokens"]),
             adam_steps=self.adam_steps + applied,
-            loss_scale=loss_scale,
-            streak=streak,
+            loss_scale=self.loss_scale.after(norm) if scaled else self.loss_scale,
+            health=health,
         )

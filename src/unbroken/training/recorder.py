@@ -1,14 +1,20 @@
 """Records a run from rank 0: in its directory and on the console. On other ranks it does nothing."""
 
-from collections.abc import Iterator, Mapping
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from unbroken.errors import summarise
 from unbroken.tracking.console import Display, show_evaluation
-from unbroken.tracking.files import Events, Metrics, write_results
+from unbroken.tracking.files import Journal, Metrics, event_line, write_results
+from unbroken.tracking.goodput import goodput
 from unbroken.training.progress import Progress
 from unbroken.training.run_dir import RunDir
+
+log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -16,58 +22,89 @@ class Recorder:
 
     def event(self, name: str, **details: Any) -> None: ...
 
+    def restored(self, step: int) -> None: ...
+
     def step(self, figures: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None: ...
 
     def late_evaluation(self, step: int, figures: Mapping[str, float]) -> None: ...
 
     def flush(self) -> None: ...
 
-    def results(self, progress: Progress, facts: Mapping[str, float]) -> None: ...
+    def results(self, progress: Progress, facts: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
 
     @contextmanager
     def showing(self, step: int, steps: int) -> Iterator[None]:
         yield
 
+    @contextmanager
+    def timing(self, event: str, step: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.event(event, step=step, seconds=time.perf_counter() - started)
+
 
 class LeadRecorder(Recorder):
-    def __init__(self, run_dir: RunDir, attempt: str, step: int) -> None:
-        self._run_dir = run_dir
-        self._events = Events(run_dir.path("events.jsonl"), attempt)
+    def __init__(self, run_dir: RunDir, attempt: str, owns_run: Callable[[], bool]) -> None:
+        self._run_dir, self._attempt, self._owns_run = run_dir, attempt, owns_run
+        self._events = Journal(run_dir.events)
         self._metrics = Metrics(run_dir.path("metrics.jsonl"))
-        self._metrics.rewind(step)
+        self._useful_seconds: float | None = None
 
     def event(self, name: str, **details: Any) -> None:
-        self._events.record(name, **details)
+        useful = {} if self._useful_seconds is None else {"useful_seconds": round(self._useful_seconds, 3)}
+        self._events.append(event_line(self._attempt, name, details | useful))
+
+    def restored(self, step: int) -> None:
+        """The run is back at `step`, so whatever came after it was in vain."""
+        self._useful_seconds, lost = self._metrics.rewind(step)
+        if step or lost:
+            self.event("restore", step=step, lost_steps=len(lost), seconds=sum(lost))
+            log.info("Continuing from step %d%s", step, f"; {len(lost)} steps will be replayed" if lost else "")
 
     def step(self, figures: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None:
         self._metrics.append({**figures, **(evaluation or {})})
+        self._useful_seconds = (self._useful_seconds or 0.0) + figures["step_seconds"]
         self._display.step(figures)
         if evaluation:
             self._evaluated(int(figures["step"]), evaluation)
 
     def late_evaluation(self, step: int, figures: Mapping[str, float]) -> None:
         """Figures for a step whose line is written already."""
-        self._metrics.rewind(step, figures)
+        if self._owns_run():
+            self._metrics.rewind(step, figures)
         self._evaluated(step, figures)
 
     def flush(self) -> None:
         """A checkpoint must not outlive the lines that lead up to it."""
         self._metrics.sync()
 
-    def results(self, progress: Progress, facts: Mapping[str, float]) -> None:
-        steps = [(line["loss"], line["step_seconds"], line["tokens"]) for line in self._metrics.lines()]
-        losses, seconds = [loss for loss, _, _ in steps if loss is not None], sum(step[1] for step in steps)
+    def results(self, progress: Progress, facts: Mapping[str, Any]) -> None:
+        steps = [(line["loss"], line["tokens"]) for line in self._metrics.lines()]
+        losses, times = [loss for loss, _ in steps if loss is not None], goodput(self._events.lines())
         results = {
             "steps": progress.step,
             "skipped_steps": progress.step - progress.adam_steps,
+            "rollbacks": progress.health.rollbacks,
             "examples": progress.examples,
             "tokens": progress.tokens,
             "train_loss": fmean(losses) if losses else None,
             "final_loss": losses[-1] if losses else None,
-            "train_seconds": seconds,
-            "tokens_per_second": sum(step[2] for step in steps) / seconds if seconds else None,
+            "best_step": progress.best[0] if progress.best else None,
+            "tokens_per_second": sum(tokens for _, tokens in steps) / self._useful_seconds
+            if self._useful_seconds
+            else None,
         }
-        write_results(self._run_dir.root / "train_results.json", results | dict(facts))
+        write_results(self._run_dir.root / "train_results.json", results | dict(facts) | times)
+        parts = ", ".join(
+            f"{k.removesuffix('_seconds').replace('_', ' ')} {v:,.1f} s" for k, v in times.items() if "_" in k
+        )
+        log.info("Goodput %.0f%%: %s", 100 * times["goodput"], parts)
+
+    def close(self) -> None:
+        self._events.close()
+        self._metrics.close()
 
     @contextmanager
     def showing(self, step: int, steps: int) -> Iterator[None]:
@@ -76,4 +113,8 @@ class LeadRecorder(Recorder):
 
     def _evaluated(self, step: int, figures: Mapping[str, float]) -> None:
         show_evaluation(step, figures)
-        write_results(self._run_dir.root / "eval_results.json", {"step": step, **figures})
+        try:
+            if self._owns_run():
+                write_results(self._run_dir.root / "eval_results.json", {"step": step, **figures})
+        except OSError as error:
+            log.warning("Cannot write eval_results.json (%s); the figures go to metrics.jsonl too.", summarise(error))

@@ -14,6 +14,9 @@ from unbroken.training.inputs import Inputs
 _REFUSED = ("seed", "objective", "model", "data.max_length", "data.shuffle", "data.attend_across_documents")
 _RECORDED = (
     "optimizer",
+    "data.skip",
+    "resilience.spike_factor",
+    "resilience.max_bad_steps",
     "train.batch_size",
     "train.batch_tokens",
     "train.max_steps",

@@ -1,10 +1,11 @@
 """The layout of a run directory."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from unbroken.checkpoint.format import committed
+from unbroken.checkpoint.format import DamagedCheckpoint, committed
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config, dump_config, load_config
 from unbroken.errors import UserError
@@ -26,13 +27,20 @@ class RunDir:
     def path(self, name: str) -> Path:
         return Path(self.root.path, name)
 
+    @property
+    def events(self) -> Path:
+        return self.path("events.jsonl")
+
     def latest(self) -> Checkpoint | None:
-        found = committed(self.checkpoints)
-        return Checkpoint(found[-1]) if found else None
+        """The newest checkpoint whose manifest can be read. Setting the others aside is left to the run's owner."""
+        for folder in committed(self.checkpoints)[::-1]:
+            with suppress(DamagedCheckpoint):
+                return Checkpoint(folder)
+        return None
 
     def check_ours(self) -> None:
         """Refuse a folder in which a run would overwrite files that no run wrote."""
-        if self.path("events.jsonl").exists() or committed(self.checkpoints):
+        if self.events.exists() or committed(self.checkpoints):
             return
         names = ("config.yaml", "metrics.jsonl", "export", "checkpoints", "train_results.json", "eval_results.json")
         if taken := [name for name in names if self.path(name).exists()]:

@@ -7,34 +7,41 @@ from fractions import Fraction
 from typing import Self
 
 from unbroken.config.schema import OptimizerConfig, TrainConfig
+from unbroken.data.skips import Skips
 from unbroken.training.progress import Progress
 
 
 @dataclass(frozen=True)
 class Plan:
-    """From position `start` of the order to `stop`, in batches, ending at step `steps`."""
+    """From position `start` of the order to `stop`, in batches, ending at step `steps`.
+
+    Skipped data does not shorten a run, which goes on further instead. So a rollback leaves the schedule as it was.
+    """
 
     start: int
     stop: int
     batch_size: int
     steps: int
+    skips: Skips
 
     @classmethod
-    def of(cls, config: TrainConfig, batch_size: int, epoch_size: int, progress: Progress) -> Self:
-        start = progress.examples
+    def of(cls, config: TrainConfig, batch_size: int, epoch_size: int, progress: Progress, skips: Skips) -> Self:
         if config.max_steps:
-            stop = start + max(0, config.max_steps - progress.step) * batch_size
+            examples = max(0, config.max_steps - progress.step) * batch_size
         else:
-            stop = max(start, _share(config.epochs, epoch_size))
-        return cls(start, stop, batch_size, progress.step + -((start - stop) // batch_size))
+            examples = max(0, _share(config.epochs, epoch_size) - progress.examples)
+        steps = progress.step + math.ceil(Fraction(examples, batch_size))
+        return cls(progress.position, skips.advance(progress.position, examples), batch_size, steps, skips)
 
     def batches(self) -> Iterator[tuple[int, int]]:
-        return spans(self.start, self.stop, self.batch_size)
+        return spans(self.start, self.stop, self.batch_size, self.skips)
 
 
-def spans(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+def spans(start: int, stop: int, size: int, skips: Skips) -> Iterator[tuple[int, int]]:
     """The first position of each batch and the one past its last. Only the last batch can be short."""
-    return ((first, min(first + size, stop)) for first in range(start, stop, size))
+    while start < stop:
+        first, start = start, min(stop, skips.advance(start, size))
+        yield first, start
 
 
 def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:

@@ -25,8 +25,11 @@ class Stepper:
     objective: Objective
     reference: Reference
     world: World
+    beat: Callable[[], None]
 
-    def step(self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float) -> dict[str, float]:
+    def step(
+        self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
+    ) -> dict[str, float]:
         """Take optimizer step number `step`, and return its figures."""
         self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
         micro_batches, counts, survey = self._begin(micro_batches)
@@ -38,8 +41,9 @@ class Stepper:
             terms = self.objective.terms(batch, self._context(batch, survey, balancing))
             loss = torch.stack([value / max(1.0, counts[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
+            self.beat()
             tally.add(batch, Terms(terms.loss, terms.figures | ({"router_loss": balancing[0]} if balancing else {})))
-        grad_norm = self.engine.step(lr, loss_scale)
+        grad_norm = self.engine.step(lr, loss_scale, norm_limit)
         figures = tally.means(counts, self.world)
         sizes = {"tokens": int(counts["tokens"]), "examples": int(counts["examples"])}
         return figures | self.objective.derived(figures, training=True) | {"grad_norm": grad_norm, "lr": lr} | sizes
@@ -50,7 +54,9 @@ class Stepper:
         self.engine.scorer.eval()
         totals: Counter[str] = Counter()
         tally = Tally()
-        for on_host in prefetched(lambda span: batches.at(*span), spans(0, len(batches.dataset), batch_size)):
+        for on_host in prefetched(
+            lambda span: batches.at(*span), spans(0, len(batches.dataset), batch_size, batches.skips)
+        ):
             if self.world.any(notice=interrupted()):
                 return None
             micro_batches, counts, survey = self._begin(on_host)
@@ -75,6 +81,7 @@ class Stepper:
 
         def policy(pack: Pack, summed: bool = False, details: bool = False) -> Scores:
             scores = self.engine(pack, summed, details)
+            self.beat()
             if scores.router_loss is not None:
                 balancing.append(Sum(scores.router_loss * sum(batch.packs[MAIN].lengths), per="tokens"))
             return scores

@@ -1,0 +1,73 @@
+"""Asks a cloud's metadata service whether this machine is about to be taken away."""
+
+import json
+import logging
+from collections.abc import Callable
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from unbroken.errors import summarise
+
+log = logging.getLogger(__name__)
+
+# GCP and Azure give 30 seconds' notice, and the save needs most of them.
+SECONDS_BETWEEN_POLLS = 1.0
+_ADDRESS = "http://169.254.169.254"
+# Azure's other kind, Freeze, pauses a machine for seconds and keeps its memory.
+_AZURE_LOSSES = ("Preempt", "Terminate", "Reboot", "Redeploy")
+
+
+class CloudWatcher:
+    """Each `poll` passes any notice that is new to `warn`. A service that does not answer never stops training."""
+
+    def __init__(self, cloud: str, address: str | None, warn: Callable[[str], None]) -> None:
+        self._cloud, self._address, self._warn = cloud, (address or _ADDRESS).rstrip("/"), warn
+        self._opener = build_opener(ProxyHandler({}))  # the service is on this machine's own link
+        self._seen: set[str] = set()
+        self._failing = False
+        self._aws_token: str | None = None
+        self._azure_name: str | None = None
+
+    def poll(self) -> None:
+        try:
+            notices = {"aws": self._aws, "gcp": self._gcp, "azure": self._azure}[self._cloud]()
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            if not self._failing:
+                log.warning("Cannot read %s's notices from %s: %s", self._cloud, self._address, summarise(error))
+            self._failing, self._aws_token = True, None
+            return
+        self._failing = False
+        for notice in notices:
+            if notice not in self._seen:
+                self._seen.add(notice)
+                self._warn(f"{self._cloud}: {notice}")
+
+    def _aws(self) -> list[str]:
+        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
+        self._aws_token = self._aws_token or self._fetch("/latest/api/token", lifetime, "PUT")
+        try:
+            text = self._fetch("/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": self._aws_token})
+        except HTTPError as error:
+            if error.code not in (401, 404):
+                raise
+            self._aws_token = None if error.code == 401 else self._aws_token  # expired; or there is no notice
+            return []
+        notice = json.loads(text)
+        return [f"{notice['action']} at {notice['time']}"]
+
+    def _gcp(self) -> list[str]:
+        answer = self._fetch("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+        return ["preempted"] if answer.strip() == "TRUE" else []
+
+    def _azure(self) -> list[str]:
+        headers, name_path = {"Metadata": "true"}, "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+        self._azure_name = self._azure_name or self._fetch(name_path, headers).strip()
+        events = json.loads(self._fetch("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
+        # Every machine of a scale set sees the events of all.
+        mine = [event for event in events if self._azure_name in event["Resources"]]
+        return [f"{event['EventType']} {event['EventId']}" for event in mine if event["EventType"] in _AZURE_LOSSES]
+
+    def _fetch(self, path: str, headers: dict[str, str], method: str = "GET") -> str:
+        with self._opener.open(Request(self._address + path, headers=headers, method=method), timeout=2) as response:
+            return response.read().decode()

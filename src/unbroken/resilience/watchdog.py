@@ -1,0 +1,97 @@
+"""Ends an attempt whose steps have stopped, after writing down what each rank was doing."""
+
+import faulthandler
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from unbroken.errors import some_of
+from unbroken.resilience.repeat import repeating
+from unbroken.storage import Location
+
+HUNG = 1
+# Where a rank's innermost frame lies while it is waiting for the others.
+_COLLECTIVES = ("/distributed/", "distributed.py", "/deepspeed/comm/", "/autograd/")
+
+
+class Watchdog:
+    """It watches only inside `watching`, so preparing, loading, saving and exporting may take any time.
+
+    Every rank beats at the same places, so the one with the fewest beats is the one that the others wait for.
+    """
+
+    def __init__(
+        self, limit: float | None, folder: Location, rank: int, hosts: list[str], report: Callable[[str], None]
+    ) -> None:
+        self._limit, self._folder, self._rank, self._hosts, self._report = limit, folder, rank, hosts, report
+        self._tick = min(1.0, (limit or 4) / 4)
+        self._watched_thread = threading.get_ident()
+        self._beats = 0
+        # Counted in ticks rather than read off a clock, so that a job suspended as a whole has not hung.
+        self._quiet = 0.0
+        self._allowed: float | None = None
+
+    def running(self) -> AbstractContextManager[None]:
+        return repeating(self._check, self._tick, "watchdog")
+
+    @contextmanager
+    def watching(self, patience: float = 1) -> Iterator[None]:
+        """Expect a beat within `patience` times the limit."""
+        self._allowed = self._limit and self._limit * patience
+        self.beat()
+        try:
+            yield
+        finally:
+            self._allowed = None
+            faulthandler.cancel_dump_traceback_later()
+
+    def beat(self) -> None:
+        self._beats += 1
+        self._quiet = 0.0
+        if self._allowed:  # our own thread cannot run if the hang holds the interpreter's lock
+            faulthandler.dump_traceback_later(2 * self._allowed + 60, file=sys.__stderr__ or 2, exit=True)
+
+    def _check(self) -> None:
+        self._quiet += self._tick
+        allowed = self._allowed
+        if (allowed and self._quiet > allowed) or (self._limit and self._folder.exists()):
+            try:
+                self._explain()
+            except OSError:  # the storage may be the very cause
+                faulthandler.dump_traceback(sys.__stderr__ or 2)
+            os._exit(HUNG)
+
+    def _explain(self) -> None:
+        """Through files, since the hang may be in the network or in the rank that hosts the store."""
+        frames = sys._current_frames()
+        innermost = frames[self._watched_thread].f_code.co_filename
+        place = {"rank": self._rank, "beats": self._beats, "waiting": any(part in innermost for part in _COLLECTIVES)}
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        stacks = [f"\n{names.get(ident)}:\n{''.join(traceback.format_stack(frame))}" for ident, frame in frames.items()]
+        (self._folder / f"rank-{self._rank:05d}.txt").write_bytes("\n".join([json.dumps(place), *stacks]).encode())
+
+        deadline = time.monotonic() + 5 * self._tick
+        while len(files := self._dumps()) < len(self._hosts) and time.monotonic() < deadline:
+            time.sleep(self._tick / 10)
+        if files[0].name == f"rank-{self._rank:05d}.txt":
+            self._report(self._verdict([json.loads(file.read_bytes().partition(b"\n")[0]) for file in files]))
+        else:
+            time.sleep(5 * self._tick)  # the first exit ends every rank, so leave it to the one that reports
+
+    def _dumps(self) -> list[Location]:
+        return [file for file in self._folder.children() if file.name.startswith("rank-")]
+
+    def _verdict(self, places: list[dict[str, Any]]) -> str:
+        lagging = sorted(set(range(len(self._hosts))) - {place["rank"] for place in places})
+        how = "not answering at all"
+        if not lagging:
+            last = min((place["beats"], place["waiting"]) for place in places)
+            lagging, how = [p["rank"] for p in places if (p["beats"], p["waiting"]) == last], "furthest behind"
+        named = some_of(f"rank {rank} on {self._hosts[rank]}" for rank in lagging)
+        return f"No progress within resilience.hang_seconds ({self._limit:g}): {named} is {how}. Stacks: {self._folder}"

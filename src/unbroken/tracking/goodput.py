@@ -1,0 +1,27 @@
+"""Where a run's wall-clock time went, across all its attempts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+# The events that each account for a stretch of time, under `seconds`.
+_PARTS = {
+    "restore": "replayed_seconds",
+    "stall": "save_stall_seconds",
+    "ready": "start_up_seconds",
+    "evaluation": "evaluation_seconds",
+    "export": "export_seconds",
+}
+
+
+def goodput(events: Iterable[dict[str, Any]]) -> dict[str, float]:
+    """The share of time spent in steps that were kept, and the seconds in each part. Waiting is whatever is left."""
+    parts = {"useful_seconds": 0.0} | dict.fromkeys(_PARTS.values(), 0.0)
+    began, ended = None, 0.0
+    for event in events:
+        began, ended = began or event.get("began"), max(ended, event["time"])
+        parts["useful_seconds"] = event.get("useful_seconds", parts["useful_seconds"])
+        if event["event"] in _PARTS:
+            parts[_PARTS[event["event"]]] += event["seconds"]
+    wall = ended - began if began else 0.0
+    share = parts["useful_seconds"] / wall if wall else 0.0
+    return {"goodput": share, "wall_seconds": wall, **parts, "waiting_seconds": max(0.0, wall - sum(parts.values()))}

@@ -1,0 +1,152 @@
+"""Builds the loop's parts for one starting point, and takes them down again."""
+
+import gc
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+
+import torch
+
+from unbroken.checkpoint.format import RunState
+from unbroken.checkpoint.read import Checkpoint
+from unbroken.checkpoint.saver import Hooks, Saver
+from unbroken.data.batches import Batches
+from unbroken.data.dataset import Dataset
+from unbroken.data.deal import Budget
+from unbroken.data.order import Order
+from unbroken.data.skips import Skips
+from unbroken.engines import Setup
+from unbroken.models.fast_path import rope_depends_on_length
+from unbroken.resilience.control import Control
+from unbroken.resilience.notices import Notices
+from unbroken.resilience.watchdog import Watchdog
+from unbroken.training import tuning
+from unbroken.training.cadence import Cadence
+from unbroken.training.inputs import build_objective
+from unbroken.training.loop import Loop
+from unbroken.training.placement import Placement
+from unbroken.training.precompute import precompute
+from unbroken.training.preflight import Preflight
+from unbroken.training.progress import Progress
+from unbroken.training.recorder import Recorder
+from unbroken.training.recovery import StartingPoint
+from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
+from unbroken.training.resume import recorded_changes, reference_fingerprint
+from unbroken.training.run_dir import RunDir
+from unbroken.training.schedule import Plan, spans
+from unbroken.training.step import Stepper
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Services:
+    """What lasts for a whole attempt, however often it goes back to a checkpoint."""
+
+    recorder: Recorder
+    notices: Notices
+    watchdog: Watchdog
+    hooks: Hooks
+
+
+class Assembly:
+    def __init__(self, ready: Preflight, setup: Setup, services: Services, point: StartingPoint) -> None:
+        gc.collect()  # an engine from an earlier starting point is full of cycles
+        config = self._config = ready.config
+        self._ready, self._setup, self._world, self._services, self._point = ready, setup, setup.world, services, point
+        self._run_dir = RunDir.of(config.run_dir)
+        self._start = ready.inputs.sources.starting_model(config)
+        self._objective = build_objective(config, self._start)
+        self._placement = Placement(setup, ready.fast)
+        skips = Skips([*config.data.skip, *point.skips])
+        self._train = self._batches("data.train", skips)
+        self._eval = self._batches("data.eval", Skips()) if config.data.eval else None
+        self._plan = Plan.of(config.train, config.batch_size, len(self._train.dataset), point.progress, skips)
+
+    @contextmanager
+    def loop(self, began: float) -> Iterator[tuple[Loop, dict[str, int]]]:
+        """The loop, restored and ready, and the model's size. `began` is when this start-up did."""
+        config, world, services, point = self._config, self._world, self._services, self._point
+        checkpoint = world.each(lambda: Checkpoint(point.checkpoint) if point.checkpoint else None)
+        reference = self._reference()
+        tokens = max(self._train.budget.tokens, config.data.max_length)
+        engine, sizes = self._placement.policy(self._start, config.train, tokens)
+        saver = Saver(self._run_dir.checkpoints, config.checkpoint, engine, world, self._ready.attempt, services.hooks)
+        with closing(engine), closing(saver):
+            self._placement.restore(engine, self._start, checkpoint, point.progress.adam_steps)
+            world.lead(lambda: self._announce(checkpoint, sizes, began))
+            reference = reference or adapter_off_reference(engine)
+            loop = Loop(
+                config=config,
+                plan=self._plan,
+                cadence=Cadence(config.eval, config.checkpoint, len(self._train.dataset), self._plan.steps),
+                progress=point.progress,
+                train_batches=self._train,
+                eval_batches=self._eval,
+                stepper=Stepper(engine, self._objective, reference, world, services.watchdog.beat),
+                saver=saver,
+                state_of=self._state,
+                recorder=services.recorder,
+                notices=services.notices,
+                control=Control(self._run_dir.root),
+                watchdog=services.watchdog,
+                scales_loss=self._setup.dtype == torch.float16,
+                saved_step=point.progress.step if checkpoint else None,
+            )
+            with services.recorder.showing(point.progress.step, self._plan.steps):
+                yield loop, sizes
+
+    def _batches(self, key: str, skips: Skips) -> Batches:
+        config, objective, world = self._config, self._objective, self._world
+        dataset, training = Dataset(self._ready.inputs.data[key]), key == "data.train"
+        order = Order(len(dataset), config.seed, shuffle=training and config.data.shuffle)
+        model = self._start.architecture.config.get_text_config()
+        alone = rope_depends_on_length(model, config.data.max_length)  # an example's neighbours would change it
+        budget = Budget(
+            1 if alone else tuning.micro_batch_tokens(config.train, model, world.device), not self._ready.fast
+        )
+        return Batches(
+            dataset, order, objective.views, objective.needs_previous, budget, world.rank, world.size, training, skips
+        )
+
+    def _reference(self) -> Reference | None:
+        """None if the policy serves as its own. Precomputing comes first, so that two models are never held."""
+        config, mode = self._config, reference_mode(self._config, self._start)
+        if mode is None:
+            return no_reference
+        log.info("Reference mode: %s", mode)
+        if mode == "adapter_off":
+            return None
+        place = partial(self._placement.frozen, self._ready.inputs.sources.named_reference(config) or self._start)
+        if mode == "copy":
+            return partial(score_sequences, place())
+        work = [(self._train, self._plan.batches())]
+        if self._eval:
+            work.append((self._eval, spans(0, len(self._eval.dataset), self._plan.batch_size, Skips())))
+        name = reference_fingerprint(config, self._ready.identity, self._setup.dtype)
+        return precompute(
+            work, place, self._run_dir.root / "reference_scores" / name, self._world, self._services.notices.pending
+        )
+
+    def _state(self, progress: Progress) -> RunState:
+        settings = self._config.model_dump(mode="json")
+        return RunState(step=progress.step, progress=asdict(progress), config=settings, identity=self._ready.identity)
+
+    def _announce(self, checkpoint: Checkpoint | None, sizes: dict[str, int], began: float) -> None:
+        recorder, step, dtype = self._services.recorder, self._point.progress.step, str(self._setup.dtype)
+        log.info(
+            f"Training {sizes['trainable_parameters']:,} of {sizes['total_parameters']:,} parameters "
+            f"to step {self._plan.steps:,}, {self._plan.batch_size} examples a step: {self._config.engine.name} on "
+            f"{self._world.size} x {self._world.device.type}, {dtype.removeprefix('torch.')}"
+        )
+        self._services.hooks.may_commit()
+        recorder.restored(step)
+        for key, (old, new) in (recorded_changes(checkpoint, self._config) if checkpoint else {}).items():
+            log.info("%s changes from %r to %r from here on", key, old, new)
+            recorder.event("change", step=step, key=key, old=old, new=new)
+        dropout = not self._objective.uses_reference and self._start.has_dropout()
+        routed = bool(getattr(self._start.architecture.config.get_text_config(), "router_aux_loss_coef", 0))
+        recorder.event("ready", seconds=time.time() - began, dtype=dtype, layout_matters=dropout or routed, **sizes)

@@ -1,0 +1,52 @@
+import os
+
+import pytest
+
+from tests.support.faults import before
+from tests.support.ranks import KILLED
+from unbroken.checkpoint.saver import Saver
+from unbroken.tracking.goodput import goodput
+from unbroken.training.step import Stepper
+
+
+def test_every_second_is_accounted_for():
+    events = [
+        {"time": 101, "event": "start", "began": 100},
+        {"time": 110, "event": "ready", "seconds": 10, "useful_seconds": 0},
+        {"time": 151, "event": "stall", "seconds": 1, "useful_seconds": 40},
+        {"time": 170, "event": "failure"},
+        {"time": 202, "event": "start", "began": 200},
+        {"time": 205, "event": "restore", "seconds": 15, "useful_seconds": 40},
+        {"time": 205, "event": "ready", "seconds": 5, "useful_seconds": 40},
+        {"time": 297, "event": "evaluation", "seconds": 7, "useful_seconds": 125},
+        {"time": 300, "event": "export", "seconds": 3, "useful_seconds": 125},
+    ]
+    seconds = {
+        "wall": 200,
+        "useful": 125,
+        "replayed": 15,
+        "save_stall": 1,
+        "start_up": 15,
+        "evaluation": 7,
+        "export": 3,
+    }
+    assert goodput(events) == {"goodput": 0.625, "waiting_seconds": 34} | {
+        f"{k}_seconds": v for k, v in seconds.items()
+    }
+
+
+def _die_in_step_6(world):
+    before(Saver, "busy", lambda self: self.wait())  # so that step 3 is committed by then
+    before(Stepper, "step", lambda self, batches, step, *rest: step == 6 and os._exit(KILLED))
+
+
+def test_a_killed_attempts_steps_are_counted_as_replayed(shop):
+    run = shop.run(settings={"checkpoint.every_steps": 3})
+    with pytest.raises(ChildProcessError):
+        run.train(patch=_die_in_step_6)
+    lost = sum(run.curve("step_seconds")[3:])
+    results = run.train().json("train_results.json")
+    assert results["replayed_seconds"] == pytest.approx(lost)
+    assert results["useful_seconds"] == pytest.approx(sum(run.curve("step_seconds")), abs=1e-3)
+    parts = [value for name, value in results.items() if name.endswith("_seconds") and name != "wall_seconds"]
+    assert sum(parts) == pytest.approx(results["wall_seconds"])
