@@ -118,6 +118,10 @@ def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[W
     except _SHARED_ERRORS:
         _leave(world)
         raise
+    except BaseException:
+        if size == 1:  # a caller may try again in this process. With peers, tearing down could hang
+            dist.destroy_process_group()
+        raise
     _leave(world)
 
 

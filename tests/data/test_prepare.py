@@ -180,3 +180,18 @@ def test_folders_and_globs_list_their_files_in_order(tmp_path):
     assert (
         read.find_files(str(tmp_path), "data.train") == read.find_files(f"{tmp_path}/*.jsonl", "data.train") == expected
     )
+
+
+def test_mask_columns_and_weights_of_zero_leave_tokens_untrained(tmp_path, tokenizer):
+    replies = chat("a", "hill", "the", "rain")
+    replies[1]["weight"] = 0
+    dataset = prepared_rows(
+        tmp_path, [{"input_ids": [7, 8, 9], "completion_mask": [0, 0, 1]}, {"messages": replies}], tokenizer
+    )
+    assert dataset.read(0).targets.tolist() == [False, False, True]
+    assert target_text(dataset.read(1), tokenizer) == "rain<|im_end|>"
+
+
+def test_a_prompt_under_another_name_is_not_silently_left_out(tmp_path, tokenizer):
+    with pytest.raises(UserError, match="one of question is the prompt"):
+        prepared_rows(tmp_path, [{"question": "the", "chosen": "a hill", "rejected": "rain"}], tokenizer, "pairs")

@@ -289,3 +289,18 @@ def test_help_imports_no_torch():
     result = call(sys.executable, "-X", "importtime", "-m", "unbroken", "--help")
     assert "prepare" in result.stdout
     assert "torch" not in result.stderr
+
+
+def test_a_script_can_train_again_after_a_crash(shop):
+    script = """
+import sys, unbroken
+from unbroken.training.step import Stepper
+config, step = unbroken.load_config(sys.argv[1]), Stepper.step
+Stepper.step = None
+try:
+    unbroken.train(config)
+except TypeError:
+    Stepper.step = step
+    print(unbroken.train(config))
+"""
+    assert call(sys.executable, "-c", script, shop.file).stdout.endswith("Outcome.FINISHED\n")

@@ -156,6 +156,10 @@ def test_frozen_weights_stay_as_they_were_across_engines(shop, tokenizer, change
         ({"model.lora.modules_to_save": ["head"]}, "no module named head"),
         ({"model.lora.use_doar": True}, "model.lora.use_doar: unknown key. Did you mean use_dora"),
         ({"model.lora.init_lora_weights": "pissa"}, "pissa is not supported"),
+        ({"model.lora.use_dora": "perhaps"}, "model.lora.use_dora: got 'perhaps'"),
+        ({"model.lora.lora_alpha": 32}, "Did you mean alpha"),
+        ({"model.lora.exclude_modules": ["qproj"]}, "no module named qproj"),
+        ({"model.overrides.num_key_value_heads": 3}, "must be a multiple of num_key_value_heads"),
         ({"model.adapter": "."}, "no adapter_config.json"),
         ({"model.chat_template": "gone.jinja"}, "model.chat_template: gone.jinja"),
         ({"model.weights": "gone.pt"}, "No such weight file"),
@@ -307,7 +311,7 @@ def test_stages_chain_and_each_outlives_the_one_before(shop):
         pretrain.curve("eval_loss")[-1], rel=1e-5
     )
     shutil.rmtree(pretrain.folder)
-    sft.train()
+    assert (sft.train().folder / "export/base/model.safetensors").exists()
     pairs = {
         "objective": {"name": "dpo", "reference": str(sft.folder)},
         "data.train": shop.data("pairs", tiny.pair_rows(7)),
@@ -316,3 +320,30 @@ def test_stages_chain_and_each_outlives_the_one_before(shop):
     assert dpo.curve("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
     with pytest.raises(UserError, match="names another model now"):
         dpo.train(changes={"model.path": shop.folder / "earlier"})
+
+
+def test_settings_that_would_undo_an_earlier_stage_are_refused(shop):
+    earlier = shop.run("earlier", LORA).train().folder
+    for key, value in {"model.init": "scratch", "model.weights": shop.model, "model.adapter": earlier}.items():
+        with pytest.raises(UserError, match=f"To start from them, add {key}="):
+            starting(shop, {"model.path": earlier, key: value})
+
+
+def test_no_is_false_in_a_field_of_pefts(shop):
+    assert not any("magnitude" in name for name in weights_of(starting(shop, {"model.lora.use_dora": "no"})))
+
+
+def test_an_encoder_is_not_trained_to_predict_tokens_that_it_can_see(shop):
+    changes = {"model.path": tiny.save_model("bert", shop.folder / "bert")}
+    with pytest.raises(UserError, match=r"both directions.*objective\.name: mlm"):
+        starting(shop, changes)
+    assert starting(shop, changes | {"model.overrides.is_decoder": True}).skeleton().config.is_decoder
+
+
+def test_a_reference_with_too_few_positions_is_refused(shop):
+    short = tiny.save_model("gpt2", shop.folder / "short", max_position_embeddings=16)
+    with pytest.raises(UserError, match=r"objective\.reference has only 16 positions"):
+        starting(
+            shop,
+            {"objective": {"name": "dpo", "reference": str(short)}, "data.train": shop.data("p", tiny.pair_rows(2))},
+        )

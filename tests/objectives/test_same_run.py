@@ -104,7 +104,9 @@ def test_precomputing_continues_after_a_preemption_and_scores_each_pair_once(sho
     assert_same_curve(run.lines(), shop.run("clean", settings).train().lines())
 
 
-@pytest.mark.parametrize("more", [{"modules_to_save": ["lm_head", "norm"]}, {"bias": "all"}, None], ids=str)
+@pytest.mark.parametrize(
+    "more", [{"modules_to_save": ["lm_head", "norm"]}, {"bias": "all"}, {"use_dora": True}, None], ids=str
+)
 def test_the_reference_is_the_starting_model_when_switching_the_adapter_off_would_not_be(shop, more):
     folder = tiny.save_model("llama", shop.folder / "biased", attention_bias=True)
     settings = job(shop, "dpo") | {"model.path": folder, "train.batch_size": 23, "optimizer.lr": 1e-2}

@@ -117,3 +117,12 @@ def test_a_new_rate_length_and_batch_size_apply_from_here_on(shop):
     assert run.curve("lr")[2:] == [3e-3, 1e-3, 1e-3, 1e-3]
     changed = {event["key"] for event in run.lines("events.jsonl") if event["event"] == "change"}
     assert changed == {"optimizer.lr", "train.batch_size", "train.max_steps", "train.epochs"}
+
+
+def test_a_finished_run_made_longer_has_no_result_until_it_finishes_again(shop):
+    run = shop.run().train().train(changes={"train.max_steps": 9}, stop_at=8)
+    assert [(run.folder / name).exists() for name in ("export", "train_results.json", "export.earlier")] == [
+        False,
+        False,
+        True,
+    ]

@@ -22,6 +22,10 @@ class ChatTemplate:
         self._stop_token = re.compile(r"\s*(" + "|".join(map(re.escape, longest_first)) + ")")
 
     def render(self, messages: list[Message], arguments: dict[str, Any], generation_prompt: bool = False) -> str:
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                "this row needs a chat template, and the tokenizer has none. Set model.chat_template: chatml."
+            )
         try:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=generation_prompt, **arguments
@@ -32,7 +36,7 @@ class ChatTemplate:
     def replies(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The rendered text, and the characters that each reply spans, its stop token included."""
         text = self.render(conversation.messages, conversation.template_arguments)
-        turns = [turn for turn, message in enumerate(conversation.messages) if turn and message["role"] == "assistant"]
+        turns = [turn for turn, message in enumerate(conversation.messages) if turn and _is_trained(message)]
         return text, [self._span(conversation, turn, text) for turn in turns]
 
     def _span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int]:
@@ -47,3 +51,8 @@ class ChatTemplate:
         stop = len(text) - shared_length(text[start:][::-1], swapped[start:][::-1])
         stop_token = self._stop_token.match(text, stop)
         return len(prompt) if text.startswith(prompt) else start, stop_token.end() if stop_token else stop
+
+
+def _is_trained(message: Message) -> bool:
+    """OpenAI's format marks a reply that is only context with a weight of 0."""
+    return message["role"] == "assistant" and message.get("weight", 1) not in (0, "0")

@@ -16,6 +16,7 @@ _SHAPES = (
     "messages and label; input, preferred_output and non_preferred_output"
 )
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
+_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
 _LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
@@ -85,14 +86,16 @@ def _token_ids(row: dict[str, Any]) -> TokenIds:
     ids = row["input_ids"]
     if not isinstance(ids, list) or not all(type(token) is int and token >= 0 for token in ids):
         raise UserError(f"input_ids must be a list of token ids, not {_preview(ids)}.")
-    labels, attended = row.get("labels", ids), row.get("attention_mask", [1] * len(ids))
-    for name, column in (("labels", labels), ("attention_mask", attended)):
+    columns = {"labels": row.get("labels", ids)} | {name: row.get(name, [1] * len(ids)) for name in _MASKS}
+    for name, column in columns.items():
         if not isinstance(column, list) or len(column) != len(ids):
             raise UserError(f"{name} must be a list as long as input_ids ({len(ids)}).")
+    labels, attended, *masks = columns.values()
     if any(label not in (token, -100) for token, label in zip(ids, labels, strict=True)):
         raise UserError("each of labels must be -100 or the input id at the same position; do not shift them.")
     kept = [position for position, flag in enumerate(attended) if flag]
-    return TokenIds([ids[position] for position in kept], [labels[position] != -100 for position in kept])
+    targets = [labels[position] != -100 and all(mask[position] for mask in masks) for position in kept]
+    return TokenIds([ids[position] for position in kept], targets)
 
 
 def _pair(row: dict[str, Any]) -> list[Text]:
@@ -105,6 +108,12 @@ def _pair(row: dict[str, Any]) -> list[Text]:
         # Back to the end of the last word that is whole in both.
         while cut and not (chosen[cut].isspace() and rejected[cut].isspace() and not chosen[cut - 1].isspace()):
             cut -= 1
+        others = [name for name, cell in row.items() if isinstance(cell, str) and name not in ("chosen", "rejected")]
+        if others and not cut:
+            raise UserError(
+                f"chosen and rejected share no start, and there is no prompt column. If one of {', '.join(others)} "
+                "is the prompt, name it prompt; otherwise add an empty prompt."
+            )
     elif whole_conversations:
         if not cut:
             raise UserError("chosen and rejected must begin with the same messages, which are their prompt.")

@@ -28,6 +28,11 @@ class Adaptation:
         if self._saved_untied():
             self._architecture = architecture.changed(tie_word_embeddings=False)
 
+    @property
+    def made_for(self) -> str | None:
+        """The base model that a saved adapter names."""
+        return self._config.base_model_name_or_path
+
     def skeleton(self) -> PreTrainedModel:
         return self._build()[0]
 
@@ -37,7 +42,8 @@ class Adaptation:
     def starts_as_base(self) -> bool:
         """Whether switching the adapter off gives the starting model, now and after any amount of training."""
         trained = (name for name, parameter in self.skeleton().named_parameters() if parameter.requires_grad)
-        return not self._files and all(map(is_adapters, trained))
+        # DoRA starts as the base only up to rounding, which shows in half precision.
+        return not self._files and not self._config.use_dora and all(map(is_adapters, trained))
 
     def write(self, weights: TensorSource, folder: Path, dtype: torch.dtype, base: str, revision: str | None) -> None:
         """peft's files, for the base model named `base`."""

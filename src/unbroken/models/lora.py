@@ -11,11 +11,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Literal
 
 import peft
 from accelerate import init_empty_weights
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
+from pydantic import TypeAdapter, ValidationError
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -29,15 +31,23 @@ _SUPPORTED |= {"use_rslora", "use_dora", "lora_bias", "init_lora_weights", "fan_
 _SUPPORTED |= {"layers_to_transform", "layers_pattern", "rank_pattern", "alpha_pattern", "task_type"}
 _DESCRIPTIVE = {"peft_type", "peft_version", "base_model_name_or_path", "revision", "inference_mode", "auto_mapping"}
 _DESCRIPTIVE |= {"ensure_weight_tying", "megatron_core", "qalora_group_size"}
+_TYPES: dict[str, Any] = dict.fromkeys(["use_rslora", "use_dora", "lora_bias", "fan_in_fan_out"], bool)
+_TYPES |= {"bias": Literal["none", "all", "lora_only"], "layers_to_transform": list[int] | int | None}
+_TYPES |= {"rank_pattern": dict[str, int], "alpha_pattern": dict[str, float], "exclude_modules": list[str] | str | None}
 
 
 def new_adapter(config: LoraConfig) -> peft.LoraConfig:
     names = {"alpha": "lora_alpha", "dropout": "lora_dropout"}
-    settings = config.model_dump(exclude=set(config.model_extra or {}))
-    settings = {names.get(name, name): value for name, value in settings.items()} | (config.model_extra or {})
-    known = {field.name for field in dataclasses.fields(peft.LoraConfig)}
-    for name in settings.keys() - known:
-        raise UserError(f"model.lora.{name}: unknown key.{did_you_mean(name, [*_SUPPORTED, *names])}")
+    extra = config.model_extra or {}
+    settings = {names.get(name, name): value for name, value in config.model_dump(exclude=set(extra)).items()}
+    known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - settings.keys()
+    for name, value in extra.items():
+        if name not in known:
+            raise UserError(f"model.lora.{name}: unknown key.{did_you_mean(name, [*(_SUPPORTED & known), *names])}")
+        try:  # peft checks no types, and would take "no" for true
+            settings[name] = TypeAdapter(_TYPES.get(name, Any)).validate_python(value)
+        except ValidationError as error:
+            raise UserError(f"model.lora.{name}: got {value!r}. {error.errors()[0]['msg']}.") from None
     if settings.get("init_lora_weights") is False:
         raise UserError("model.lora.init_lora_weights: false is not supported; it may be true or gaussian.")
     return _checked(settings, "model.lora")
@@ -49,7 +59,9 @@ def saved_adapter(folder: Path) -> peft.LoraConfig:
     settings = read_document(folder / "adapter_config.json")
     if settings.get("peft_type") != "LORA":
         raise UserError(f"model.adapter: {folder} is of type {settings.get('peft_type')}; only LoRA is supported.")
-    return _checked(settings, "model.adapter")
+    config = _checked(settings, "model.adapter")
+    config.base_model_name_or_path = settings.get("base_model_name_or_path")
+    return config
 
 
 def _checked(settings: dict[str, object], key: str) -> peft.LoraConfig:
@@ -76,11 +88,12 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str) -> peft.Lo
     """Add the adapter and freeze all else. Returns the config with its modules spelled out, as peft saves it."""
     config = copy.deepcopy(config)
     paths = [name for name, _ in model.named_modules()]
-    listed = [] if isinstance(config.target_modules, str) or key != "model.lora" else sorted(config.target_modules)
+    lists = (config.target_modules, config.exclude_modules, config.modules_to_save) if key == "model.lora" else ()
+    listed = [name for names in lists if names and not isinstance(names, str) for name in sorted(names)]
     with _reported(key), init_empty_weights(include_buffers=False):
         peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     # peft says nothing of a name that matches no module, as long as another does.
-    for name in [*listed, *(config.modules_to_save or [] if key == "model.lora" else [])]:
+    for name in listed:
         if not any(f".{path}".endswith(f".{name}") for path in paths):
             leaves = {path.rpartition(".")[2] for path in paths}
             raise UserError(f"{key}: the model has no module named {name}.{did_you_mean(name, leaves)}")

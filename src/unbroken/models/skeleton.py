@@ -8,7 +8,13 @@ from typing import Any, Self
 import torch
 from accelerate import init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from unbroken.errors import UserError, summarise
 
@@ -45,8 +51,22 @@ class Architecture:
                 f"model.path: cannot build {self.config.model_type} as a {kind} language model: "
                 f"{reason or summarise(error)}. Check objective.name and model.overrides."
             ) from error
+        self._check(model.config.get_text_config())
         model.tie_weights()  # moving each parameter to the meta device untied them
         return model
+
+    def _check(self, config: PreTrainedConfig) -> None:
+        """What transformers builds without complaint, but cannot train."""
+        if not self.masked and type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
+            raise UserError(
+                f"model.path: {config.model_type} attends in both directions, so it would see the tokens that it is to "
+                "predict. Set objective.name: mlm, or make it a decoder with model.overrides.is_decoder: true."
+            )
+        heads, shared = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
+        if isinstance(heads, int) and isinstance(shared, int) and heads % max(1, shared):
+            raise UserError(
+                f"model.overrides: num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared})."
+            )
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:

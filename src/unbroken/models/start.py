@@ -111,6 +111,9 @@ class StartingModel:
             log.info(
                 "%s: the embeddings go from %d to %d rows, for the tokenizer", self.key, rows, self.vocabulary.size
             )
+        base = self.adaptation.made_for if self.adaptation else None
+        if base and base != self.config.path and Path(base).resolve() != self.folder.resolve():
+            log.warning("model.adapter was made for %s, but model.path is %s.", base, self.config.path)
         frozen = not all(model.get_parameter(name).requires_grad for name in vocabulary_tensors(model))
         if self.vocabulary.has_new_tokens and frozen:
             log.warning("The tokenizer has new tokens, but their embeddings are frozen and will not be learnt.")

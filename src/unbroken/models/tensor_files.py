@@ -18,10 +18,11 @@ def weight_files(path: Path) -> list[Path]:
     """The weight files that a folder, an index or a single file stands for."""
     if path.is_dir():
         candidates = (path / f"{name}{ending}" for name in _NAMES for ending in ("", ".index.json"))
+        advice = "To train an architecture from nothing, set model.init: scratch."
+        if (path / "events.jsonl").exists():
+            advice = "It is a run: name it in model.path, or name its export folder."
         if not (found := next((file for file in candidates if file.is_file()), None)):
-            raise UserError(
-                f"{path} holds no weights. To train this architecture from nothing, set model.init: scratch."
-            )
+            raise UserError(f"{path} holds no weights. {advice}")
         path = found
     files = [path]
     if path.name.endswith(".index.json"):

@@ -20,7 +20,7 @@ from unbroken.data.order import Order
 from unbroken.data.skips import Skips
 from unbroken.engines import Setup
 from unbroken.models.fast_path import rope_depends_on_length
-from unbroken.resilience.control import Control
+from unbroken.resilience.control import ABORT, Control
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.training import tuning
@@ -106,7 +106,8 @@ class Assembly:
         model = self._start.architecture.config.get_text_config()
         alone = rope_depends_on_length(model, config.data.max_length)  # an example's neighbours would change it
         budget = Budget(
-            1 if alone else tuning.micro_batch_tokens(config.train, model, world.device), not self._ready.fast
+            1 if alone else tuning.micro_batch_tokens(config.train, model, self._ready.fast, world.device),
+            not self._ready.fast,
         )
         return Batches(
             dataset, order, objective.views, objective.needs_previous, budget, world.rank, world.size, training, skips
@@ -144,6 +145,10 @@ class Assembly:
         )
         self._services.hooks.may_commit()
         recorder.restored(step)
+        if step < self._plan.steps and ABORT not in Control(self._run_dir.root).requested():
+            self._run_dir.reopen(evaluates=self._eval is not None)
+        if self._config.optimizer.warmup_steps >= self._plan.steps > step:
+            log.warning("optimizer.warmup_steps outlasts the run, so the rate never reaches optimizer.lr.")
         for key, (old, new) in (recorded_changes(checkpoint, self._config) if checkpoint else {}).items():
             log.info("%s changes from %r to %r from here on", key, old, new)
             recorder.event("change", step=step, key=key, old=old, new=new)

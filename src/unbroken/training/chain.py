@@ -15,6 +15,7 @@ import torch
 from unbroken.checkpoint.format import MANIFEST, committed
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
+from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError
 from unbroken.models.files import ModelFiles, locate
 from unbroken.storage import Location, writing_folder
@@ -39,6 +40,8 @@ def locate_model(config: Config, key: str, name: str, revision: str | None, weig
         return locate(name, key, revision, weights)
     if path.resolve().is_relative_to(run_dir.path("").resolve()):
         raise UserError(f"{key}: {name} belongs to this same run. Give the new stage a run_dir of its own.")
+    if key == "model.path":
+        _refuse_overwriting(config.model, checkpoint, path)
     # A file's name carries its attempt, and its header's checksum covers all its values.
     wanted = {"name": name, "files": [file.model_dump() for file in checkpoint.manifest.files]}
     if origin.get("files") != wanted["files"]:
@@ -51,11 +54,30 @@ def locate_model(config: Config, key: str, name: str, revision: str | None, weig
     return ModelFiles(copy)
 
 
+def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, path: Path) -> None:
+    """Settings left over from the other run's config would undo or repeat what it learnt."""
+    its_adapter = model.adapter and (
+        model.adapter == checkpoint.manifest.config["model"].get("adapter")
+        or Path(model.adapter).expanduser().resolve().is_relative_to(path.resolve())
+    )
+    clashes = {
+        "model.init=pretrained": model.init == "scratch",
+        "model.weights=null": model.weights,
+        "model.adapter=null": its_adapter,
+    }
+    if fixes := [fix for fix, clash in clashes.items() if clash]:
+        raise UserError(
+            f"model.path: {path} holds trained weights, with any adapter merged in. "
+            f"To start from them, add {' '.join(fixes)}"
+        )
+
+
 def _origin(copy: Path) -> dict[str, Any]:
     return json.loads((copy / _ORIGIN).read_text()) if (copy / _ORIGIN).exists() else {}
 
 
 def _checkpoint_at(path: Path, key: str) -> Checkpoint | None:
+    path = path.parent if path.name == "checkpoints" and (path.parent / "events.jsonl").exists() else path
     if (path / MANIFEST).is_file() and not (path / "config.json").exists():
         return Checkpoint(Location.of(path))
     if not ((path / "events.jsonl").exists() or (path / "checkpoints").is_dir()) or (path / "config.json").exists():

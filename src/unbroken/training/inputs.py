@@ -35,7 +35,8 @@ def gather_inputs(config: Config, weights: bool, interrupted: Callable[[], bool]
     start = sources.starting_model(config)
     objective = build_objective(config, start)
     rendering = Rendering(objective.kind, config.data.max_length, getattr(config.objective, "max_prompt_length", None))
-    _check_length(config, start)
+    for model in filter(None, (start, sources.named_reference(config))):
+        _check_length(config, model)
     data = {}
     for key, paths in files.items():
         data[key] = prepare(paths, start.tokenizer, rendering, cache, interrupted)
@@ -53,7 +54,9 @@ def build_objective(config: Config, start: StartingModel) -> Objective:
 
 def _check_length(config: Config, start: StartingModel) -> None:
     if (limit := position_limit(start.architecture.skeleton())) and config.data.max_length > limit:
-        raise UserError(f"data.max_length: this model has only {limit} positions. Set it to {limit} or less.")
+        raise UserError(
+            f"data.max_length: the model of {start.key} has only {limit} positions. Set it to {limit} or less."
+        )
 
 
 def _check_dataset(key: str, paths: list[Path], dataset: Dataset, config: Config, start: StartingModel) -> None:

@@ -57,9 +57,7 @@ class Loop:
             self.progress = self.cadence.noting_epoch(before, self.progress)
             self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
             self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # one save may be in flight
-            if self.progress.health.bad_steps >= self.config.resilience.max_bad_steps:
-                self.saver.wait()
-                raise Diverged(self.progress.step, self.progress.health.suspect_from, self.progress.position)
+            self._check_health()
         return outcome
 
     def _agree(self) -> set[str]:
@@ -118,6 +116,13 @@ class Loop:
             | ({"loss_scale": loss_scale} if self.scales_loss else {})
             | ({} if applied else {"skipped": 1})
         )
+
+    def _check_health(self) -> None:
+        """At the last step two bad ones are enough, since no later step can show that the weights are sound."""
+        now, most = self.progress, self.config.resilience.max_bad_steps
+        if now.health.bad_steps >= (min(2, most) if now.step == self.plan.steps else most):
+            self.saver.wait()
+            raise Diverged(now.step, now.health.suspect_from, now.position)
 
     def _evaluate(self) -> dict[str, float] | None:
         figures, step = None, self.progress.step

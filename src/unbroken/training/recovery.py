@@ -38,7 +38,9 @@ class Recovery:
         for step in sweep(self.run_dir.checkpoints):
             log.info("Removed what an earlier attempt left of the checkpoint of step %d", step)
         rollbacks = self._rollbacks()
-        skips = [(rollback["start"], rollback["stop"]) for rollback in rollbacks]
+        skips = [
+            (rollback["start"], rollback["stop"]) for rollback in rollbacks if rollback["stop"] > rollback["start"]
+        ]
         checkpoint, progress = None, Progress()
         for folder, saved in self._readable():
             if any(saved.step > rollback["to_step"] for rollback in rollbacks[saved.health.rollbacks :]):
@@ -63,29 +65,28 @@ class Recovery:
     def roll_back(self, diverged: Diverged, config: ResilienceConfig) -> None:
         """Record the rollback. Every later start then finds the same checkpoint and skips the same data."""
         rollbacks = self._rollbacks()
-        cause = f"the {config.max_bad_steps} steps up to {diverged.step} were all skipped for their gradients"
-        if len(rollbacks) >= config.max_rollbacks:
-            raise UserError(
-                f"The run has diverged{' again' if rollbacks else ''}: {cause}. Lower optimizer.lr, use a wider "
-                f"train.precision, or add [{diverged.start}, {diverged.stop}] to data.skip; then run the same command."
-            )
+        cause = f"the last steps up to {diverged.step} were all skipped for their gradients"
         saved = [progress for _, progress in self._readable()]
         # If retention has left nothing from before the suspect batch, the oldest that there is must do.
         target = next((p for p in saved if p.position <= diverged.start), saved[-1] if saved else Progress())
+        start, spent = max(diverged.start, target.position), sum(r["stop"] > r["start"] for r in rollbacks)
+        gives_up = spent >= config.max_rollbacks  # it still goes back, so that the user's remedy meets sound weights
         record = {
             "step": diverged.step,
             "to_step": target.step,
-            "start": max(diverged.start, target.position),
-            "stop": diverged.stop,
+            "start": start,
+            "stop": start if gives_up else diverged.stop,
         }
         (self.run_dir.root / "rollbacks.json").write_json([*rollbacks, record])
         self.recorder.event("rollback", **record)
+        if gives_up:
+            raise UserError(
+                f"The run has diverged{' again' if spent else ''}: {cause}. Lower optimizer.lr, use a wider "
+                f"train.precision, or add [{start}, {diverged.stop}] to data.skip. "
+                f"The same command then continues from step {target.step}."
+            )
         log.warning(
-            "Going back to step %d and skipping positions %d to %d: %s.",
-            target.step,
-            record["start"],
-            diverged.stop,
-            cause,
+            "Going back to step %d and skipping positions %d to %d: %s.", target.step, start, diverged.stop, cause
         )
 
     def _readable(self) -> Iterator[tuple[Location, Progress]]:

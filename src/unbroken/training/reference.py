@@ -24,7 +24,8 @@ def reference_mode(config: Config, start: StartingModel) -> str | None:
     if mode == "adapter_off" and not can_switch_off:
         raise UserError(
             "objective.reference_mode: adapter_off would not give the reference here. It needs a new LoRA adapter "
-            "that trains nothing else (no modules_to_save, biases or new tokens) and no objective.reference. Use auto."
+            "that trains nothing else (no modules_to_save, biases, DoRA or new tokens) "
+            "and no objective.reference. Use auto."
         )
     return ("adapter_off" if can_switch_off else "copy") if mode == "auto" else mode
 

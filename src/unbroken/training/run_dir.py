@@ -56,5 +56,13 @@ class RunDir:
         earlier = load_config(self.path("config.yaml")).model
         return config.with_revision(earlier.revision) if earlier.path == config.model.path else config
 
+    def reopen(self, evaluates: bool) -> None:
+        """A run that trains on is not finished, so what said that it was must not pass for its result."""
+        if self.path("export").exists():
+            (self.root / "export.earlier").remove()
+            self.path("export").rename(self.path("export.earlier"))
+        for name in ("train_results.json", *(() if evaluates else ("eval_results.json",))):
+            (self.root / name).remove()
+
     def write_config(self, config: Config) -> None:
         (self.root / "config.yaml").write_bytes(dump_config(config).encode())

@@ -9,6 +9,8 @@ from unbroken.errors import UserError
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # What a transformer block keeps for backward, in values for each token and unit of width.
 _ACTIVATIONS_PER_WIDTH = 20
+# The plain path holds all its logits, several times over in fp32.
+_PLAIN_PATH_LOGITS = 1 << 29
 
 
 def precision(config: TrainConfig, device: torch.device) -> torch.dtype:
@@ -20,13 +22,14 @@ def precision(config: TrainConfig, device: torch.device) -> torch.dtype:
     return _DTYPES[config.precision]
 
 
-def micro_batch_tokens(config: TrainConfig, model: PreTrainedConfig, device: torch.device) -> int:
+def micro_batch_tokens(config: TrainConfig, model: PreTrainedConfig, fast: bool, device: torch.device) -> int:
     """On a CPU, few enough tokens to stay near the cache; on a GPU, enough to hide launches and gathers."""
     if config.micro_batch_tokens != "auto":
         return config.micro_batch_tokens
     if device.type == "cpu":
         return 512
-    return 16384 if _width(model) <= 2048 else 8192
+    tokens = 16384 if _width(model) <= 2048 else 8192
+    return tokens if fast else min(tokens, _PLAIN_PATH_LOGITS // model.vocab_size)
 
 
 def checkpoints_activations(
