@@ -49,7 +49,11 @@ def measure(rank: int, folder: Path, model: Path, rounds: int) -> None:
             shard.values.uniform_()
         state = as_dtensors(engine)
         hooks = Hooks(may_commit=lambda: None, committed=lambda *_: None, failed=print)
-        saver = Saver(Location.of(folder / "ours"), CheckpointConfig(keep=1), engine, world, "bench", hooks)
+        saver = Saver(
+            Location.of(folder / "ours"), CheckpointConfig(every_steps=1, keep=1), engine, world, "bench", hooks
+        )
+        saver.get_ready()
+        time.sleep(10)  # the steps before the first save
 
         def ours(step: int):
             saver.save(RunState(step=step, progress={}, config={}, identity={}), set(), background=True)

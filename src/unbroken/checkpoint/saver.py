@@ -1,5 +1,6 @@
 """Saves in the background, one checkpoint at a time, and keeps trying when the storage fails."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from unbroken.storage import Location
 # How long a network file system may take to show one node what another has written.
 VISIBILITY_SECONDS = 90.0
 _ASSUMED_BYTES_PER_SECOND = 50e6
+_SECONDS_TO_GET_READY = 120
 
 
 class Holder(Protocol):
@@ -53,7 +55,8 @@ class Saver:
     ) -> None:
         self._root, self._config, self._holder, self._world = root, config, holder, world
         self._attempt, self._hooks = attempt, hooks
-        self._staging = Staging()
+        self._staging = Staging(self._own_share())
+        self._reserving = False
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="save")
         self._in_flight: list[Future[None]] = []
         self._all_written_at: float | None = None
@@ -64,8 +67,15 @@ class Saver:
 
     def timer_due(self) -> bool:
         """By this rank's clock, so the ranks must still agree on the answer."""
-        minutes = self._config.every_minutes
-        return bool(minutes and time.monotonic() - self._last_save >= 60 * minutes)
+        return self._seconds_to_timer() <= 0
+
+    def get_ready(self) -> None:
+        """Reserve host memory once a background save is in sight. A short run that has none never pays for it."""
+        config = self._config
+        by_steps = config.every_steps or config.keep_every_steps or config.keep_every_epoch or config.keep_best
+        if not self._reserving and (by_steps or self._seconds_to_timer() < _SECONDS_TO_GET_READY):
+            self._reserving = True
+            self._threads.submit(self._staging.reserve)  # if this fails, so does the save, which reports it
 
     def busy(self) -> bool:
         return not all(work.done() for work in self._in_flight)
@@ -103,6 +113,9 @@ class Saver:
         """Give up on whatever is still waiting or retrying."""
         self._closed.set()
         self._threads.shutdown()
+
+    def _seconds_to_timer(self) -> float:
+        return 60 * (self._config.every_minutes or math.inf) - (time.monotonic() - self._last_save)
 
     def _own_share(self) -> list[Shard]:
         return own_share(self._holder.shards(), self._holder.replica, self._holder.replicas)

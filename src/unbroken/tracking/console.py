@@ -34,6 +34,10 @@ def show_log(speaks: bool) -> None:
     ours.handlers = [handler for handler in ours.handlers if not isinstance(handler, _Printer)] + [_Printer()]
     ours.propagate = False
     ours.setLevel(logging.INFO if speaks else logging.CRITICAL)
+    if not (speaks and sys.stderr.isatty()):
+        from huggingface_hub.utils import disable_progress_bars
+
+        disable_progress_bars()
     logging.getLogger("transformers").setLevel(logging.ERROR)
 
 

@@ -50,6 +50,7 @@ class Loop:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
         first_step = self.progress.step
         while not (outcome := self._act(self._agree())):
+            self.saver.get_ready()
             with self.watchdog.watching(_FIRST_TIME_PATIENCE if self.progress.step == first_step else 1):
                 started, before = time.perf_counter(), self.progress
                 figures = self._step(*next(batches))
