@@ -1,6 +1,7 @@
 """The failures that are reported as a message rather than a traceback."""
 
 import difflib
+import json
 from collections.abc import Iterable
 
 
@@ -37,3 +38,11 @@ def some_of(names: Iterable[str], limit: int = 4) -> str:
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def json_problem(error: json.JSONDecodeError) -> str:
+    """What is wrong with some JSON, quoting the place."""
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    if before.endswith(",") and rest[:1] in ("]", "}"):
+        return f"not valid JSON: a comma before {rest[0]}"
+    return f"not valid JSON: {error.msg} at column {error.colno}, which holds {repr(rest) if rest else 'nothing'}"

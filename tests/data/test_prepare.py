@@ -129,6 +129,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, tokenizer, na
     [
         (b'{"prompt": "a", "completion": ', "not valid JSON"),
         (b'{"question": "a", "answer": null}', r"Columns found: question, answer \(null\)"),
+        (b'{"prompt": "a",}', "a comma before }"),
         (b'"just text"', "must be a JSON object"),
         (b'{"prompt": "caf\xe9", "completion": "a"}', "not UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "a"}', "half of a character"),

@@ -1,5 +1,6 @@
 """The commands, and the exit code of each kind of failure."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -64,6 +65,8 @@ for command in (runs.save, runs.stop, runs.abort, runs.verify, drill):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="unbroken")
     except (UserError, RunFailed, RankError) as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from unbroken.errors import UserError, summarise
+from unbroken.errors import UserError, json_problem, summarise
 
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's scalars. Under PyYAML's 1.1, `1e-4` is a string, `no` is false, `007` is 7 and `2026-01-01` is a date.
@@ -67,6 +67,8 @@ def read_document(path: Path) -> dict[str, Any]:
     if path.suffix.lower() == ".json":
         try:
             document = json.loads(raw)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {error.lineno}: {json_problem(error)}.") from error
         except (ValueError, RecursionError) as error:
             raise UserError(f"{path}: not valid JSON: {summarise(error)}.") from error
     else:

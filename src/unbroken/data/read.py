@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unbroken.errors import UserError, did_you_mean
+from unbroken.errors import UserError, did_you_mean, json_problem
 
 SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json")
 _PIECE_CHARACTERS = 1 << 16
@@ -123,6 +123,6 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         where = f"{path}, line {first_line + error.lineno - 1}"
-        raise UserError(f"{where}: not valid JSON: {error.msg} (column {error.colno}).") from None
+        raise UserError(f"{where}: {json_problem(error)}.") from None
     except (RecursionError, ValueError) as error:
         raise UserError(f"{path}, line {first_line}: the JSON is nested too deeply or holds a huge number.") from error
