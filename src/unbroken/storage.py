@@ -78,7 +78,9 @@ class Location:
             upload.commit()
             return
         final = Path(self.path)
-        final.parent.mkdir(parents=True, exist_ok=True)
+        for folder in [folder for folder in final.parents if not folder.exists()][::-1]:
+            folder.mkdir(exist_ok=True)
+            sync(folder.parent)  # or a power cut could take the folder, with all that is safely in it
         partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
         try:
             with partial.open("wb") as file:

@@ -11,7 +11,6 @@ from unbroken.checkpoint import write
 from unbroken.checkpoint.format import RunState, ShardFile, committed, folder_of
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.retention import prune
-from unbroken.config.schema import CheckpointConfig
 from unbroken.shards import Shard
 from unbroken.storage import Location
 
@@ -87,7 +86,7 @@ def test_pruning_keeps_the_newest_and_sweeps_only_its_own_debris(tmp_path):
         save(tmp_path, step)
     save(tmp_path, 3, commit=False)
     (tmp_path / "notes").mkdir()
-    prune(Location.of(tmp_path), 4, CheckpointConfig(keep=2), set(), lambda: None)
+    prune(Location.of(tmp_path), 4, 2, set(), lambda: None)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["notes", "step-00000002", "step-00000004"]
     left = sorted(path.name for path in (tmp_path / "step-00000004").iterdir())
     assert left == ["manifest.json", *(f"rank-0000{rank}-a.safetensors" for rank in range(3))]

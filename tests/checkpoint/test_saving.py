@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from unbroken import Outcome, RunFailed, UserError
 from unbroken.checkpoint import saver
 from unbroken.checkpoint.format import committed
 from unbroken.checkpoint.saver import Saver
+from unbroken.errors import RankError
 from unbroken.storage import Location
 from unbroken.tracking.files import Journal
 from unbroken.training.step import Stepper
@@ -28,16 +30,23 @@ def events(run, name):
     return [event for event in run.lines("events.jsonl") if event["event"] == name]
 
 
+def _wait_for_folder(folder, *_):
+    while not folder.exists():
+        time.sleep(0.002)
+
+
 def _die_at(point, rank, world):
     """At the given change to storage, counted over the background save of step 2 and the pruning after it."""
     counter, armed = itertools.count(), [True]
     before(saver, "folder_of", lambda root, step: step == 3 and armed.clear())
     if world.rank == rank:
         on_each_storage_change(lambda path: armed and next(counter) == point and os._exit(KILLED))
+    else:  # so that making the folder is always one of the victim's points
+        before(saver, "write_rank", _wait_for_folder)
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("rank", "at_least"), [(0, 18), (1, 6)])
+@pytest.mark.parametrize(("rank", "at_least"), [(0, 16), (1, 7)])  # the folder, 3 for each file written, 6 deletions
 def test_a_kill_at_every_point_of_saving_and_pruning_resumes_to_the_same_bits(shop, rank, at_least):
     settings = DROPOUT | {"checkpoint.every_steps": 1, "checkpoint.keep": 1, "train.max_steps": 3}
     clean, first = shop.run("clean", settings).train(ranks=2), shop.run("first", settings).train(ranks=2, stop_at=1)
@@ -139,6 +148,7 @@ def test_a_run_directory_that_the_nodes_do_not_share_is_named(shop):
 DAMAGE = {
     "flipped": ("rank-00001-*", lambda file: file.write_bytes(file.read_bytes()[:-9] + b"damaged!!")),
     "missing": ("rank-00000-*", os.remove),
+    "no manifest": ("manifest.json", os.remove),
     "manifest": ("manifest.json", lambda file: file.write_text(file.read_text()[:100])),
 }
 
@@ -149,7 +159,8 @@ def damage(run, step, kind):
 
 
 @pytest.mark.parametrize(
-    ("engine", "kind"), [("fsdp", "flipped"), ("zero3", "flipped"), ("zero2", "missing"), ("ddp", "manifest")]
+    ("engine", "kind"),
+    [("fsdp", "flipped"), ("zero3", "flipped"), ("zero2", "missing"), ("ddp", "manifest"), ("fsdp", "no manifest")],
 )
 def test_all_ranks_fall_back_from_a_damaged_checkpoint_which_is_set_aside(shop, engine, kind):
     settings = DROPOUT | {"checkpoint.every_steps": 2}
@@ -190,3 +201,38 @@ def test_retention_keeps_the_last_every_nth_each_epochs_and_the_best_across_rest
     assert best not in others
     assert run.checkpoints() == sorted(others | {best})
     assert run.json("train_results.json")["best_step"] == best
+
+    # Another figure starts a new search, and dropping a rule deletes nothing that it kept.
+    run.train(
+        changes={
+            "checkpoint": {
+                "keep": 1,
+                "keep_best": "eval_perplexity",
+                "keep_every_steps": None,
+                "keep_every_epoch": False,
+            },
+            "train.max_steps": 17,
+        }
+    )
+    assert run.json("train_results.json")["best_step"] == 17
+    assert run.checkpoints() == sorted({best, 6, 12, 4, 7, 10, 14, 17})
+
+
+def _hang_in_a_write(world):
+    before(saver, "write_rank", lambda *_: time.sleep(100))
+
+
+def test_a_write_that_hangs_does_not_leave_the_run_unsaved_for_ever(shop):
+    run = shop.run(settings={"checkpoint": {"every_minutes": 1e-9, "timeout_minutes": 0.005}, "train.max_steps": 10**5})
+    with pytest.raises(RankError, match=r"outlasted checkpoint\.timeout_minutes"):
+        run.train(patch=_hang_in_a_write)
+
+
+def test_a_checkpoint_that_cannot_be_read_is_named_and_left_in_place(shop):
+    run = shop.run().train(stop_at=2)
+    shard = next(run.folder.glob("checkpoints/*/rank-*"))
+    shard.unlink()
+    shard.symlink_to(shard)
+    with pytest.raises(RunFailed, match=f"Cannot read {shard}"):
+        run.train(ranks=2)
+    assert run.checkpoints() == [2]

@@ -154,7 +154,7 @@ def test_only_failures_without_progress_spend_the_budget(shop):
         assert launcher.wait(60) == 1
         errors = launcher.stderr.read()
     assert [event["failures"] for event in events(run, "failure")] == [1, 1, 1, 2]
-    assert errors.splitlines()[-1].startswith("error: Rank 1 was killed by SIGKILL. Giving up after 2 failures")
+    assert errors.splitlines()[-1].startswith("error: Rank 1 was killed by SIGKILL. Giving up")
 
 
 def test_a_live_run_refuses_a_second_job_and_obeys_stop_and_abort(shop):

@@ -90,10 +90,11 @@ def test_a_gradient_spike_is_skipped_like_a_non_finite_step_when_asked(shop, job
     assert run.curve("loss")[12:] == expected.curve("loss")[12:]
 
 
-@pytest.mark.parametrize("steps", [4, 30])
-def test_blown_up_weights_are_never_exported_and_a_lower_rate_then_helps(shop, steps):
+@pytest.mark.parametrize(("steps", "warmup"), [(4, 2), (30, 2), (9, 0)])
+def test_blown_up_weights_are_never_exported_and_a_lower_rate_then_helps(shop, steps, warmup):
     run = shop.run(settings={"train.max_steps": steps, "checkpoint.every_steps": 1, "resilience.max_rollbacks": 0})
-    with pytest.raises(UserError, match=r"diverged.*continues from step 1"):
+    run.settings["optimizer.warmup_steps"] = warmup  # with one, the first step's rate is 0 and its weights are sound
+    with pytest.raises(UserError, match=rf"diverged.*continues from step {1 if warmup else 0}\.$"):
         run.train(changes={"optimizer.lr": 1e30})
     assert not (run.folder / "export").exists()
     assert_identical(run.train(), shop.run("clean", run.settings).train())

@@ -12,7 +12,9 @@ from tests.support.faults import before
 from tests.support.runs import assert_identical
 from unbroken import Outcome
 from unbroken.resilience.clouds import CloudWatcher
+from unbroken.resilience.control import Control
 from unbroken.resilience.notices import Notices
+from unbroken.storage import Location
 from unbroken.training import attempt
 from unbroken.training.step import Stepper
 
@@ -125,3 +127,9 @@ def test_files_in_the_run_directory_save_pause_and_abort(shop):
         assert (run.folder / "export/config.json").exists()
     (run.folder / "abort").unlink()
     assert_identical(run.train(ranks=2), shop.run("clean").train(ranks=2))
+
+
+def test_an_abort_is_not_reported_as_done_by_a_job_that_died(shop):
+    control = Control(Location.of(shop.run().train(stop_at=2).folder))
+    assert not control.ask("abort")
+    assert not control.wait("abort")

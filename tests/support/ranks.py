@@ -5,6 +5,7 @@ import os
 import pickle
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -57,5 +58,6 @@ def _rank(folder, rank, ranks, function, arguments):
             result = function(world, *arguments)
     except Exception as error:
         file.write_bytes(pickle.dumps(error))
-        raise
+        traceback.print_exc()
+        os._exit(1)  # as a real rank does: a thread may be stuck
     file.write_bytes(pickle.dumps(result))

@@ -19,7 +19,8 @@ def test_every_second_is_accounted_for():
         {"time": 205, "event": "restore", "seconds": 15, "useful_seconds": 40},
         {"time": 205, "event": "ready", "seconds": 5, "useful_seconds": 40},
         {"time": 297, "event": "evaluation", "seconds": 7, "useful_seconds": 125},
-        {"time": 300, "event": "export", "seconds": 3, "useful_seconds": 125},
+        {"time": 300, "event": "export", "step": 9, "seconds": 3, "useful_seconds": 125},
+        {"time": 9000, "event": "export", "step": 9, "seconds": 3, "useful_seconds": 125},
     ]
     seconds = {
         "wall": 200,

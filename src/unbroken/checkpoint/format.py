@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
-from unbroken.errors import UserError, summarise
+from unbroken.errors import RunFailed, UserError, summarise
 from unbroken.storage import Location
 
 FORMAT_VERSION = 1
@@ -22,6 +22,12 @@ class DamagedCheckpoint(UserError):
     @classmethod
     def at(cls, file: Location, problem: str) -> Self:
         return cls(f"{file} is damaged: {problem}.")
+
+
+def unreadable(file: Location, error: OSError) -> RunFailed:
+    """Unlike damage this may pass, so the checkpoint is not given up for an older one."""
+    advice = "Try again once the storage works, or move its folder away to use the checkpoint before it."
+    return RunFailed(f"Cannot read {file}: {error.strerror or summarise(error)}. {advice}")
 
 
 class ShardFile(BaseModel):
@@ -82,6 +88,10 @@ def folder_of(root: Location, step: int) -> Location:
     return root / f"step-{step:08d}"
 
 
+def step_of(folder: Location) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
 def folders(root: Location) -> dict[int, Location]:
     """Every checkpoint folder, finished or not, by ascending step."""
     matches = ((_FOLDER.fullmatch(child.name), child) for child in root.children())
@@ -112,6 +122,8 @@ def read_manifest(folder: Location) -> Manifest:
         return Manifest.model_validate(document)
     except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise DamagedCheckpoint.at(file, summarise(error)) from error
+    except OSError as error:
+        raise unreadable(file, error) from error
 
 
 def _checksum(document: dict[str, Any]) -> int:

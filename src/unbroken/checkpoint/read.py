@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, read_manifest
+from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, read_manifest, unreadable
 from unbroken.shards import WEIGHT
 from unbroken.storage import Location
 from unbroken.tensorfile import decode_header
@@ -64,6 +64,8 @@ class Checkpoint:
             data = location.read_bytes(start, stop)
         except FileNotFoundError:
             raise DamagedCheckpoint.at(location, "it is missing") from None
+        except OSError as error:
+            raise unreadable(location, error) from error
         if len(data) != stop - start or zlib.crc32(data) != crc32:
             raise DamagedCheckpoint.at(location, f"bytes {start} to {stop} do not match their checksum")
         return data

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from unbroken.checkpoint.staging import Staging
 from unbroken.checkpoint.write import commit, missing_receipts, own_share, write_rank
 from unbroken.config.schema import CheckpointConfig
 from unbroken.distributed import World
-from unbroken.errors import RunFailed, UserError, some_of, summarise
+from unbroken.errors import RankError, RunFailed, UserError, some_of, summarise
 from unbroken.shards import Shard
 from unbroken.storage import Location
 
@@ -81,7 +82,7 @@ class Saver:
         return not all(work.done() for work in self._in_flight)
 
     def has_failed(self) -> bool:
-        return any(work.done() and work.exception() for work in self._in_flight)
+        return any(work.done() and work.exception() for work in self._in_flight) or self._overdue()
 
     def save(self, state: RunState, pinned: set[int], background: bool) -> None:
         """Returns once the shards are copied to the host, or without `background` once the checkpoint exists.
@@ -104,15 +105,28 @@ class Saver:
     def wait(self) -> None:
         """All ranks wait for the save in flight. If it has failed for good on any, all raise."""
         if self._in_flight:
-            self._world.each(self._in_flight[0].result)
+            self._world.each(partial(self._finish, self._in_flight[0]))
             self._all_written_at = time.monotonic()
-            self._world.lead(self._in_flight[-1].result)
+            self._world.lead(partial(self._finish, self._in_flight[-1]))
             self._in_flight = []
 
     def close(self) -> None:
         """Give up on whatever is still waiting or retrying."""
         self._closed.set()
-        self._threads.shutdown()
+        self._threads.shutdown(wait=not self._overdue())
+
+    def _finish(self, work: Future[None]) -> None:
+        if futures.wait([work], max(0.0, self._seconds_left())).not_done:
+            message = f"Rank {self._world.rank}'s save to {self._root} has outlasted checkpoint.timeout_minutes."
+            self._hooks.failed(message)
+            raise RankError(message)  # a thread cannot be stopped, so this is a hang, and a restart is the cure
+        work.result()
+
+    def _overdue(self) -> bool:
+        return self.busy() and self._seconds_left() <= 0
+
+    def _seconds_left(self) -> float:
+        return 60 * self._config.timeout_minutes - (time.monotonic() - self._last_save)
 
     def _seconds_to_timer(self) -> float:
         return 60 * (self._config.every_minutes or math.inf) - (time.monotonic() - self._last_save)
@@ -147,7 +161,7 @@ class Saver:
         self.seconds = time.monotonic() - started
         self._hooks.committed(state.step, self.seconds)
         try:
-            prune(self._root, state.step, self._config, pinned, self._hooks.may_commit)
+            prune(self._root, state.step, self._config.keep, pinned, self._hooks.may_commit)
         except OSError as error:
             self._hooks.failed(f"Cannot delete old checkpoints: {summarise(error)}. The next save will try again.")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, folders
 from unbroken.checkpoint.read import Checkpoint
-from unbroken.errors import UserError
+from unbroken.errors import RunFailed, UserError
 from unbroken.shards import MOMENTS, WEIGHT
 from unbroken.storage import Location
 
@@ -23,7 +23,7 @@ def verify(path: Location) -> Iterator[tuple[Location, str, bool]]:
                 yield folder, f"intact, {_read_through(Checkpoint(folder)):,} parameters", False
             else:
                 yield folder, "unfinished; no restore will use it", False
-        except DamagedCheckpoint as damage:
+        except (DamagedCheckpoint, RunFailed) as damage:
             # A live run may have pruned it under us.
             yield (folder, str(damage), True) if (folder / MANIFEST).exists() else (folder, "deleted meanwhile", False)
 

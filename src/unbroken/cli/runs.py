@@ -22,7 +22,7 @@ def stop(run: Run, wait: Wait = True) -> None:
 
 def abort(run: Run, wait: Wait = True) -> None:
     """Finish a run early: save, evaluate and export."""
-    _ask(run, "abort", wait, "The job has ended. To continue the run after all, delete its file named abort.")
+    _ask(run, "abort", wait, "Finished and exported. To continue the run after all, delete its file named abort.")
 
 
 def verify(run: Run) -> None:

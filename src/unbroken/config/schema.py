@@ -121,6 +121,7 @@ class CheckpointConfig(Section):
     keep_best: Name | None = None
     retries: Natural = 5
     retry_seconds: Positive = 2
+    timeout_minutes: Annotated[float, Field(gt=0, le=10**5)] = 60
 
 
 class ResilienceConfig(Section):

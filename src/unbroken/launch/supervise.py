@@ -25,7 +25,7 @@ def supervise(group: Group, notices: Notices) -> Outcome:
     config, run_dir = group.config, RunDir.of(group.config.run_dir)
     if group.method == "fork":
         _warm_up(config)
-    failures, furthest = 0, ""
+    failures, newest_before = 0, ""
     while True:
         try:
             return group.run(notices)
@@ -33,11 +33,13 @@ def supervise(group: Group, notices: Notices) -> Outcome:
             cause = str(failure)
         notices.attempt_started = time.time()
         newest = max((folder.name for folder in committed(run_dir.checkpoints)), default="")
-        failures, furthest = 1 if newest > furthest else failures + 1, max(newest, furthest)
+        failures, newest_before = 1 if newest != newest_before else failures + 1, newest
         record_event(run_dir.events, None, "failure", message=cause, failures=failures)
         if not notices.pending():
             if failures > config.resilience.max_restarts:
-                raise RunFailed(f"{cause} Giving up after {failures} failures with no new checkpoint between them.")
+                raise RunFailed(
+                    f"{cause} Giving up: resilience.max_restarts ({failures - 1}) brought no new checkpoint."
+                )
             pause = min(_LONGEST_PAUSE, 2 ** (failures - 1) - 1)
             budget = f"restart {failures} of {config.resilience.max_restarts}"
             print(f"warning: {cause} Restarting from the latest checkpoint in {pause} s ({budget}).", file=sys.stderr)

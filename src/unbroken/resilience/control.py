@@ -37,4 +37,4 @@ class Control:
         """Wait until a save is committed, or a job that was asked to end has. False if it ended without answering."""
         while (name != SAVE or name in self.requested()) and live_owner(self.run):
             time.sleep(0.1)
-        return name == ABORT or name not in self.requested()
+        return (self.run / "train_results.json").exists() if name == ABORT else name not in self.requested()

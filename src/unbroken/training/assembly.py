@@ -20,7 +20,7 @@ from unbroken.data.order import Order
 from unbroken.data.skips import Skips
 from unbroken.engines import Setup
 from unbroken.models.fast_path import rope_depends_on_length
-from unbroken.resilience.control import ABORT, Control
+from unbroken.resilience.control import ABORT, STOP, Control
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.training import tuning
@@ -82,7 +82,13 @@ class Assembly:
             loop = Loop(
                 config=config,
                 plan=self._plan,
-                cadence=Cadence(config.eval, config.checkpoint, len(self._train.dataset), self._plan.steps),
+                cadence=Cadence(
+                    config.eval,
+                    config.checkpoint,
+                    len(self._train.dataset),
+                    self._plan.steps,
+                    self._eval.dataset.fingerprint if self._eval else "",
+                ),
                 progress=point.progress,
                 train_batches=self._train,
                 eval_batches=self._eval,
@@ -145,7 +151,7 @@ class Assembly:
         )
         self._services.hooks.may_commit()
         recorder.restored(step)
-        if step < self._plan.steps and ABORT not in Control(self._run_dir.root).requested():
+        if step < self._plan.steps and not {STOP, ABORT} & Control(self._run_dir.root).requested():
             self._run_dir.reopen(evaluates=self._eval is not None)
         if self._config.optimizer.warmup_steps >= self._plan.steps > step:
             log.warning("optimizer.warmup_steps outlasts the run, so the rate never reaches optimizer.lr.")

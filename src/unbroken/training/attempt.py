@@ -77,7 +77,7 @@ class Attempt:
 
     def _train(self, services: Services) -> tuple[Outcome, Progress, dict[str, float]]:
         """Train from the best checkpoint there is, and go back to an earlier one if it is damaged or diverges."""
-        recovery, began = Recovery(self._run_dir, self._recorder), self._notices.attempt_started
+        recovery, began = Recovery(self._run_dir, self._recorder, self._may_commit), self._notices.attempt_started
         while True:
             point = self._world.lead(recovery.starting_point)
             try:

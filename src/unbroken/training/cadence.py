@@ -14,6 +14,7 @@ class Cadence:
     checkpoint: CheckpointConfig
     epoch_size: int
     steps: int
+    eval_fingerprint: str
 
     def evaluates(self, before: Progress, now: Progress) -> bool:
         by_epoch = self.evaluation.every_epoch and self._completes_epoch(before, now)
@@ -22,12 +23,12 @@ class Cadence:
     def saves(self, now: Progress, timer: bool) -> bool:
         """While steps are being skipped, a routine save would only push out the checkpoint to roll back to."""
         routine = timer or _every(self.checkpoint.every_steps, now.step)
-        lasting = _every(self.checkpoint.keep_every_steps, now.step) or now.step in now.pinned
-        return lasting or (routine and not now.health.bad_steps)
+        return now.step in now.pinned or (routine and not now.health.bad_steps)
 
-    def noting_epoch(self, before: Progress, now: Progress) -> Progress:
-        if self.checkpoint.keep_every_epoch and self._completes_epoch(before, now):
-            return replace(now, epoch_steps=(*now.epoch_steps, now.step))
+    def noting_lasting(self, before: Progress, now: Progress) -> Progress:
+        by_epoch = self.checkpoint.keep_every_epoch and self._completes_epoch(before, now)
+        if by_epoch or _every(self.checkpoint.keep_every_steps, now.step):
+            return replace(now, lasting_steps=(*now.lasting_steps, now.step))
         return now
 
     def noting_best(self, now: Progress, figures: dict[str, float]) -> Progress:
@@ -35,9 +36,12 @@ class Cadence:
             return now
         if name not in figures:
             raise UserError(f"checkpoint.keep_best: there is no figure {name}. Evaluation gives {', '.join(figures)}.")
+        measure = f"{name} on {self.eval_fingerprint}"
+        if now.best and now.best[2] != measure:  # not comparable, so it stays and the search starts again
+            now = replace(now, best=None, lasting_steps=(*now.lasting_steps, now.best[0]))
         sign = 1 if name.endswith(("loss", "perplexity")) else -1
         improved = math.isfinite(figures[name]) and (not now.best or sign * figures[name] < sign * now.best[1])
-        return replace(now, best=(now.step, figures[name])) if improved else now
+        return replace(now, best=(now.step, figures[name], measure)) if improved else now
 
     def _completes_epoch(self, before: Progress, now: Progress) -> bool:
         return now.position // self.epoch_size > before.position // self.epoch_size

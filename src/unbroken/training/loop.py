@@ -55,9 +55,10 @@ class Loop:
                 started, before = time.perf_counter(), self.progress
                 figures = self._step(*next(batches))
                 figures["step_seconds"] = time.perf_counter() - started
-            self.progress = self.cadence.noting_epoch(before, self.progress)
+            self.progress = self.cadence.noting_lasting(before, self.progress)
             self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
-            self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # one save may be in flight
+            if not (self.config.train.compile and before.step == first_step):  # compiling says nothing of later steps
+                self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # a save may be in flight
             self._check_health()
         return outcome
 
@@ -91,7 +92,7 @@ class Loop:
         outcome = Outcome.PAUSED if STOP in due and not ending else leaving or ending
 
         if outcome or due & {SAVE, "warning"}:
-            self._save(background=False, needed=bool(step or ending))
+            self._save(background=False, needed=bool(step or ending or SAVE in due))
         elif self.cadence.saves(self.progress, timer="timer" in due and "saving" not in due):
             self._save(background=True, needed=bool(step))
         elif "save_failed" in due or "saving" not in due:

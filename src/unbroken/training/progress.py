@@ -34,8 +34,8 @@ class Progress:
         examples: Examples consumed.
         position: Where the next batch starts in the order, which is further on if any data was skipped.
         adam_steps: Steps that were applied.
-        best: The step with the best evaluation so far, and its figure.
-        epoch_steps: The steps that completed an epoch, if their checkpoints are to be kept.
+        best: The step with the best evaluation so far, its figure, and what that figure measures.
+        lasting_steps: The steps whose checkpoints are kept for ever, even if the rule that chose them is dropped.
         owes_evaluation: A notice cut this step's evaluation short.
     """
 
@@ -46,8 +46,8 @@ class Progress:
     adam_steps: int = 0
     loss_scale: LossScale = field(default_factory=LossScale)
     health: Health = field(default_factory=Health)
-    best: tuple[int, float] | None = None
-    epoch_steps: tuple[int, ...] = ()
+    best: tuple[int, float, str] | None = None
+    lasting_steps: tuple[int, ...] = ()
     owes_evaluation: bool = False
 
     @classmethod
@@ -57,7 +57,7 @@ class Progress:
     @property
     def pinned(self) -> set[int]:
         """The steps whose checkpoints are kept whatever their age."""
-        return {*self.epoch_steps, *(self.best[:1] if self.best else ())}
+        return {*self.lasting_steps, *(self.best[:1] if self.best else ())}
 
     def after(self, figures: dict[str, float], position: int, applied: bool, scaled: bool) -> Self:
         """After the step with these figures, whose batch ended at `position`."""

@@ -54,7 +54,8 @@ class LeadRecorder(Recorder):
 
     def event(self, name: str, **details: Any) -> None:
         useful = {} if self._useful_seconds is None else {"useful_seconds": round(self._useful_seconds, 3)}
-        self._events.append(event_line(self._attempt, name, details | useful))
+        if name not in ("notice", "end") or self._owns_run():  # a stale job's ending is not the run's
+            self._events.append(event_line(self._attempt, name, details | useful))
 
     def restored(self, step: int) -> None:
         """The run is back at `step`, so whatever came after it was in vain."""

@@ -1,12 +1,12 @@
 """Rank 0's decisions on where a run continues from, after damage or divergence too."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from unbroken.checkpoint.format import DamagedCheckpoint, committed, read_manifest
-from unbroken.checkpoint.retention import set_aside, sweep
+from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, committed, folders, read_manifest, step_of
+from unbroken.checkpoint.retention import set_aside
 from unbroken.config.schema import ResilienceConfig
 from unbroken.errors import UserError
 from unbroken.resilience.divergence import Diverged
@@ -30,64 +30,81 @@ class StartingPoint:
 
 @dataclass(frozen=True)
 class Recovery:
+    """`still_owner` raises if another job has taken the run over; it is asked before anything is changed."""
+
     run_dir: RunDir
     recorder: Recorder
+    still_owner: Callable[[], None]
 
     def starting_point(self) -> StartingPoint:
         """The newest checkpoint that can be read and that no rollback has ruled out."""
-        for step in sweep(self.run_dir.checkpoints):
-            log.info("Removed what an earlier attempt left of the checkpoint of step %d", step)
+        self._sweep()
         rollbacks = self._rollbacks()
-        skips = [
-            (rollback["start"], rollback["stop"]) for rollback in rollbacks if rollback["stop"] > rollback["start"]
-        ]
         checkpoint, progress = None, Progress()
         for folder, saved in self._readable():
-            if any(saved.step > rollback["to_step"] for rollback in rollbacks[saved.health.rollbacks :]):
-                set_aside(folder, "diverged")
-            else:
+            if all(saved.step <= rollback["to_step"] for rollback in rollbacks[saved.health.rollbacks :]):
                 checkpoint, progress = folder, saved
                 break
-        if checkpoint is None and self._had_a_checkpoint():
+            self.still_owner()
+            set_aside(folder, "diverged")
+        if checkpoint is None and self._steps_saved():
             raise UserError(
                 f"{self.run_dir.checkpoints} has held checkpoints, but none is usable now, and starting again from "
                 "step 0 would hide that. Put one back from a backup, or name a new run_dir."
             )
         if progress.health.rollbacks < len(rollbacks):
             progress = replace(progress, health=replace(progress.health, bad_steps=0, rollbacks=len(rollbacks)))
-        return StartingPoint(checkpoint, progress, skips)
+        skips = [(rollback["start"], rollback["stop"]) for rollback in rollbacks]
+        return StartingPoint(checkpoint, progress, [(start, stop) for start, stop in skips if start < stop])
 
     def discard(self, folder: Location, damage: DamagedCheckpoint) -> None:
-        aside = set_aside(folder, "damaged")
-        self.recorder.event("damage", checkpoint=folder.name, message=str(damage))
-        log.warning("%s It is set aside as %s, and the checkpoint before it is used.", damage, aside.name)
+        self.still_owner()
+        self.recorder.event("damage", step=step_of(folder), message=str(damage))
+        log.warning("%s It is set aside as %s.", damage, set_aside(folder, "damaged").name)
 
     def roll_back(self, diverged: Diverged, config: ResilienceConfig) -> None:
         """Record the rollback. Every later start then finds the same checkpoint and skips the same data."""
-        rollbacks = self._rollbacks()
-        cause = f"the last steps up to {diverged.step} were all skipped for their gradients"
-        saved = [progress for _, progress in self._readable()]
-        # If retention has left nothing from before the suspect batch, the oldest that there is must do.
-        target = next((p for p in saved if p.position <= diverged.start), saved[-1] if saved else Progress())
+        rollbacks, target = self._rollbacks(), self._before(diverged.start)
         start, spent = max(diverged.start, target.position), sum(r["stop"] > r["start"] for r in rollbacks)
         gives_up = spent >= config.max_rollbacks  # it still goes back, so that the user's remedy meets sound weights
-        record = {
-            "step": diverged.step,
-            "to_step": target.step,
-            "start": start,
-            "stop": start if gives_up else diverged.stop,
-        }
-        (self.run_dir.root / "rollbacks.json").write_json([*rollbacks, record])
+        stop = start if gives_up else diverged.stop
+        record = {"step": diverged.step, "to_step": target.step, "start": start, "stop": stop}
+        self.still_owner()
         self.recorder.event("rollback", **record)
+        (self.run_dir.root / "rollbacks.json").write_json([*rollbacks, record])
+
+        cause = f"the last steps up to {diverged.step} were all skipped for their gradients"
+        origin = f"step {target.step}"
+        if target.position > diverged.start:
+            origin += ", whose weights may be broken already, but checkpoint.keep has left nothing older"
         if gives_up:
             raise UserError(
                 f"The run has diverged{' again' if spent else ''}: {cause}. Lower optimizer.lr, use a wider "
                 f"train.precision, or add [{start}, {diverged.stop}] to data.skip. "
-                f"The same command then continues from step {target.step}."
+                f"The same command then continues from {origin}."
             )
-        log.warning(
-            "Going back to step %d and skipping positions %d to %d: %s.", target.step, start, diverged.stop, cause
-        )
+        log.warning("Skipping positions %d to %d, because %s. Going back to %s.", start, stop, cause, origin)
+
+    def _before(self, position: int) -> Progress:
+        """The newest state from before a position: the beginning, if no checkpoint was ever that early."""
+        saved = [progress for _, progress in self._readable()]
+        if sound := next((progress for progress in saved if progress.position <= position), None):
+            return sound
+        pruned = saved and min(self._steps_saved(), default=saved[-1].step) < saved[-1].step
+        return saved[-1] if pruned else Progress()
+
+    def _sweep(self) -> None:
+        """Clear away saves that never finished. This also fences off a previous owner's unpublished manifest."""
+        newest = max(map(step_of, committed(self.run_dir.checkpoints)), default=-1)
+        for step, folder in folders(self.run_dir.checkpoints).items():
+            if (folder / MANIFEST).exists():
+                continue
+            if step > newest and step in self._steps_saved():  # it was complete once, and no pruning took it
+                self.discard(folder, DamagedCheckpoint.at(folder, "its manifest is missing"))
+            else:
+                self.still_owner()
+                folder.remove()
+                log.info("Removed what an earlier attempt left of the checkpoint of step %d", step)
 
     def _readable(self) -> Iterator[tuple[Location, Progress]]:
         """Newest first."""
@@ -101,5 +118,12 @@ class Recovery:
         file = self.run_dir.root / "rollbacks.json"
         return file.read_json() if file.exists() else []
 
-    def _had_a_checkpoint(self) -> bool:
-        return any(event["event"] in ("save", "damage") for event in read_lines(self.run_dir.events))
+    def _steps_saved(self) -> set[int]:
+        """The steps that have had a checkpoint, less those that a rollback has undone."""
+        steps: set[int] = set()
+        for event in read_lines(self.run_dir.events):
+            if event["event"] in ("save", "damage"):
+                steps.add(event["step"])
+            elif event["event"] == "rollback":
+                steps = {step for step in steps if step <= event["to_step"]}
+        return steps
