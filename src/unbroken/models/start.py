@@ -27,9 +27,11 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StartingModel:
-    """Attributes:
-    conversations: Whether the data needs a chat template.
-    key: The config key that names `folder`, for errors.
+    """Each part is worked out when it is first asked for.
+
+    Attributes:
+        conversations: Whether the data needs a chat template.
+        key: The config key that names `folder`, for errors.
     """
 
     config: ModelConfig

@@ -12,7 +12,6 @@ from unbroken.config import Config
 from unbroken.data.dataset import Dataset
 from unbroken.models.fast_path import objection
 from unbroken.models.start import StartingModel
-from unbroken.storage import Location
 from unbroken.training.inputs import Inputs, describe, gather_inputs
 from unbroken.training.reference import reference_mode
 from unbroken.training.resume import identity, refuse_changes
@@ -23,16 +22,12 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Preflight:
-    """Attributes:
-    config: With the model's revision pinned.
-    checkpoint: The one to continue from, if there is one.
-    """
+    """What every rank needs to begin. `config` has the model's revision pinned; `fast` is the scorer's path."""
 
     attempt: str
     config: Config
     inputs: Inputs
     identity: dict[str, Any]
-    checkpoint: Location | None
     fast: bool
 
 
@@ -58,7 +53,7 @@ def preflight(config: Config, interrupted: Callable[[], bool]) -> Preflight:
     if reason := _plain_path_reason(config, models):
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
     run_dir.create()
-    return Preflight(uuid.uuid4().hex[:8], config, inputs, now, checkpoint.folder if checkpoint else None, not reason)
+    return Preflight(uuid.uuid4().hex[:8], config, inputs, now, not reason)
 
 
 def _plain_path_reason(config: Config, models: list[StartingModel]) -> str | None:
