@@ -90,7 +90,10 @@ def _count_scored(file, interrupt, world):
 
 
 def _forbid_a_second_model(world):
-    del Placement.frozen
+    def refuse(*_):
+        raise AssertionError("a second model was loaded")
+
+    Placement.frozen = refuse
 
 
 def test_precomputing_continues_after_a_preemption_and_scores_each_pair_once(shop):
