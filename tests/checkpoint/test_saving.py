@@ -26,10 +26,6 @@ from unbroken.training.step import Stepper
 DROPOUT = {"model.overrides": {"attention_dropout": 0.2}}
 
 
-def events(run, name):
-    return [event for event in run.lines("events.jsonl") if event["event"] == name]
-
-
 def _wait_for_folder(folder, *_):
     while not folder.exists():
         time.sleep(0.002)
@@ -109,8 +105,8 @@ FLAKY = {"checkpoint": {"every_steps": 2, "keep": 1, "retries": 2, "retry_second
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_failed_save_is_reported_and_retried(shop, rank):
     run = shop.run(settings=FLAKY).train(ranks=2, patch=partial(_fill_the_disk, rank, 1))
-    assert [event["step"] for event in events(run, "save")] == [2, 4, 6]
-    assert f"Rank {rank} cannot save step 4" in events(run, "save_failed")[0]["message"]
+    assert [event["step"] for event in run.events("save")] == [2, 4, 6]
+    assert f"Rank {rank} cannot save step 4" in run.events("save_failed")[0]["message"]
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -168,7 +164,7 @@ def test_all_ranks_fall_back_from_a_damaged_checkpoint_which_is_set_aside(shop, 
     damage(run, 4, kind)
     assert_identical(run.train(engine, 2), shop.run("clean", settings).train(engine, 2))
     assert (run.folder / "checkpoints/step-00000004.damaged").is_dir()
-    assert [(event["step"], event["lost_steps"]) for event in events(run, "restore")] == [(2, 2)]
+    assert [(event["step"], event["lost_steps"]) for event in run.events("restore")] == [(2, 2)]
 
 
 def test_a_run_with_no_usable_checkpoint_never_starts_again_from_zero(shop):

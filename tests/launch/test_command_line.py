@@ -20,7 +20,6 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
 from unbroken.errors import RankError
-from unbroken.tracking.files import read_lines
 
 UNBROKEN = [sys.executable, "-m", "unbroken"]
 TORCHRUN = [
@@ -132,13 +131,9 @@ def test_a_second_ctrl_c_exits_at_once(shop):
 
 
 def kill_a_rank_of_the_next_attempt(run, attempts):
-    while len(events(run, "ready")) < attempts:
+    while len(run.events("ready")) < attempts:
         time.sleep(0.02)
-    os.kill(events(run, "start")[-1]["processes"][-1][1], signal.SIGKILL)
-
-
-def events(run, name):
-    return [event for event in read_lines(run.folder / "events.jsonl") if event["event"] == name]
+    os.kill(run.events("start")[-1]["processes"][-1][1], signal.SIGKILL)
 
 
 def test_only_failures_without_progress_spend_the_budget(shop):
@@ -147,13 +142,13 @@ def test_only_failures_without_progress_spend_the_budget(shop):
         for attempt in (1, 2, 3):
             assert call(*UNBROKEN, "save", run.folder).stdout == "Saved.\n"
             kill_a_rank_of_the_next_attempt(run, attempt)
-            while len(events(run, "ready")) <= attempt:
+            while len(run.events("ready")) <= attempt:
                 assert launcher.poll() is None
                 time.sleep(0.02)
         kill_a_rank_of_the_next_attempt(run, 4)
         assert launcher.wait(60) == 1
         errors = launcher.stderr.read()
-    assert [event["failures"] for event in events(run, "failure")] == [1, 1, 1, 2]
+    assert [event["failures"] for event in run.events("failure")] == [1, 1, 1, 2]
     assert errors.splitlines()[-1].startswith("error: Rank 1 was killed by SIGKILL. Giving up")
 
 
@@ -188,8 +183,8 @@ def test_the_drill_survives_every_fault(shop):
     faulty = shop.run("drill/faulty")
     assert_same_curve(faulty.lines(), shop.run("drill/clean").lines())
     assert re.search(r"^notice +\d+ +0 +[\d.]+ s$", result.stdout, re.M)  # a notice loses no step
-    assert [len(events(faulty, name)) for name in ("failure", "damage", "notice")] == [3, 1, 3]
-    assert [event["ranks"] for event in events(faulty, "start")] == [2] * 6 + [1]
+    assert [len(faulty.events(name)) for name in ("failure", "damage", "notice")] == [3, 1, 3]
+    assert [event["ranks"] for event in faulty.events("start")] == [2] * 6 + [1]
 
 
 @pytest.mark.parametrize(

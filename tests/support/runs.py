@@ -15,6 +15,7 @@ from tests.support.ranks import on_ranks
 from unbroken import Outcome, load_config
 from unbroken.resilience.notices import Notices
 from unbroken.shards import MOMENTS, WEIGHT
+from unbroken.tracking.files import read_lines
 from unbroken.training.attempt import run_attempt
 from unbroken.training.run_dir import RunDir
 from unbroken.training.step import Stepper
@@ -72,6 +73,10 @@ class Run:
 
     def lines(self, name="metrics.jsonl"):
         return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
+
+    def events(self, name):
+        """Safe to call while the run is live."""
+        return [event for event in read_lines(self.folder / "events.jsonl") if event["event"] == name]
 
     def json(self, name):
         return json.loads((self.folder / name).read_text())

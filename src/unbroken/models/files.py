@@ -17,11 +17,11 @@ _UNDECLARED_FIELDS = {"tie_word_embeddings", "is_decoder"}
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A local folder. If it is a copy, `revision` says of what: a Hub commit, or another run's checkpoint."""
+    """A local folder: the user's own, a download of Hub commit `revision`, or a copy of another run's checkpoint."""
 
     folder: Path
     revision: str | None = None
-    from_hub: bool = False
+    from_run: bool = False
 
 
 def locate(name: str, key: str, revision: str | None = None, weights: bool = False) -> ModelFiles:
@@ -48,7 +48,7 @@ def locate(name: str, key: str, revision: str | None = None, weights: bool = Fal
         download(["*model*.safetensors"], folder.name)
         if not any(folder.glob("*.safetensors")):
             download(["*model*.bin"], folder.name)
-    return ModelFiles(folder, revision=folder.name, from_hub=True)
+    return ModelFiles(folder, revision=folder.name)
 
 
 def has_tokenizer(folder: Path) -> bool:

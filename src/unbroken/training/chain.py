@@ -35,7 +35,7 @@ def locate_model(config: Config, key: str, name: str, revision: str | None, weig
     origin = _origin(copy)
     # Until this run has a checkpoint of its own it has nothing to stay true to, and follows the other.
     if origin.get("name") == name and (committed(run_dir.checkpoints) or not path.exists()):
-        return ModelFiles(copy)
+        return ModelFiles(copy, from_run=True)
     if not (checkpoint := _checkpoint_at(path, key)):
         return locate(name, key, revision, weights)
     if path.resolve().is_relative_to(run_dir.path("").resolve()):
@@ -51,7 +51,7 @@ def locate_model(config: Config, key: str, name: str, revision: str | None, weig
         with writing_folder(copy) as folder:
             _write_model(checkpoint, RunDir.of(str(Path(checkpoint.folder.path).parents[1])), config, folder, key)
             (folder / _ORIGIN).write_text(json.dumps(wanted))
-    return ModelFiles(copy)
+    return ModelFiles(copy, from_run=True)
 
 
 def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, path: Path) -> None:
@@ -96,7 +96,7 @@ def _write_model(checkpoint: Checkpoint, its_dir: RunDir, ours: Config, folder: 
     def their_locator(config: Config, their_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
         copy = its_dir.path(_COPIES[their_key])
         if their_key != "model.path" or _origin(copy).get("name") == name:
-            return ModelFiles(copy)
+            return ModelFiles(copy, from_run=True)
         return locate(name, their_key, revision, weights)
 
     try:

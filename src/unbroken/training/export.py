@@ -32,9 +32,14 @@ def export(sources: Sources, config: Config, checkpoint: Checkpoint, dtype: torc
             start.write_merged(weights, folder, dtype)
             return
         model = config.model
-        base, revision = (model.path, model.revision) if sources.model.from_hub else (str(start.folder.resolve()), None)
-        chained = start.folder.resolve().parent == final.resolve().parent and start.folder.name == "starting_model"
-        if chained or model.init == "scratch" or model.weights or model.overrides or model.allow_mismatch:
+        base, revision = (model.path, model.revision) if sources.model.revision else (str(start.folder.resolve()), None)
+        if (
+            sources.model.from_run
+            or model.init == "scratch"
+            or model.weights
+            or model.overrides
+            or model.allow_mismatch
+        ):
             # The adapter's base exists nowhere else.
             (folder / "base").mkdir()
             start.write_base(folder / "base", dtype)

@@ -40,8 +40,9 @@ def gather_inputs(config: Config, weights: bool, interrupted: Callable[[], bool]
     data = {}
     for key, paths in files.items():
         data[key] = prepare(paths, start.tokenizer, rendering, cache, interrupted)
-        _check_dataset(key, paths, Dataset(data[key]), config, start)
-        objective.check(Dataset(data[key]), key)
+        dataset = Dataset(data[key])
+        _check_dataset(key, paths, dataset, config, start)
+        objective.check(dataset, key)
     return Inputs(sources, data)
 
 

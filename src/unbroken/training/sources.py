@@ -48,7 +48,7 @@ class Sources:
         cache, model = Location.of(config.data.cache_url), config.model
 
         def of(files: ModelFiles | None, settings: str, weights: bool = True) -> str | None:
-            if files is None or files.from_hub:
+            if files is None or files.revision:
                 return files.revision if files else None
             paths = [*files.folder.glob(settings), *(weight_files(files.folder) if weights else [])]
             return fingerprint([fingerprint_file(path, cache) for path in paths])
