@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-cluster lint
 
 setup: .venv/.installed
 
@@ -23,3 +23,7 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest
+
+# Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
+test-cluster: setup
+	unshare --net --pid --mount-proc --fork --kill-child sh -c '$(BIN)/pytest tests/cluster $(ARGS); exit $$?'

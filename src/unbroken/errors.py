@@ -2,7 +2,13 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
+from typing import Any
+
+# In a URL: what precedes the host, and the query, which is where a signed link keeps its signature.
+_USER_INFO = re.compile(r"(?<=://)(?:[^\s/@:]*:[^\s@]*(?<!/)@|[^\s/@:]+@)+")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"=]*=[^\s'\"]*")
 
 
 class UserError(Exception):
@@ -27,9 +33,20 @@ def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def without_secrets(value: Any) -> Any:
+    """Text, or nested settings, with the credentials that its URLs may carry starred out."""
+    if isinstance(value, dict):
+        return {key: without_secrets(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_secrets(inner) for inner in value]
+    if isinstance(value, str) and "://" in value:
+        return _QUERY.sub(r"\1***", _USER_INFO.sub("***@", value))
+    return value
+
+
 def summarise(error: BaseException) -> str:
     """A library's error as one line, for quoting inside one of ours."""
-    text = " ".join(str(error).split()) or type(error).__name__
+    text = " ".join(without_secrets(str(error)).split()) or type(error).__name__
     return text if len(text) <= 300 else text[:297] + "..."
 
 

@@ -20,7 +20,7 @@ from unbroken.checkpoint.format import committed
 from unbroken.checkpoint.saver import Saver
 from unbroken.errors import RankError
 from unbroken.storage import Location
-from unbroken.tracking.files import Journal
+from unbroken.tracking.journal import FileJournal, read_lines
 from unbroken.training.step import Stepper
 
 DROPOUT = {"model.overrides": {"attention_dropout": 0.2}}
@@ -119,7 +119,7 @@ def test_a_save_that_keeps_failing_ends_the_run_and_costs_no_checkpoint(shop, ra
 
 
 def test_a_log_keeps_its_lines_through_a_full_disk(tmp_path):
-    journal = Journal(tmp_path / "log")
+    journal = FileJournal(tmp_path / "log")
     working = journal._file
     with open("/dev/full", "ab", buffering=0) as journal._file:
         journal.append({"step": 1})
@@ -127,7 +127,7 @@ def test_a_log_keeps_its_lines_through_a_full_disk(tmp_path):
             journal.sync()
     journal._file = working
     journal.append({"step": 2})
-    assert list(journal.lines()) == [{"step": 1}, {"step": 2}]
+    assert list(read_lines(Location.of(tmp_path / "log"))) == [{"step": 1}, {"step": 2}]
 
 
 def _write_somewhere_else(folder, world):

@@ -19,6 +19,7 @@ from unbroken.models.pretrained import PretrainedWeights
 from unbroken.models.scratch import ScratchWeights
 from unbroken.models.skeleton import Architecture
 from unbroken.models.tensor_files import TensorFiles
+from unbroken.storage import Draft
 from unbroken.training.inputs import gather_inputs
 from unbroken.training.placement import Placement
 
@@ -39,7 +40,7 @@ def test_saved_weights_are_read_by_range_and_written_back_alike(kind, tmp_path, 
         assert torch.equal(in_thirds(source, name, parameter), parameter), name
 
     monkeypatch.setattr(write, "MAX_FILE_BYTES", 50_000)
-    write.write_model(skeleton, source, tmp_path, torch.float32)
+    write.write_model(skeleton, source, Draft(tmp_path), torch.float32)
     loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """What each objective makes of a row."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def windows(tmp_path_factory, wrapping):
 def masked(windows, tokenizer, epoch=0, seed=0, **options):
     """The original tokens, the model's inputs and the labels, of all windows end to end."""
     objective = Mlm(Job(MlmConfig(name="mlm", **options), tokenizer, seed, 128, False))
-    examples = [windows.read(index, epoch) for index in range(len(windows))]
+    examples = [replace(windows.read(index), epoch=epoch) for index in range(len(windows))]
     views = [objective.views(example, None)[MAIN][0] for example in examples]
     columns = ([e.tokens for e in examples], [v.tokens for v in views], [v.labels for v in views])
     return [np.concatenate(column) for column in columns]

@@ -15,7 +15,7 @@ from tests.support.ranks import on_ranks
 from unbroken import Outcome, load_config
 from unbroken.resilience.notices import Notices
 from unbroken.shards import MOMENTS, WEIGHT
-from unbroken.tracking.files import read_lines
+from unbroken.tracking.metrics import Metrics
 from unbroken.training.attempt import run_attempt
 from unbroken.training.run_dir import RunDir
 from unbroken.training.step import Stepper
@@ -51,13 +51,13 @@ class Workshop:
         return tiny.write_rows(self.folder / f"{name}.jsonl", rows)
 
     def run(self, name="run", settings=None):
-        return Run(self.file, self.folder / name, settings or {})
+        return Run(self.file, name if "://" in name else self.folder / name, settings or {})
 
 
 @dataclass
 class Run:
     file: Path
-    folder: Path
+    folder: Path | str
     settings: dict
 
     def config(self, changes=None):
@@ -71,25 +71,31 @@ class Run:
         assert patch or self.outcome is (Outcome.INTERRUPTED if stop_at else Outcome.FINISHED)
         return self
 
+    @property
+    def dir(self):
+        return RunDir.of(str(self.folder))
+
     def lines(self, name="metrics.jsonl"):
+        if not self.dir.root.is_local:
+            return list(Metrics(self.dir.root).read())
         return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
 
     def events(self, name):
         """Safe to call while the run is live."""
-        return [event for event in read_lines(self.folder / "events.jsonl") if event["event"] == name]
+        return [event for event in self.dir.events.read() if event["event"] == name]
 
     def json(self, name):
-        return json.loads((self.folder / name).read_text())
+        return (self.dir.root / name).read_json()
 
     def curve(self, figure):
         return [line[figure] for line in self.lines() if figure in line]
 
     def checkpoints(self):
-        return sorted(int(folder.name[5:]) for folder in (self.folder / "checkpoints").iterdir())
+        return sorted(int(folder.name[5:]) for folder in self.dir.checkpoints.children())
 
     def state(self):
         """The latest checkpoint's tensors, whole."""
-        checkpoint = RunDir.of(str(self.folder)).latest()
+        checkpoint = self.dir.latest()
         return {
             (kind, name): checkpoint.read(name, 0, math.prod(tensor.shape), kind).view(tensor.shape)
             for name, tensor in checkpoint.manifest.tensors.items()

@@ -10,7 +10,7 @@ import torch
 
 from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, read_manifest, unreadable
 from unbroken.shards import WEIGHT
-from unbroken.storage import Location
+from unbroken.storage import Location, in_parallel
 from unbroken.tensorfile import decode_header
 
 _STORED = np.dtype("<f4")
@@ -28,7 +28,7 @@ class _Piece(NamedTuple):
 
 
 class Checkpoint:
-    """A `TensorSource` that fetches only the pieces that a range touches, and checks each one."""
+    """A `TensorSource` that fetches only the pieces that a range touches, and checks each one. Safe on threads."""
 
     def __init__(self, folder: Location) -> None:
         self.folder = folder
@@ -36,26 +36,33 @@ class Checkpoint:
         self._headers: dict[int, dict[str, list[_Piece]]] = {}
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
-        values, found = np.empty(stop - start, np.float32), 0
-        for file in self.manifest.tensors[name].overlapping(start, stop):
-            for piece in self._pieces(file)[f"{kind}/{name}"]:
-                low, high = max(start, piece.offset), min(stop, piece.stop)
-                if low < high:
-                    data = np.frombuffer(self._checked(file, piece.first_byte, piece.end_byte, piece.crc32), _STORED)
-                    values[low - start : high - start] = data[low - piece.offset : high - piece.offset]
-                    found += high - low
-        if found != len(values):
+        values = np.empty(stop - start, np.float32)
+
+        def copy(file: int, piece: _Piece) -> int:
+            low, high = max(start, piece.offset), min(stop, piece.stop)
+            data = np.frombuffer(self._checked(file, piece.first_byte, piece.end_byte, piece.crc32), _STORED)
+            values[low - start : high - start] = data[low - piece.offset : high - piece.offset]
+            return high - low
+
+        files, remote = list(self.manifest.tensors[name].overlapping(start, stop)), not self.folder.is_local
+        touched = [
+            (file, piece)
+            for file, header in zip(files, in_parallel(self._pieces, files, remote), strict=True)
+            for piece in header.get(f"{kind}/{name}", [])
+            if max(start, piece.offset) < min(stop, piece.stop)
+        ]
+        if sum(in_parallel(lambda place: copy(*place), touched, remote)) != len(values):
             raise DamagedCheckpoint.at(self.folder / MANIFEST, f"it does not cover {kind} of {name}")
         return torch.from_numpy(values)
 
     def _pieces(self, file: int) -> dict[str, list[_Piece]]:
         if file not in self._headers:
-            entry = self.manifest.files[file]
+            entry, pieces = self.manifest.files[file], defaultdict(list)
             places, metadata = decode_header(self._checked(file, 0, entry.header_bytes, entry.header_crc32))
-            self._headers[file] = defaultdict(list)
             for (key, place), crc32 in zip(places.items(), json.loads(metadata["crc32"]), strict=True):
                 tensor, _, offset = key.rpartition("@")
-                self._headers[file][tensor].append(_Piece(int(offset), *place, crc32))
+                pieces[tensor].append(_Piece(int(offset), *place, crc32))
+            self._headers[file] = pieces
         return self._headers[file]
 
     def _checked(self, file: int, start: int, stop: int, crc32: int) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from unbroken.checkpoint.format import MANIFEST, folder_of, folders, read_manifest
-from unbroken.storage import Location
+from unbroken.storage import Location, in_parallel, move_folder
 
 
 def prune(root: Location, step: int, keep: int, pinned: set[int], still_owner: Callable[[], None]) -> None:
@@ -17,10 +17,9 @@ def prune(root: Location, step: int, keep: int, pinned: set[int], still_owner: C
     # Receipts have done their job, and a stale rank may have written here.
     newest = folder_of(root, step)
     listed = {file.name for file in read_manifest(newest).files}
-    for file in newest.children():
-        if file.name.lstrip(".").startswith(("rank-", "receipt-")) and file.name not in listed:
-            still_owner()
-            file.remove()
+    ours = [file for file in newest.children() if file.name.lstrip(".").startswith(("rank-", "receipt-"))]
+    still_owner()
+    in_parallel(Location.remove, [file for file in ours if file.name not in listed], not root.is_local)
 
 
 def set_aside(folder: Location, why: str) -> Location:
@@ -28,5 +27,5 @@ def set_aside(folder: Location, why: str) -> Location:
     aside = Location(folder.fs, f"{folder.path}.{why}")
     while aside.exists():
         aside = Location(folder.fs, f"{aside.path}-again")
-    folder.fs.mv(folder.path, aside.path, recursive=True)
+    move_folder(folder, aside)
     return aside

@@ -16,7 +16,7 @@ from unbroken.checkpoint.format import (
     piece_key,
 )
 from unbroken.shards import WEIGHT, Shard
-from unbroken.storage import Location
+from unbroken.storage import Location, in_parallel
 from unbroken.tensorfile import encode_header, raw_bytes, write_tensors
 
 # A piece is the unit of checksumming, and so the most that a reader fetches beyond what it needs.
@@ -66,7 +66,8 @@ def commit(
 ) -> None:
     """Write the manifest, if the receipts show that every element of every tensor is stored exactly once."""
     may_commit()
-    receipts = [Receipt.model_validate_json(_receipt(folder, attempt, rank).read_bytes()) for rank in range(ranks)]
+    texts = in_parallel(lambda rank: _receipt(folder, attempt, rank).read_bytes(), range(ranks))
+    receipts = [Receipt.model_validate_json(text) for text in texts]
     tensors = {name: _stored(name, shape, receipts) for name, shape in shapes.items()}
     manifest = Manifest(**dict(state), files=[receipt.file for receipt in receipts], tensors=tensors)
     with (folder / MANIFEST).writing() as file:

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from unbroken.cli import runs
+from unbroken.cli import clusters, runs
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.cli.drill import drill
+from unbroken.cli.status import status
 from unbroken.errors import RankError, RunFailed, UserError
 from unbroken.resilience.notices import Notices, ignore_notices
 
@@ -60,19 +61,20 @@ def prepare(
         print_preview(dataset)
 
 
-for command in (runs.save, runs.stop, runs.abort, runs.verify, drill):
+app.command(context_settings={"ignore_unknown_options": True})(clusters.slurm)
+for command in (clusters.slurm_job, clusters.ray, status, runs.save, runs.stop, runs.abort, runs.verify, drill):
     app.command()(command)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="unbroken")
-    except (UserError, RunFailed, RankError) as error:
+        app(arguments, prog_name="unbroken")
+    except (UserError, RunFailed, RankError, OSError) as error:
         from unbroken.launch import speaks
         from unbroken.tracking.console import printable
 
-        if speaks():
+        if speaks() or isinstance(error, OSError):  # all ranks share the others
             print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UserError) else 1)

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from unbroken.cli.arguments import Run
 from unbroken.errors import RunFailed
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")]
 Wait = Annotated[bool, typer.Option(help="Wait until the job has done it.")]
 
 
@@ -40,9 +40,9 @@ def verify(run: Run) -> None:
 
 def _ask(run: str, request: str, wait: bool, done: str) -> None:
     from unbroken.resilience.control import Control
-    from unbroken.storage import Location
+    from unbroken.training.run_dir import RunDir
 
-    control = Control(Location.of(run))
+    control = Control(RunDir.existing(run).root)
     if not control.ask(request):
         print(
             f"No job is running there now. The next one to start will {request}, unless you delete the file {request}."

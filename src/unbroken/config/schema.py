@@ -9,6 +9,12 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
 from unbroken.config.section import Beta, Count, Fraction, Name, Natural, NonNegative, Positive, Section, Source
+from unbroken.errors import without_secrets
+
+
+def local_cache() -> Path:
+    """This user's cache folder, on this node."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unbroken")
 
 
 class LoraConfig(Section):
@@ -65,7 +71,7 @@ class DataConfig(Section):
 
     @property
     def cache_url(self) -> str:
-        return self.cache or str(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unbroken"))
+        return self.cache or str(local_cache())
 
 
 class TrainConfig(Section):
@@ -153,13 +159,6 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     resilience: ResilienceConfig = ResilienceConfig()
 
-    @field_validator("run_dir")
-    @classmethod
-    def _mounted(cls, run_dir: str) -> str:
-        if "://" in run_dir and not run_dir.startswith("file://"):
-            raise ValueError("a URL is not supported yet; name a folder that every node mounts")
-        return run_dir
-
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if (self.train.batch_tokens or 0) % self.data.max_length:
@@ -174,6 +173,10 @@ class Config(Section):
         if self.train.batch_tokens:
             return self.train.batch_tokens // self.data.max_length
         return self.train.batch_size or 16
+
+    def public(self) -> dict[str, Any]:
+        """The settings as they may be saved or shown."""
+        return without_secrets(self.model_dump(mode="json"))
 
     def with_revision(self, revision: str | None) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update={"revision": revision})})

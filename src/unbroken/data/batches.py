@@ -14,6 +14,7 @@ from unbroken.data.example import Example
 from unbroken.data.order import Order
 from unbroken.data.pack import Pack, Sequence, pack
 from unbroken.data.skips import Skips
+from unbroken.storage import in_parallel
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -77,16 +78,21 @@ class Batches:
         lengths = self.dataset.lengths(np.array([draw.example for draw in draws])).tolist()
         filler = [draws[lengths.index(min(lengths))]]
         hand = deal(lengths, self.ranks, self.budget)[self.rank]
-        return [self._micro_batch([draws[place] for place in places] or filler, not places) for places in hand]
+        shares = [[draws[place] for place in places] or filler for places in hand]
+        wanted = list(
+            {index for share in shares for d in share for index in (d.example, d.previous) if index is not None}
+        )
+        read = dict(zip(wanted, in_parallel(self.dataset.read, wanted, not self.dataset.folder.is_local), strict=True))
+        return [self._micro_batch(share, read, not places) for share, places in zip(shares, hand, strict=True)]
 
     def _previous(self, indices: list[int], place: int) -> int:
         """The nearest earlier example of the batch, wrapping round, that is another; failing that, of the dataset."""
         earlier = (indices[place - back] for back in range(1, len(indices)))
         return next((index for index in earlier if index != indices[place]), (indices[place] - 1) % self.order.size)
 
-    def _micro_batch(self, draws: list[Draw], filler: bool) -> MicroBatch:
-        examples = [self.dataset.read(draw.example, draw.epoch) for draw in draws]
-        previous = [None if draw.previous is None else self.dataset.read(draw.previous) for draw in draws]
+    def _micro_batch(self, draws: list[Draw], read: dict[int, Example], filler: bool) -> MicroBatch:
+        examples = [replace(read[draw.example], epoch=draw.epoch) for draw in draws]
+        previous = [None if draw.previous is None else read[draw.previous] for draw in draws]
         views = list(map(self.views, examples, previous))
         packs = {name: pack([s for view in views for s in view[name]], self.budget.padded) for name in views[0]}
         return MicroBatch(draws, examples, packs, filler)

@@ -58,14 +58,14 @@ class Dataset:
             return np.minimum(self._window, self.counts["tokens"] - indices * self._window) + self._wrapping
         return np.array([self._entry(index)[1]["length"] for index in indices.tolist()], dtype=np.int64)
 
-    def read(self, index: int, epoch: int | None = None) -> Example:
+    def read(self, index: int) -> Example:
         if self.windows:
             start = index * self._window
             text = self._tokens(start, min(start + self._window, self.counts["tokens"]))
-            return Example(index, epoch, np.concatenate([self._opening, text, self._closing]))
+            return Example(index, None, np.concatenate([self._opening, text, self._closing]))
         shard, entry = self._entry(index)
         start = int(self._first_token[shard]) + int(entry["offset"])
-        return Example(index, epoch, self._tokens(start, start + int(entry["length"])), bool(entry["label"]))
+        return Example(index, None, self._tokens(start, start + int(entry["length"])), bool(entry["label"]))
 
     def _entry(self, index: int) -> tuple[int, np.void]:
         shard = int(np.searchsorted(self._first_entry, index, "right")) - 1

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,5 +25,6 @@ def fingerprint_file(path: Path, cache: Location) -> str:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    memo.write_bytes(digest.encode())
+    with suppress(OSError):  # a read-only home only costs reading the file again
+        memo.write_bytes(digest.encode())
     return digest

@@ -144,7 +144,7 @@ def _write_shard(folder: Location, number: int, rows: list[LocatedRow], renderer
             entries.append((counts["tokens"], len(stored), targets, rendered.label))
             counts.update(tokens=len(stored), targets=targets, truncated=rendered.truncated, desirable=rendered.label)
             largest_id = max(largest_id, int((stored & ID_BITS).max()))
-            file.write(stored.data)
+            file.write(stored.tobytes())
             digest.update(stored.data)
     index = np.array(entries, dtype=INDEX).tobytes()
     shard_file(folder, number, "index").write_bytes(index)

@@ -5,7 +5,10 @@ import sys
 
 from unbroken.config import Config
 from unbroken.errors import UserError
+from unbroken.launch.restarts import restarting
+from unbroken.launch.slurm import task
 from unbroken.resilience.notices import Notices
+from unbroken.tracking.console import warn
 from unbroken.training.outcome import Outcome
 
 
@@ -14,7 +17,7 @@ def train(config: Config, nproc: int | None = None) -> Outcome:
 
     `nproc` is the number of ranks on this machine: by default one for each visible GPU, or one on the CPU. A single
     rank runs in this process; several are spawned, so a script must call this under `if __name__ == "__main__":`.
-    Under `torchrun` or `accelerate launch`, this process is already one of the ranks.
+    Under `srun`, `torchrun` or `accelerate launch`, this process is already one of the ranks.
 
     Raises `UserError` if the config or the data is wrong, and `RunFailed` if restarts or retries did not help.
     """
@@ -26,9 +29,14 @@ def start(config: Config, nproc: int | None, notices: Notices, supervised: bool)
     """`train`, for a caller that is listening for signals already. If `supervised`, even one rank gets a process."""
     untouched = "torch" not in sys.modules
     gpus = count_gpus()
-    from unbroken.launch import local, rank, supervise
+    from unbroken.launch import local, rank
 
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    notices.job = task.job()
+    if not _launched() and task.is_rank():
+        task.adopt_rank()
+        if int(os.environ["LOCAL_WORLD_SIZE"]) < gpus and speaks():
+            warn(f"A node has {gpus} GPUs but fewer tasks, and each task uses one. Add --ntasks-per-node={gpus}.")
+    if _launched():
         if nproc not in (None, 1):
             raise UserError("--nproc: another launcher has started this process as a rank already. Leave it out.")
         return rank.run_from_environment(config, notices)
@@ -38,7 +46,13 @@ def start(config: Config, nproc: int | None, notices: Notices, supervised: bool)
     if ranks == 1 and not supervised:
         return rank.run_alone(config, notices)
     # Forked ranks share this process's imports, but a fork is safe only before torch has used a GPU or a thread pool.
-    return supervise.supervise(local.Group(config, ranks, "fork" if untouched and not gpus else "spawn"), notices)
+    group = local.Group(config, ranks, "fork" if untouched and not gpus else "spawn")
+    group.warm_up()
+    return restarting(lambda: group.run(notices), config, notices)
+
+
+def _launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def count_gpus() -> int:
@@ -50,4 +64,4 @@ def count_gpus() -> int:
 
 def speaks() -> bool:
     """Whether this process is the one to print an error that every rank has."""
-    return os.environ.get("RANK", "0") == "0"
+    return os.environ.get("RANK", os.environ["SLURM_PROCID"] if task.is_rank() else "0") == "0"

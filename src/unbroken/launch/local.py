@@ -1,6 +1,7 @@
 """One group of ranks on this machine, under torch elastic: started, told of notices, watched, and never left behind."""
 
 import ctypes
+import gc
 import multiprocessing.resource_tracker
 import os
 import signal
@@ -9,15 +10,19 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Literal
 
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from unbroken.config import Config
 from unbroken.distributed import share_cores
-from unbroken.errors import RankError, RunFailed, UserError
+from unbroken.errors import RankError, RunFailed, UserError, without_secrets
 from unbroken.launch.rank import keep_to_loopback, run_rank
+from unbroken.launch.slurm import task
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
 from unbroken.training.outcome import Outcome
 
@@ -32,6 +37,17 @@ class Group:
     config: Config
     ranks: int
     method: StartMethod
+
+    def warm_up(self) -> None:
+        """Do once, before the first fork, what every rank of every restart would otherwise wait for."""
+        if self.method != "fork":
+            return
+        if self.config.engine.name == "deepspeed" and find_spec("deepspeed"):
+            import_module("unbroken.engines.zero")
+        if self.config.model.lora or self.config.model.adapter:
+            import_module("unbroken.models.adaptation")
+        get_checkpoint_conversion_mapping("legacy")
+        gc.freeze()  # or each rank's collector would walk, and so copy, all that has been imported
 
     def run(self, notices: Notices) -> Outcome:
         """Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised."""
@@ -107,6 +123,7 @@ def _rank(group: Group, store: str, rank: int, launcher: int, times: tuple[float
     if os.getppid() != launcher:
         os._exit(1)
     notices = Notices(*times).listen()
+    notices.job = task.job()
     keep_to_loopback()
     share_cores(group.ranks)
     try:
@@ -116,7 +133,7 @@ def _rank(group: Group, store: str, rank: int, launcher: int, times: tuple[float
     except Exception as error:
         # A rank whose peer has died fails too. Waiting lets the launcher end it before it adds its own traceback.
         time.sleep(5 if isinstance(error, RankError) else 0.2)
-        print(f"Rank {rank}: {traceback.format_exc()}", file=sys.stderr, flush=True)
+        print(f"Rank {rank}: {without_secrets(traceback.format_exc())}", file=sys.stderr, flush=True)
         os._exit(1)
     finally:
         ignore_notices()

@@ -5,7 +5,7 @@ import os
 import torch.distributed as dist
 
 from unbroken.config import Config
-from unbroken.distributed import join
+from unbroken.distributed import join, share_cores
 from unbroken.resilience.notices import Notices
 from unbroken.training.attempt import run_attempt
 from unbroken.training.outcome import Outcome
@@ -23,6 +23,7 @@ def run_alone(config: Config, notices: Notices) -> Outcome:
 
 def run_from_environment(config: Config, notices: Notices) -> Outcome:
     """Under torchrun, or anything else that sets RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."""
+    share_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     store, rank, ranks = next(dist.rendezvous("env://"))
     # torchrun keeps its store when it restarts the ranks.
     store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)

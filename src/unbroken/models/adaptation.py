@@ -12,6 +12,7 @@ from unbroken.models.lora import adapter_layers, base_name, inject, is_adapters,
 from unbroken.models.skeleton import Architecture, aliases, vocabulary_tensors
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.shards import TensorSource
+from unbroken.storage import Draft
 
 
 class Adaptation:
@@ -45,7 +46,7 @@ class Adaptation:
         # DoRA starts as the base only up to rounding, which shows in half precision.
         return not self._files and not self._config.use_dora and all(map(is_adapters, trained))
 
-    def write(self, weights: TensorSource, folder: Path, dtype: torch.dtype, base: str, revision: str | None) -> None:
+    def write(self, weights: TensorSource, folder: Draft, dtype: torch.dtype, base: str, revision: str | None) -> None:
         """peft's files, for the base model named `base`."""
         model, config = self._build()
         tied, layers = aliases(model), adapter_layers(model)

@@ -3,7 +3,6 @@
 import copy
 import math
 import warnings
-from pathlib import Path
 
 import peft
 import torch
@@ -17,6 +16,7 @@ from unbroken.models.skeleton import aliases, materialise
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.seeds import derive_seed
 from unbroken.shards import WEIGHT, TensorSource
+from unbroken.storage import Draft
 from unbroken.tensorfile import encode_header, write_tensors
 
 
@@ -73,7 +73,7 @@ def write_adapter(
     config: peft.LoraConfig,
     kept: set[str],
     source: TensorSource,
-    folder: Path,
+    folder: Draft,
     dtype: torch.dtype,
 ) -> None:
     """Write peft's files: the adapter, and the base's parameters that are named in `kept`."""
@@ -84,9 +84,9 @@ def write_adapter(
         if is_adapters(name) or tied.get(name, name) in kept
     }
     header = encode_header({key: like.to(dtype) for key, (_, like) in wanted.items()}, {"format": "pt"})
-    with (folder / "adapter_model.safetensors").open("wb") as file:
+    with folder.open("adapter_model.safetensors") as file:
         write_tensors(file, header, (source.read(name, 0, like.numel()).to(dtype) for name, like in wanted.values()))
-    config.save_pretrained(str(folder))
+    config.save_pretrained(str(folder.path))
 
 
 class MergedWeights:

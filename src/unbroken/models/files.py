@@ -1,13 +1,16 @@
 """Finds a model's files, in a folder or on the Hub, and reads its config and tokenizer."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from unbroken.config.schema import local_cache
 from unbroken.errors import UserError, did_you_mean, summarise
+from unbroken.storage import Location, is_url, mirror
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _SUBFOLDERS = ["*/*"]
@@ -17,15 +20,19 @@ _UNDECLARED_FIELDS = {"tie_word_embeddings", "is_decoder"}
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """A local folder: the user's own, a download of Hub commit `revision`, or a copy of another run's checkpoint."""
+    """A local folder: the user's own, a download of Hub commit `revision`, or a `private` copy that only we know of."""
 
     folder: Path
     revision: str | None = None
-    from_run: bool = False
+    private: bool = False
 
 
 def locate(name: str, key: str, revision: str | None = None, weights: bool = False) -> ModelFiles:
     """A folder as it is, or a Hub repository downloaded. `key` is the config key, for errors."""
+    if is_url(name):
+        if not (remote := Location.of(name)).is_folder():
+            raise UserError(f"{key}: {name} is not a folder. Name a model's folder or its Hub id.")
+        return ModelFiles(on_this_node(remote, weights), private=not remote.is_local)
     path = Path(name).expanduser()
     if path.is_dir():
         return ModelFiles(path)
@@ -49,6 +56,14 @@ def locate(name: str, key: str, revision: str | None = None, weights: bool = Fal
         if not any(folder.glob("*.safetensors")):
             download(["*model*.bin"], folder.name)
     return ModelFiles(folder, revision=folder.name)
+
+
+def on_this_node(folder: Location, weights: bool) -> Path:
+    """A model's folder as a path, downloaded if it is remote."""
+    if folder.is_local:
+        return Path(folder.path)
+    patterns = [*_SMALL_FILES, *(["*.safetensors", "*model*.bin"] if weights else [])]
+    return mirror(folder, local_cache() / "models", lambda name: any(fnmatch(name, pattern) for pattern in patterns))
 
 
 def has_tokenizer(folder: Path) -> bool:

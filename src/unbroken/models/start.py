@@ -18,6 +18,7 @@ from unbroken.models.skeleton import Architecture, vocabulary_tensors
 from unbroken.models.vocabulary import Vocabulary, compare_vocabularies, give_chat_template
 from unbroken.models.write import write_companions, write_model
 from unbroken.shards import TensorSource
+from unbroken.storage import Draft
 
 if TYPE_CHECKING:
     from unbroken.models.adaptation import Adaptation
@@ -120,17 +121,19 @@ class StartingModel:
         if self.vocabulary.has_new_tokens and frozen:
             log.warning("The tokenizer has new tokens, but their embeddings are frozen and will not be learnt.")
 
-    def write_merged(self, weights: TensorSource, folder: Path, dtype: torch.dtype) -> None:
+    def write_merged(self, weights: TensorSource, folder: Draft, dtype: torch.dtype) -> None:
         """Write the model with these weights for plain `from_pretrained`, any adapter folded in."""
         whole = self.adaptation.merged(weights) if self.adaptation else (self.architecture, weights)
         self._write_whole(*whole, folder, dtype)
 
-    def write_base(self, folder: Path, dtype: torch.dtype) -> None:
+    def write_base(self, folder: Draft, dtype: torch.dtype) -> None:
         """Write the model that the adapter sits on."""
         self._write_whole(self.architecture, self.base_weights(), folder, dtype)
 
-    def _write_whole(self, architecture: Architecture, weights: TensorSource, folder: Path, dtype: torch.dtype) -> None:
+    def _write_whole(
+        self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype
+    ) -> None:
         model = architecture.skeleton()
         write_model(model, weights, folder, dtype)
-        write_companions(model, self.folder, folder, self.vocabulary.token_ids)
-        self.tokenizer.save_pretrained(folder)
+        write_companions(model, self.folder, folder.path, self.vocabulary.token_ids)
+        self.tokenizer.save_pretrained(folder.path)

@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from unbroken.models.skeleton import aliases, blocks
 from unbroken.shards import TensorSource
+from unbroken.storage import Draft
 from unbroken.tensorfile import encode_header, write_tensors
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -20,7 +21,7 @@ MAX_FILE_BYTES = 5 * 10**9
 Tensors = dict[str, torch.Tensor]
 
 
-def write_model(model: PreTrainedModel, source: TensorSource, folder: Path, dtype: torch.dtype) -> None:
+def write_model(model: PreTrainedModel, source: TensorSource, folder: Draft, dtype: torch.dtype) -> None:
     """Write the weights and the config of the skeleton `model`."""
     parameters = dict(model.named_parameters())
 
@@ -38,14 +39,14 @@ def write_model(model: PreTrainedModel, source: TensorSource, folder: Path, dtyp
     for number, members in enumerate(files, 1):
         name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         listed = {key: like for _, planned in members for key, like in planned.items()}
-        with (folder / name).open("wb") as file:
+        with folder.open(name) as file:
             values = (tensor for group, _ in members for tensor in on_disk(group, read).values())
             write_tensors(file, encode_header(listed, {"format": "pt"}), values)
         homes |= dict.fromkeys(listed, name)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(_bytes(planned) for _, planned in groups)}, "weight_map": homes}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    _write_config(model, folder, dtype)
+        (folder.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    _write_config(model, folder.path, dtype)
 
 
 def _groups(model: PreTrainedModel) -> Iterator[Tensors]:

@@ -18,6 +18,7 @@ class Notices:
     Attributes:
         job_started: When the command began, which is where a time limit counts from.
         attempt_started: When this attempt began, which is later if the launcher has restarted the ranks.
+        job: A scheduler's name for the job, and a number that grows each time that it starts the job again.
         received: Why the run must save and exit.
         reserve: The seconds that must be left for one more step and a save.
     """
@@ -25,6 +26,7 @@ class Notices:
     def __init__(self, job_started: float | None = None, attempt_started: float | None = None) -> None:
         self.job_started = job_started or time.time()
         self.attempt_started = attempt_started or self.job_started
+        self.job: tuple[str, int] | None = None
         self.received: list[str] = []
         self.time_limit: float | None = None
         self.reserve = 0.0

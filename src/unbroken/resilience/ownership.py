@@ -28,6 +28,7 @@ LEASE_SECONDS = 5.0
 class Claim:
     run: Location
     file: Location
+    job: tuple[str, int] | None
 
     def check(self) -> None:
         """Raise if a later attempt has taken the run over."""
@@ -38,20 +39,26 @@ class Claim:
         return not any(_number(file) > _number(self.file) for file in _claims(self.run))
 
     def beat(self, released: bool = False) -> None:
-        owner = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine()}
+        owner = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine(), "job": self.job}
         self.file.write_json(owner | {"time": time.time(), "released": released})
 
 
 @contextmanager
-def owning(run: Location, attempt: str, lost: Callable[[], None] = lambda: None) -> Iterator[Claim]:
-    """Claim the run, unless a live job holds it, and keep the claim alive. `lost` is called if that fails."""
-    earlier = _claims(run)
-    if owner := live_owner(run):
+def owning(
+    run: Location, attempt: str, lost: Callable[[], None] = lambda: None, job: tuple[str, int] | None = None
+) -> Iterator[Claim]:
+    """Claim the run, unless a live job holds it, and keep the claim alive. `lost` is called if that fails.
+
+    A job that its scheduler has started again takes over from its earlier self, which may live on on a lost node.
+    """
+    earlier, last_job = _claims(run), (_top_claim(run) or {}).get("job")
+    succeeds = job and last_job and job[0] == last_job[0] and job[1] > last_job[1]
+    if not succeeds and (owner := live_owner(run)):
         raise UserError(
             f"run_dir: {run} is in use by a live job (process {owner['pid']} on {owner['host']}). "
             f"Pause that with `unbroken stop {run}`, or name another run_dir."
         )
-    claim = Claim(run, run / "claims" / f"{max(map(_number, earlier), default=0) + 1:08d}-{attempt}.json")
+    claim = Claim(run, run / "claims" / f"{max(map(_number, earlier), default=0) + 1:08d}-{attempt}.json", job)
     claim.beat()
     # Of two that start together, at least the later one sees the other here.
     if any(_number(file) >= _number(claim.file) and file != claim.file for file in _claims(run)):
@@ -86,6 +93,12 @@ def live_owner(run: Location) -> dict[str, Any] | None:
             break
         time.sleep(0.1)
     return None
+
+
+def recent_owner(run: Location) -> dict[str, Any] | None:
+    """`live_owner` without the wait, at the price of trusting the two machines' clocks to within a minute."""
+    owner = _top_claim(run)
+    return owner if owner and not (owner["released"] or _has_ended(owner) or time.time() - owner["time"] > 60) else None
 
 
 def _top_claim(run: Location) -> dict[str, Any] | None:

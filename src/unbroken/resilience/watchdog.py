@@ -60,12 +60,19 @@ class Watchdog:
     def _check(self) -> None:
         self._quiet += self._tick
         allowed = self._allowed
-        if (allowed and self._quiet > allowed) or (self._limit and self._folder.exists()):
+        if (allowed and self._quiet > allowed) or self._another_has_given_up():
             try:
                 self._explain()
             except OSError:  # the storage may be the very cause
                 faulthandler.dump_traceback(sys.__stderr__ or 2)
             os._exit(HUNG)
+
+    def _another_has_given_up(self) -> bool:
+        """Asked only once this rank is waiting too, so that a healthy run makes no requests."""
+        try:
+            return self._limit is not None and self._quiet > self._limit / 2 and self._folder.exists()
+        except OSError:
+            return False
 
     def _explain(self) -> None:
         """Through files, since the hang may be in the network or in the rank that hosts the store."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Self
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from unbroken.errors import without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,13 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' text with the characters that would drive a terminal spelled out."""
-    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Users' text with the characters that would drive a terminal spelled out, and no credentials."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], without_secrets(text))
+
+
+def warn(message: str) -> None:
+    """From any process, whether or not it is the one that speaks."""
+    print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
 class _Printer(logging.Handler):
@@ -45,6 +50,8 @@ class Display:
     """Shows each step's loss, the speed over recent steps, and the time left."""
 
     def __init__(self, step: int, steps: int) -> None:
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn  # too slow for `status`
+
         self._steps = steps
         self._recent: deque[tuple[float, float]] = deque(maxlen=50)
         self._last_line = -_SECONDS_BETWEEN_LINES

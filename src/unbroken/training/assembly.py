@@ -139,7 +139,7 @@ class Assembly:
         )
 
     def _state(self, progress: Progress) -> RunState:
-        settings = self._config.model_dump(mode="json")
+        settings = self._config.public()
         return RunState(step=progress.step, progress=asdict(progress), config=settings, identity=self._ready.identity)
 
     def _announce(self, checkpoint: Checkpoint | None, sizes: dict[str, int], began: float) -> None:
@@ -160,4 +160,5 @@ class Assembly:
             recorder.event("change", step=step, key=key, old=old, new=new)
         dropout = not self._objective.uses_reference and self._start.has_dropout()
         routed = bool(getattr(self._start.architecture.config.get_text_config(), "router_aux_loss_coef", 0))
-        recorder.event("ready", seconds=time.time() - began, dtype=dtype, layout_matters=dropout or routed, **sizes)
+        facts = {"steps": self._plan.steps, "dtype": dtype, "layout_matters": dropout or routed}
+        recorder.event("ready", seconds=time.time() - began, **facts, **sizes)

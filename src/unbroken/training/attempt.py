@@ -3,7 +3,6 @@
 import logging
 import os
 import socket
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -21,18 +20,18 @@ from unbroken.resilience.notices import Notices
 from unbroken.resilience.ownership import Claim, owning
 from unbroken.resilience.repeat import repeating
 from unbroken.resilience.watchdog import Watchdog
-from unbroken.tracking.console import printable, show_log
-from unbroken.tracking.files import record_event
+from unbroken.tracking.console import show_log, warn
 from unbroken.training import tuning
 from unbroken.training.assembly import Assembly, Services
 from unbroken.training.export import export
-from unbroken.training.inputs import gather_inputs
+from unbroken.training.inputs import follow_inputs
 from unbroken.training.outcome import Outcome
 from unbroken.training.preflight import Preflight, preflight
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import LeadRecorder, Recorder
 from unbroken.training.recovery import Recovery
 from unbroken.training.run_dir import RunDir
+from unbroken.training.visibility import check_shared
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +43,9 @@ def run_attempt(config: Config, world: World, notices: Notices) -> Outcome:
     check_engine(setup)
     notices.time_limit = config.resilience.time_limit_minutes and 60 * config.resilience.time_limit_minutes
     try:
+        check_shared(config.run_dir, world)
         ready = world.lead(lambda: preflight(config, notices.pending))
-        world.each_node(lambda: gather_inputs(ready.config, weights=True, interrupted=notices.pending))
+        world.each_node(lambda: follow_inputs(ready.config, ready.inputs, notices.pending))
         return Attempt(ready, setup, notices).run()
     except Interrupted:
         log.info("Interrupted before the first step. The same command continues.")
@@ -71,7 +71,7 @@ class Attempt:
                 raise
             self._recorder.event("end", outcome=outcome.value, step=progress.step)
         done = outcome in (Outcome.FINISHED, Outcome.ABORTED)
-        sequel = f"The model is in {self._run_dir.path('export')}" if done else "The same command continues."
+        sequel = f"The model is in {self._run_dir.export}" if done else "The same command continues."
         log.info("%s at step %d. %s", outcome.value.capitalize(), progress.step, sequel)
         return outcome
 
@@ -110,12 +110,13 @@ class Attempt:
     def _take_over(self, stack: ExitStack, processes: list[tuple[str, int]]) -> list[str]:
         # The warning leads to a save, which finds that it may not commit, and so ends the attempt on every rank.
         lost = partial(self._notices.warn, "the claim on the run was lost")
-        self._claim = stack.enter_context(owning(self._run_dir.root, self._ready.attempt, lost))
+        self._claim = stack.enter_context(owning(self._run_dir.root, self._ready.attempt, lost, self._notices.job))
         self._recorder = stack.enter_context(
             closing(LeadRecorder(self._run_dir, self._ready.attempt, self._claim.holds))
         )
         layout = {"ranks": len(processes), "engine": self._config.engine.name, "fast_path": self._ready.fast}
         self._recorder.event("start", began=self._notices.attempt_started, **layout, processes=processes)
+        self._recorder.flush()  # from here on the folder is a run
         self._run_dir.write_config(self._config)
         return [host for host, _ in processes]
 
@@ -130,13 +131,13 @@ class Attempt:
 
     def _alarm(self, event: str, message: str) -> None:
         """From whichever rank knows, since rank 0 may be the trouble."""
-        print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
-        record_event(self._run_dir.events, self._ready.attempt, event, message=message)
+        warn(message)
+        self._run_dir.events.record(self._ready.attempt, event, message=message)
 
     def _finish(self, outcome: Outcome, progress: Progress, facts: dict[str, float]) -> None:
         self._may_commit()
         last = self._run_dir.latest()
         assert last is not None
         with self._recorder.timing("export", progress.step):
-            export(self._ready.inputs.sources, self._config, last, self._setup.dtype, self._run_dir.path("export"))
+            export(self._ready.inputs.sources, self._config, last, self._setup.dtype, self._run_dir.export)
         self._recorder.results(progress, facts | {"aborted_at": progress.step if outcome is Outcome.ABORTED else None})

@@ -6,22 +6,22 @@ depend on the old one, which may go on training, prune that checkpoint, or be de
 
 import json
 import logging
+import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from unbroken.checkpoint.format import MANIFEST, committed
+from unbroken.checkpoint.format import MANIFEST
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.schema import ModelConfig
-from unbroken.errors import UserError
-from unbroken.models.files import ModelFiles, locate
+from unbroken.errors import UserError, without_secrets
+from unbroken.models.files import ModelFiles, locate, on_this_node
 from unbroken.storage import Location, writing_folder
 from unbroken.training.export import TrainedWeights
 from unbroken.training.run_dir import RunDir
-from unbroken.training.sources import CONVERSATIONS, locate_sources
+from unbroken.training.sources import CONVERSATIONS, Sources, locate_sources
 
 log = logging.getLogger(__name__)
 
@@ -30,35 +30,80 @@ _ORIGIN = "origin.json"
 
 
 def locate_model(config: Config, key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
-    run_dir, path = RunDir.of(config.run_dir), Path(name).expanduser()
-    copy = run_dir.path(_COPIES[key])
+    run_dir, place = RunDir.of(config.run_dir), Location.of(name)
+    copy = run_dir.root / _COPIES[key]
     origin = _origin(copy)
+    has_saved = run_dir.newest_step() is not None
     # Until this run has a checkpoint of its own it has nothing to stay true to, and follows the other.
-    if origin.get("name") == name and (committed(run_dir.checkpoints) or not path.exists()):
-        return ModelFiles(copy, from_run=True)
-    if not (checkpoint := _checkpoint_at(path, key)):
+    if origin.get("name") == without_secrets(name) and (has_saved or not place.exists()):
+        return _copied(copy, weights)
+    if not (checkpoint := checkpoint_at(place, key)):
         return locate(name, key, revision, weights)
-    if path.resolve().is_relative_to(run_dir.path("").resolve()):
+    if _is_within(place, run_dir.root):
         raise UserError(f"{key}: {name} belongs to this same run. Give the new stage a run_dir of its own.")
     if key == "model.path":
-        _refuse_overwriting(config.model, checkpoint, path)
+        _refuse_overwriting(config.model, checkpoint, place)
     # A file's name carries its attempt, and its header's checksum covers all its values.
-    wanted = {"name": name, "files": [file.model_dump() for file in checkpoint.manifest.files]}
+    wanted = {"name": without_secrets(name), "files": [file.model_dump() for file in checkpoint.manifest.files]}
     if origin.get("files") != wanted["files"]:
-        if committed(run_dir.checkpoints):
+        if has_saved:
             raise UserError(f"Cannot continue {config.run_dir}: {key} names another model now. Use a new run_dir.")
         log.info("%s: copying the model of %s", key, checkpoint.folder)
+        theirs, sources = rebuild(checkpoint, config.model.trust_remote_code, key)
+        start = sources.starting_model(theirs)
         with writing_folder(copy) as folder:
-            _write_model(checkpoint, RunDir.of(str(Path(checkpoint.folder.path).parents[1])), config, folder, key)
-            (folder / _ORIGIN).write_text(json.dumps(wanted))
-    return ModelFiles(copy, from_run=True)
+            start.write_merged(TrainedWeights(checkpoint, start.weights()), folder, torch.float32)
+            (folder.path / _ORIGIN).write_text(json.dumps(wanted))
+    return _copied(copy, weights)
 
 
-def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, path: Path) -> None:
+def checkpoint_at(place: Location, key: str) -> Checkpoint | None:
+    """The checkpoint that a path stands for, if it names a run or a checkpoint rather than a model."""
+    if not place.is_folder() or (place / "config.json").exists():
+        return None
+    if (place / MANIFEST).exists():
+        return Checkpoint(place)
+    run_dir = RunDir(place.parent if place.name == "checkpoints" else place)
+    if not run_dir.has_begun():
+        return None
+    if not (latest := run_dir.latest()):
+        raise UserError(f"{key}: the run {run_dir.root} has no checkpoint yet.")
+    return latest
+
+
+def rebuild(checkpoint: Checkpoint, trust_remote_code: bool, key: str) -> tuple[Config, Sources]:
+    """The config of a checkpoint's run, and what it started from, which must not have changed since."""
+    saved, identity = Config.model_validate(checkpoint.manifest.config), checkpoint.manifest.identity
+    model = saved.model.model_copy(update={"trust_remote_code": trust_remote_code})
+    config = saved.model_copy(update={"model": model})
+
+    def their_locator(config: Config, their_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
+        copy = checkpoint.folder.parent.parent / _COPIES[their_key]
+        if their_key != "model.path":
+            return ModelFiles(on_this_node(copy, weights=False))
+        return (
+            _copied(copy, weights) if _origin(copy).get("name") == name else locate(name, their_key, revision, weights)
+        )
+
+    try:
+        sources = replace(locate_sources(config, their_locator, True, identity[CONVERSATIONS]), reference=None)
+        for name, value in sources.identity(config).items():
+            if name.startswith("model.") and identity[name] != value:
+                raise UserError(f"{name} no longer holds what it did.")
+    except UserError as error:
+        raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
+    return config, sources
+
+
+def _copied(copy: Location, weights: bool) -> ModelFiles:
+    return ModelFiles(on_this_node(copy, weights), private=True)
+
+
+def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, place: Location) -> None:
     """Settings left over from the other run's config would undo or repeat what it learnt."""
     its_adapter = model.adapter and (
         model.adapter == checkpoint.manifest.config["model"].get("adapter")
-        or Path(model.adapter).expanduser().resolve().is_relative_to(path.resolve())
+        or _is_within(Location.of(model.adapter), place)
     )
     clashes = {
         "model.init=pretrained": model.init == "scratch",
@@ -67,44 +112,15 @@ def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, path: Path) 
     }
     if fixes := [fix for fix, clash in clashes.items() if clash]:
         raise UserError(
-            f"model.path: {path} holds trained weights, with any adapter merged in. "
+            f"model.path: {place} holds trained weights, with any adapter merged in. "
             f"To start from them, add {' '.join(fixes)}"
         )
 
 
-def _origin(copy: Path) -> dict[str, Any]:
-    return json.loads((copy / _ORIGIN).read_text()) if (copy / _ORIGIN).exists() else {}
+def _origin(copy: Location) -> dict[str, Any]:
+    return (copy / _ORIGIN).read_json() if (copy / _ORIGIN).exists() and (copy / "config.json").exists() else {}
 
 
-def _checkpoint_at(path: Path, key: str) -> Checkpoint | None:
-    path = path.parent if path.name == "checkpoints" and (path.parent / "events.jsonl").exists() else path
-    if (path / MANIFEST).is_file() and not (path / "config.json").exists():
-        return Checkpoint(Location.of(path))
-    if not ((path / "events.jsonl").exists() or (path / "checkpoints").is_dir()) or (path / "config.json").exists():
-        return None
-    if not (latest := RunDir.of(str(path)).latest()):
-        raise UserError(f"{key}: the run {path} has no checkpoint yet.")
-    return latest
-
-
-def _write_model(checkpoint: Checkpoint, its_dir: RunDir, ours: Config, folder: Path, key: str) -> None:
-    """Rebuild the other run's model from its config, as its own export would, with any adapter merged."""
-    theirs, identity = Config.model_validate(checkpoint.manifest.config), checkpoint.manifest.identity
-    model = theirs.model.model_copy(update={"trust_remote_code": ours.model.trust_remote_code})
-    theirs = theirs.model_copy(update={"run_dir": its_dir.root.path, "model": model, "data": ours.data})
-
-    def their_locator(config: Config, their_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
-        copy = its_dir.path(_COPIES[their_key])
-        if their_key != "model.path" or _origin(copy).get("name") == name:
-            return ModelFiles(copy, from_run=True)
-        return locate(name, their_key, revision, weights)
-
-    try:
-        sources = replace(locate_sources(theirs, their_locator, True, identity[CONVERSATIONS]), reference=None)
-        for name, value in sources.identity(theirs).items():
-            if name.startswith("model.") and identity[name] != value:
-                raise UserError(f"{name} no longer holds what it did.")
-    except UserError as error:
-        raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
-    start = sources.starting_model(theirs)
-    start.write_merged(TrainedWeights(checkpoint, start.weights()), folder, torch.float32)
+def _is_within(inner: Location, outer: Location) -> bool:
+    inside, around = (os.path.realpath(place.path) if place.is_local else str(place) for place in (inner, outer))
+    return f"{inside}/".startswith(f"{around}/")

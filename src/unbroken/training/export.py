@@ -1,14 +1,13 @@
 """Writes the finished model from a checkpoint, in one process. The folder is complete or absent."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.shards import WEIGHT, TensorSource
-from unbroken.storage import writing_folder
+from unbroken.storage import Location, writing_folder
 from unbroken.training.sources import Sources
 
 
@@ -24,7 +23,7 @@ class TrainedWeights:
         return source.read(name, start, stop, kind)
 
 
-def export(sources: Sources, config: Config, checkpoint: Checkpoint, dtype: torch.dtype, final: Path) -> None:
+def export(sources: Sources, config: Config, checkpoint: Checkpoint, dtype: torch.dtype, final: Location) -> None:
     start = sources.starting_model(config)
     weights = TrainedWeights(checkpoint, start.weights())
     with writing_folder(final) as folder:
@@ -33,16 +32,9 @@ def export(sources: Sources, config: Config, checkpoint: Checkpoint, dtype: torc
             return
         model = config.model
         base, revision = (model.path, model.revision) if sources.model.revision else (str(start.folder.resolve()), None)
-        if (
-            sources.model.from_run
-            or model.init == "scratch"
-            or model.weights
-            or model.overrides
-            or model.allow_mismatch
-        ):
+        if sources.model.private or model.init == "scratch" or model.weights or model.overrides or model.allow_mismatch:
             # The adapter's base exists nowhere else.
-            (folder / "base").mkdir()
-            start.write_base(folder / "base", dtype)
-            base, revision = str(final.resolve() / "base"), None
+            start.write_base(folder.subfolder("base"), dtype)
+            base, revision = str(final / "base"), None
         start.adaptation.write(weights, folder, dtype, base, revision)
-        start.tokenizer.save_pretrained(folder)
+        start.tokenizer.save_pretrained(folder.path)

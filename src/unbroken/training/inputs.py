@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unbroken.config import Config
-from unbroken.data.dataset import Dataset
+from unbroken.data.dataset import MANIFEST, Dataset
 from unbroken.data.prepare import holds_conversations, prepare
 from unbroken.data.read import find_files
 from unbroken.data.render import Rendering
@@ -44,6 +44,14 @@ def gather_inputs(config: Config, weights: bool, interrupted: Callable[[], bool]
         _check_dataset(key, paths, dataset, config, start)
         objective.check(dataset, key)
     return Inputs(sources, data)
+
+
+def follow_inputs(config: Config, leaders: Inputs, interrupted: Callable[[], bool]) -> None:
+    """Make the leader's inputs available on another node. If that sees the prepared data, it needs no raw data."""
+    if all((folder / MANIFEST).exists() for folder in leaders.data.values()):
+        locate_sources(config, locate_model, True, leaders.sources.conversations)
+    else:
+        gather_inputs(config, weights=True, interrupted=interrupted)
 
 
 def build_objective(config: Config, start: StartingModel) -> Objective:

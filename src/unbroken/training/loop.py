@@ -65,7 +65,7 @@ class Loop:
     def _agree(self) -> set[str]:
         """What is due, on any rank."""
         world = self.stepper.world
-        requested = self.control.requested() if world.is_leader else set()
+        requested = self.control.noticed() if world.is_leader else set()
         warnings = self.notices.take_warnings()
         with self.watchdog.watching():
             due = world.any(

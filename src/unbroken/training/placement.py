@@ -12,6 +12,7 @@ from unbroken.models.scorer import Scorer
 from unbroken.models.skeleton import stored_buffers
 from unbroken.models.start import StartingModel
 from unbroken.shards import WEIGHT, TensorSource, fill
+from unbroken.storage import in_parallel
 from unbroken.training import tuning
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,10 @@ class Placement:
         def load() -> None:
             starting = start.weights()
             _fill_frozen(engine, starting)
-            fill((shard for shard in engine.shards() if checkpoint or shard.kind == WEIGHT), checkpoint or starting)
+            if checkpoint:
+                in_parallel(lambda shard: fill([shard], checkpoint), engine.shards(), not checkpoint.folder.is_local)
+            else:
+                fill((shard for shard in engine.shards() if shard.kind == WEIGHT), starting)
 
         self._setup.world.each(load)
         engine.loaded(adam_steps)

@@ -12,6 +12,7 @@ from unbroken.config import Config
 from unbroken.data.dataset import Dataset
 from unbroken.models.fast_path import objection
 from unbroken.models.start import StartingModel
+from unbroken.storage import writable_folder
 from unbroken.training.inputs import Inputs, describe, gather_inputs
 from unbroken.training.reference import reference_mode
 from unbroken.training.resume import identity, refuse_changes
@@ -52,7 +53,7 @@ def preflight(config: Config, interrupted: Callable[[], bool]) -> Preflight:
         log.info("%s", describe(key, Dataset(folder)))
     if reason := _plain_path_reason(config, models):
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
-    run_dir.create()
+    writable_folder(config.run_dir, "run_dir")
     return Preflight(uuid.uuid4().hex[:8], config, inputs, now, not reason)
 
 

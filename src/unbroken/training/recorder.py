@@ -9,8 +9,10 @@ from typing import Any
 
 from unbroken.errors import summarise
 from unbroken.tracking.console import Display, show_evaluation
-from unbroken.tracking.files import Journal, Metrics, event_line, write_results
+from unbroken.tracking.events import event_line
 from unbroken.tracking.goodput import goodput
+from unbroken.tracking.journal import finite
+from unbroken.tracking.metrics import Metrics
 from unbroken.training.progress import Progress
 from unbroken.training.run_dir import RunDir
 
@@ -48,8 +50,8 @@ class Recorder:
 class LeadRecorder(Recorder):
     def __init__(self, run_dir: RunDir, attempt: str, owns_run: Callable[[], bool]) -> None:
         self._run_dir, self._attempt, self._owns_run = run_dir, attempt, owns_run
-        self._events = Journal(run_dir.events)
-        self._metrics = Metrics(run_dir.path("metrics.jsonl"))
+        self._events = run_dir.events.journal()
+        self._metrics = Metrics(run_dir.root)
         self._useful_seconds: float | None = None
 
     def event(self, name: str, **details: Any) -> None:
@@ -80,10 +82,13 @@ class LeadRecorder(Recorder):
     def flush(self) -> None:
         """A checkpoint must not outlive the lines that lead up to it."""
         self._metrics.sync()
+        self._events.sync()
 
     def results(self, progress: Progress, facts: Mapping[str, Any]) -> None:
-        steps = [(line["loss"], line["tokens"]) for line in self._metrics.lines()]
-        losses, times = [loss for loss, _ in steps if loss is not None], goodput(self._events.lines())
+        self.flush()
+        self._metrics.merge()
+        steps = [(line["loss"], line["tokens"]) for line in self._metrics.read()]
+        losses, times = [loss for loss, _ in steps if loss is not None], goodput(self._run_dir.events.read())
         results = {
             "steps": progress.step,
             "skipped_steps": progress.step - progress.adam_steps,
@@ -97,7 +102,7 @@ class LeadRecorder(Recorder):
             if self._useful_seconds
             else None,
         }
-        write_results(self._run_dir.root / "train_results.json", results | dict(facts) | times)
+        (self._run_dir.root / "train_results.json").write_json(finite(results | dict(facts) | times))
         parts = ", ".join(
             f"{k.removesuffix('_seconds').replace('_', ' ')} {v:,.1f} s" for k, v in times.items() if "_" in k
         )
@@ -116,6 +121,6 @@ class LeadRecorder(Recorder):
         show_evaluation(step, figures)
         try:
             if self._owns_run():
-                write_results(self._run_dir.root / "eval_results.json", {"step": step, **figures})
+                (self._run_dir.root / "eval_results.json").write_json(finite({"step": step, **figures}))
         except OSError as error:
             log.warning("Cannot write eval_results.json (%s); the figures go to metrics.jsonl too.", summarise(error))

@@ -11,7 +11,6 @@ from unbroken.config.schema import ResilienceConfig
 from unbroken.errors import UserError
 from unbroken.resilience.divergence import Diverged
 from unbroken.storage import Location
-from unbroken.tracking.files import read_lines
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
 from unbroken.training.run_dir import RunDir
@@ -60,6 +59,7 @@ class Recovery:
     def discard(self, folder: Location, damage: DamagedCheckpoint) -> None:
         self.still_owner()
         self.recorder.event("damage", step=step_of(folder), message=str(damage))
+        self.recorder.flush()
         log.warning("%s It is set aside as %s.", damage, set_aside(folder, "damaged").name)
 
     def roll_back(self, diverged: Diverged, config: ResilienceConfig) -> None:
@@ -71,6 +71,7 @@ class Recovery:
         record = {"step": diverged.step, "to_step": target.step, "start": start, "stop": stop}
         self.still_owner()
         self.recorder.event("rollback", **record)
+        self.recorder.flush()
         (self.run_dir.root / "rollbacks.json").write_json([*rollbacks, record])
 
         cause = f"the last steps up to {diverged.step} were all skipped for their gradients"
@@ -95,7 +96,12 @@ class Recovery:
 
     def _sweep(self) -> None:
         """Clear away saves that never finished. This also fences off a previous owner's unpublished manifest."""
-        newest = max(map(step_of, committed(self.run_dir.checkpoints)), default=-1)
+        self.still_owner()
+        try:
+            self.run_dir.checkpoints.abandon_uploads()
+        except PermissionError as error:
+            log.warning("Cannot clear away unfinished uploads: %s", error)
+        newest = self.run_dir.newest_step() or 0
         for step, folder in folders(self.run_dir.checkpoints).items():
             if (folder / MANIFEST).exists():
                 continue
@@ -121,7 +127,7 @@ class Recovery:
     def _steps_saved(self) -> set[int]:
         """The steps that have had a checkpoint, less those that a rollback has undone."""
         steps: set[int] = set()
-        for event in read_lines(self.run_dir.events):
+        for event in self.run_dir.events.read():
             if event["event"] in ("save", "damage"):
                 steps.add(event["step"])
             elif event["event"] == "rollback":

@@ -35,7 +35,7 @@ def identity(config: Config, inputs: Inputs) -> dict[str, Any]:
 
 def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -> str:
     """Equal for two attempts whose reference gives the same example the same scores. `held` is their `identity`."""
-    settings = flatten(config.model_dump(mode="json"))
+    settings = flatten(config.public())
     return fingerprint({key: value for key, value in settings if _is_one_of(key, _REFUSED)}, held, str(dtype))
 
 
@@ -58,9 +58,7 @@ def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[
 
 def _changes(checkpoint: Checkpoint, config: Config, watched: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
     # Validating the old config gives keys that were added since their defaults.
-    old, new = (
-        dict(flatten(c.model_dump(mode="json"))) for c in (Config.model_validate(checkpoint.manifest.config), config)
-    )
+    old, new = (dict(flatten(c.public())) for c in (Config.model_validate(checkpoint.manifest.config), config))
     for key in old | new:
         if old.get(key) != new.get(key) and _is_one_of(key, watched):
             yield key, old.get(key), new.get(key)

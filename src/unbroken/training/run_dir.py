@@ -1,15 +1,24 @@
-"""The layout of a run directory."""
+"""The layout of a run directory. Nothing here imports torch until a checkpoint is opened."""
 
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from unbroken.checkpoint.format import DamagedCheckpoint, committed
-from unbroken.checkpoint.read import Checkpoint
-from unbroken.config import Config, dump_config, load_config
+from unbroken.checkpoint.format import DamagedCheckpoint, committed, step_of
+from unbroken.config import Config
+from unbroken.config.documents import dump_yaml, parse_yaml
 from unbroken.errors import UserError
-from unbroken.storage import Location, writable_folder
+from unbroken.resilience.ownership import recent_owner
+from unbroken.storage import Location, move_folder
+from unbroken.tracking.events import Events
+from unbroken.tracking.metrics import Metrics
+from unbroken.tracking.status import Status, assess
+
+if TYPE_CHECKING:
+    from unbroken.checkpoint.read import Checkpoint
+
+_OURS = ("config.yaml", "metrics.jsonl", "export", "checkpoints", "train_results.json", "eval_results.json")
+_LINES_IN_A_STATUS = 240
 
 
 @dataclass(frozen=True)
@@ -20,49 +29,67 @@ class RunDir:
     def of(cls, url: str) -> Self:
         return cls(Location.of(url))
 
+    @classmethod
+    def existing(cls, url: str) -> Self:
+        if not (run_dir := cls.of(url)).has_begun():
+            raise UserError(f"{run_dir.root} is not a run directory: it has no events.jsonl.")
+        return run_dir
+
     @property
     def checkpoints(self) -> Location:
         return self.root / "checkpoints"
 
-    def path(self, name: str) -> Path:
-        return Path(self.root.path, name)
+    @property
+    def export(self) -> Location:
+        return self.root / "export"
 
     @property
-    def events(self) -> Path:
-        return self.path("events.jsonl")
+    def events(self) -> Events:
+        return Events(self.root)
 
-    def latest(self) -> Checkpoint | None:
+    def has_begun(self) -> bool:
+        return self.events.exist() or self.newest_step() is not None
+
+    def newest_step(self) -> int | None:
+        return max(map(step_of, committed(self.checkpoints)), default=None)
+
+    def latest(self) -> "Checkpoint | None":
         """The newest checkpoint whose manifest can be read. Setting the others aside is left to the run's owner."""
+        from unbroken.checkpoint.read import Checkpoint
+
         for folder in committed(self.checkpoints)[::-1]:
             with suppress(DamagedCheckpoint):
                 return Checkpoint(folder)
         return None
 
+    def status(self) -> Status:
+        owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
+        recent = Metrics(self.root).recent(_LINES_IN_A_STATUS)
+        return assess(self.events.read(), recent, self.newest_step(), owner["host"] if owner else None)
+
     def check_ours(self) -> None:
         """Refuse a folder in which a run would overwrite files that no run wrote."""
-        if self.events.exists() or committed(self.checkpoints):
-            return
-        names = ("config.yaml", "metrics.jsonl", "export", "checkpoints", "train_results.json", "eval_results.json")
-        if taken := [name for name in names if self.path(name).exists()]:
+        try:
+            taken = [] if self.has_begun() else [name for name in _OURS if (self.root / name).exists()]
+        except PermissionError as error:
+            raise UserError(f"run_dir: {error}. Check the credentials and their permissions.") from error
+        if taken:
             raise UserError(f"run_dir: {self.root} is not a run, yet holds {', '.join(taken)}. Name another folder.")
-
-    def create(self) -> None:
-        writable_folder(self.root.path, "run_dir")
 
     def pinned(self, config: Config) -> Config:
         """The config with the Hub revision that this run's first start found, unless it names its own."""
-        if config.model.revision or not self.path("config.yaml").exists():
+        if config.model.revision or not (file := self.root / "config.yaml").exists():
             return config
-        earlier = load_config(self.path("config.yaml")).model
-        return config.with_revision(earlier.revision) if earlier.path == config.model.path else config
+        earlier = parse_yaml(file.read_bytes(), str(file))["model"]
+        return config.with_revision(earlier["revision"]) if earlier["path"] == config.model.path else config
 
     def reopen(self, evaluates: bool) -> None:
         """A run that trains on is not finished, so what said that it was must not pass for its result."""
-        if self.path("export").exists():
+        if self.export.exists():
             (self.root / "export.earlier").remove()
-            self.path("export").rename(self.path("export.earlier"))
+            move_folder(self.export, self.root / "export.earlier")
         for name in ("train_results.json", *(() if evaluates else ("eval_results.json",))):
             (self.root / name).remove()
 
     def write_config(self, config: Config) -> None:
-        (self.root / "config.yaml").write_bytes(dump_config(config).encode())
+        (self.root / "config.yaml").write_bytes(dump_yaml(config.public()).encode())

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from unbroken.config import Config
-from unbroken.config.schema import ModelConfig
+from unbroken.config.schema import ModelConfig, local_cache
 from unbroken.data.fingerprint import fingerprint, fingerprint_file
 from unbroken.errors import UserError
-from unbroken.models.files import ModelFiles, has_tokenizer, locate
+from unbroken.models.files import ModelFiles, has_tokenizer, locate, on_this_node
 from unbroken.models.start import StartingModel
 from unbroken.models.tensor_files import weight_files
 from unbroken.objectives import objective_class
 from unbroken.storage import Location
+from unbroken.training.run_dir import RunDir
 
 CONVERSATIONS = "data.train (messages or not)"
 
@@ -45,7 +46,7 @@ class Sources:
 
     def identity(self, config: Config) -> dict[str, Any]:
         """Fingerprints by config key, which change only if what the key's files hold does."""
-        cache, model = Location.of(config.data.cache_url), config.model
+        cache, model = Location.of(local_cache()), config.model
 
         def of(files: ModelFiles | None, settings: str, weights: bool = True) -> str | None:
             if files is None or files.revision:
@@ -86,9 +87,8 @@ def locate_sources(config: Config, locate_model: Locator, weights: bool, convers
 
 def _exported(name: str, key: str, weights: bool) -> ModelFiles:
     """A folder or a Hub id; a finished run stands for its export."""
-    files = locate(name, key, weights=weights)
-    if not (files.folder / "events.jsonl").exists():
-        return files
-    if not (files.folder / "export").is_dir():
+    if not (run_dir := RunDir.of(name)).has_begun():
+        return locate(name, key, weights=weights)
+    if not run_dir.export.exists():
         raise UserError(f"{key}: the run {name} has not finished, so it has no export yet.")
-    return ModelFiles(files.folder / "export")
+    return ModelFiles(on_this_node(run_dir.export, weights))

@@ -11,7 +11,9 @@ from typing import Any
 
 from unbroken.config import Config, dump_config
 from unbroken.errors import RunFailed, UserError
-from unbroken.tracking.files import read_lines
+from unbroken.storage import Location
+from unbroken.tracking.events import Events
+from unbroken.tracking.metrics import Metrics
 
 
 class Job:
@@ -55,10 +57,10 @@ class Job:
         return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
 
     def metrics(self) -> list[dict[str, Any]]:
-        return list(read_lines(self.folder / "metrics.jsonl"))
+        return list(Metrics(Location.of(self.folder)).read())
 
     def events(self, name: str) -> list[dict[str, Any]]:
-        return [event for event in read_lines(self.folder / "events.jsonl") if event["event"] == name]
+        return [event for event in Events(Location.of(self.folder)).read() if event["event"] == name]
 
     def signal_rank(self, rank: int, number: int) -> None:
         with suppress(ProcessLookupError):  # it has just finished

@@ -1,0 +1,26 @@
+#!/bin/bash
+# Fine-tunes until the run is done, through preemptions, time limits and crashes. docs/slurm.md has the details.
+#
+#   sbatch --nodes=1 --gpus-per-node=8 slurm/finetune.sbatch [CONFIG] [key=value ...]
+#
+# One rank starts for each GPU. Options on the command line beat those below.
+#SBATCH --job-name=finetune
+#SBATCH --nodes=1
+#SBATCH --exclusive
+#SBATCH --time=04:00:00
+#
+# Warn this script five minutes before the limit, which must be enough for a step and a save.
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Load modules or activate an environment here, unless the shell that submits has done so.
+
+config=configs/sft.yaml
+if [[ $# -gt 0 && ($1 != *=* || -f $1) ]]; then
+  config=$1
+  shift
+fi
+
+# With exec, Slurm's signals reach the command that acts on them.
+exec unbroken slurm-job -- "$config" "$@"

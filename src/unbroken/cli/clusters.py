@@ -1,0 +1,65 @@
+"""The commands that run a config on a cluster."""
+
+from typing import Annotated
+
+import typer
+
+from unbroken.cli.arguments import ConfigFile, Overrides
+from unbroken.resilience.notices import Notices, ignore_notices
+
+
+def slurm(
+    config: ConfigFile,
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE | SBATCH OPTION]...", help="Such as --partition=spot.")
+    ] = None,
+    nodes: Annotated[str, typer.Option(help="A number, or MIN-MAX to run on whatever is free.")] = "1",
+    gpus_per_node: Annotated[str | None, typer.Option(help="One rank for each; without it, one for each node.")] = None,
+    time: Annotated[str | None, typer.Option(help="The limit of each start, such as 24:00:00.")] = None,
+    warning_seconds: Annotated[int, typer.Option(min=1, max=65535, help="Save this long before the limit.")] = 300,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead.")] = False,
+) -> None:
+    """Check the config, then write a batch script for it and submit that. Other options go to sbatch."""
+    from unbroken.launch.slurm.script import batch_script, submit
+
+    script = batch_script(config, arguments or [], nodes, gpus_per_node, time, warning_seconds)
+    if dry_run:
+        print(script, end="")
+    else:
+        file, answer = submit(script)
+        print(f"Wrote {file}\n{answer}")
+
+
+def slurm_job(config: ConfigFile, overrides: Overrides = None) -> None:
+    """For a batch script: start the ranks with srun, and requeue the job when that is due."""
+    notices = Notices().listen()
+    from unbroken.launch.slurm.batch import run_batch
+
+    try:
+        code = run_batch(config, overrides or [], notices)
+    finally:
+        ignore_notices()
+    raise typer.Exit(code)
+
+
+def ray(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    workers: Annotated[str, typer.Option(help="A number of ranks, or MIN:MAX to follow the cluster's size.")] = "1",
+    gpu: Annotated[
+        bool | None, typer.Option("--gpu/--no-gpu", help="A GPU for each worker. Default: if the cluster has any now.")
+    ] = None,
+    cpus_per_worker: Annotated[float, typer.Option(min=0.01)] = 1,
+    grow_after: Annotated[float, typer.Option(min=0, help="Seconds that new room must last before it is used.")] = 60,
+    address: Annotated[str | None, typer.Option(help="The head's host and port. Default: the cluster here.")] = None,
+) -> None:
+    """Start or continue the run on a Ray cluster, with Ray Train. Exits as `train` does."""
+    from unbroken.config import load_config
+
+    notices, settings = Notices().listen(), load_config(config, overrides or ())
+    from unbroken.launch.ray.driver import Driver, Workers, cluster_has_gpus, connect
+
+    Workers.parse(workers, False, cpus_per_worker, grow_after)
+    connect(settings, address)
+    wanted = Workers.parse(workers, cluster_has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
+    raise typer.Exit(Driver(settings, wanted, notices.listen()).run().exit_code)

@@ -1,0 +1,70 @@
+"""`unbroken status`."""
+
+import json
+import sys
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unbroken.cli.arguments import Run
+
+if TYPE_CHECKING:
+    from unbroken.tracking.status import Status
+
+_BARS = "▁▂▃▄▅▆▇█"
+_COLUMNS = 40
+_SECONDS_BETWEEN_LOOKS = 2
+
+
+def status(
+    run: Run,
+    as_json: Annotated[bool, typer.Option("--json", help="One JSON object, for scripts.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat until the run has finished or failed.")] = False,
+) -> None:
+    """Say whether a run is healthy, how far it has come, and what a kill would cost now."""
+    from unbroken.tracking.console import printable
+    from unbroken.training.run_dir import RunDir
+
+    run_dir = RunDir.existing(run)
+    while True:
+        now = run_dir.status()
+        clear = "\x1b[H\x1b[2J" if watch and sys.stdout.isatty() else ""
+        print(json.dumps(asdict(now)) if as_json else clear + printable(_described(now)), flush=True)
+        if not watch or now.state in ("finished", "failed"):
+            return
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def _described(now: "Status") -> str:
+    rows = {
+        "State": f"{now.state}: {now.reason}",
+        "Step": f"{now.step:,}" + (f" of {now.steps:,}" if now.steps else ""),
+    }
+    if now.seconds_left is not None:
+        rows["Step"] += f", {_duration(now.seconds_left)} of training left"
+    if now.losses:
+        rows["Loss"] = (
+            f"{now.losses[0]:.4f} {_sparkline(now.losses)} {now.losses[-1]:.4f}, over {len(now.losses)} steps"
+        )
+    if now.tokens_per_second:
+        rows["Speed"] = f"{now.tokens_per_second:,.0f} tokens/s"
+    saved = "none yet" if now.checkpoint_step is None else f"step {now.checkpoint_step:,}"
+    fate = "at risk" if now.state == "running" else "to replay"
+    at_risk = f"; {now.steps_at_risk:,} steps ({_duration(now.seconds_at_risk)}) {fate}" if now.steps_at_risk else ""
+    rows |= {"Checkpoint": saved + at_risk, "Attempts": str(now.attempts), "Goodput": f"{now.goodput:.0%}"}
+    return "\n".join(f"{name:<12}{text}" for name, text in rows.items())
+
+
+def _sparkline(values: list[float]) -> str:
+    width = -(-len(values) // _COLUMNS)
+    columns = [fmean(values[start : start + width]) for start in range(0, len(values), width)]
+    low, span = min(columns), (max(columns) - min(columns)) or 1
+    return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in columns)
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))

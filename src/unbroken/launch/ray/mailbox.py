@@ -1,0 +1,35 @@
+"""The actor through which the driver and rank 0 tell each other what Ray Train has no word for."""
+
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._starts, self._workers = 0, 0
+        self._reason_to_leave: str | None = None
+
+    def reset(self) -> None:
+        self._workers, self._reason_to_leave = 0, None
+
+    def started(self, workers: int) -> int:
+        """Returns how often the ranks have started."""
+        self._starts, self._workers = self._starts + 1, workers
+        return self._starts
+
+    def workers(self) -> int:
+        return self._workers
+
+    def ask_to_leave(self, reason: str) -> None:
+        self._reason_to_leave = reason
+
+    def reason_to_leave(self) -> str | None:
+        return self._reason_to_leave
+
+
+def open_mailbox() -> Any:
+    """On the driver's node, which the job cannot outlive anyway."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()

@@ -1,0 +1,1 @@
+"""Slurm: writing and submitting a batch script, what that script runs, and how a task learns its rank."""

@@ -1,0 +1,89 @@
+"""Writes a batch script for a config, and submits it."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from unbroken.config import Config, load_config
+from unbroken.errors import UserError
+
+
+def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
+    """The config's overrides, and sbatch's options, each with its value if that came as a word of its own."""
+    overrides: list[str] = []
+    options: list[list[str]] = []
+    awaits_value = False
+    for argument in arguments:
+        key, equals, _ = argument.partition("=")
+        if argument.startswith("-"):
+            options.append([argument])
+        elif awaits_value and not (equals and ("." in key or key in Config.model_fields)):
+            options[-1].append(argument)
+        else:
+            overrides.append(argument)
+        awaits_value = argument.startswith("-") and not equals
+    return overrides, options
+
+
+def batch_script(
+    config_file: str, arguments: list[str], nodes: str, gpus: str | None, limit: str | None, warning_seconds: int
+) -> str:
+    """Raises `UserError` for a wrong config, so that it is not found after hours in the queue."""
+    overrides, passed = split_arguments(arguments)
+    config = load_config(config_file, overrides)
+    if not re.fullmatch(r"[1-9]\d*(-[1-9]\d*)?", nodes):
+        raise UserError(f"--nodes: got {nodes!r}, but it should be a number, or a range such as 2-8.")
+    if gpus and not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", gpus):
+        raise UserError(f"--gpus-per-node: got {gpus!r}, but it should be a number, or a type and one, as in h100:8.")
+    if limit and _seconds(limit) <= warning_seconds + 60:  # Slurm may warn up to a minute early
+        raise UserError(f"--time: {limit} leaves no time to train before --warning-seconds ({warning_seconds}).")
+    if not gpus and any(option[0].startswith(("--gpus=", "-G")) or option[0] == "--gpus" for option in passed):
+        raise UserError("--gpus would let the nodes have different numbers of GPUs. Use --gpus-per-node.")
+
+    name = re.sub(r"[^\w.-]+", "-", config.run_dir.rstrip("/").rpartition("/")[2]).strip(".-") or "unbroken"
+    options = [[f"--job-name={name}"], [f"--nodes={nodes}"]]
+    if gpus:
+        options += [[f"--gpus-per-node={gpus}"], [f"--ntasks-per-node={gpus.rpartition(':')[2]}"]]
+    options += [[f"--time={limit}"]] if limit else []
+    options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--open-mode=append"], *passed]
+    command = [sys.executable, "-m", "unbroken", "slurm-job", "--", config_file, *overrides]
+    directives = "".join(f"#SBATCH {' '.join(map(_directive_word, option))}\n" for option in options)
+    return f"#!/bin/bash\n{directives}\ncd {shlex.quote(str(Path.cwd()))} || exit 2\nexec {shlex.join(command)}\n"
+
+
+def submit(script: str) -> tuple[Path, str]:
+    """Returns the script's file, which stays in the working directory, and sbatch's answer."""
+    if not shutil.which("sbatch"):
+        raise UserError("Slurm's sbatch is not on the PATH. Run this on a login node, or add --dry-run.")
+    file = Path(f"unbroken-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**6:06d}.sbatch")
+    try:
+        file.touch(0o600, exist_ok=False)  # an override may hold a signed link
+        file.write_text(script, errors="surrogateescape")
+    except OSError as error:
+        raise UserError(f"Cannot write {file.absolute()}: {error.strerror}.") from error
+    answer = subprocess.run(["sbatch", file], capture_output=True, text=True, errors="replace")
+    if answer.returncode:
+        raise UserError(f"Slurm refuses {file}: {answer.stderr.strip()}")
+    return file, (answer.stderr + answer.stdout).strip()
+
+
+def _directive_word(word: str) -> str:
+    """sbatch reads its lines itself, and knows quotes and backslashes but no expansions."""
+    if re.search(r"[\x00-\x1f]", word):
+        raise UserError(f"An option for sbatch cannot hold a line break or a control character: {word!r}.")
+    return word if re.fullmatch(r"[\w@%+=:,./-]+", word) else '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
+
+
+def _seconds(limit: str) -> float:
+    """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if limit.lower() in ("0", "infinite", "unlimited"):
+        return float("inf")
+    if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):
+        raise UserError(f"--time: got {limit!r}, but it should be minutes, HH:MM:SS or DAYS-HH:MM:SS.")
+    parts = [int(part) for part in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+    return 86400 * int(match[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))

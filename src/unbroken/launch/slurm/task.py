@@ -1,0 +1,37 @@
+"""What a task of srun knows about its place in the run."""
+
+import os
+import zlib
+
+from unbroken.launch.slurm.control import first_address
+
+# Set by our batch step, under which even a lone task is a rank, since the restarts are then Slurm's.
+OUR_STEP = "UNBROKEN_SLURM_STEP"
+# Below the range from which Linux gives ports to outgoing connections.
+_PORTS = range(20000, 32000)
+
+
+def is_rank() -> bool:
+    """A batch script or a shell has Slurm's variables too, but it is alone, and starts its own ranks."""
+    return "SLURM_STEP_ID" in os.environ and (OUR_STEP in os.environ or os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1")
+
+
+def job() -> tuple[str, int] | None:
+    """The job that this process belongs to, and how often it has been requeued."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    name = f"{os.environ.get('SLURM_CLUSTER_NAME', 'slurm')}:{os.environ['SLURM_JOB_ID']}"
+    return name, int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def adopt_rank() -> None:
+    """Put Slurm's layout in the variables that torch reads. An address or a port that is set already stays."""
+    environment = os.environ
+    environment["RANK"], environment["LOCAL_RANK"] = environment["SLURM_PROCID"], environment["SLURM_LOCALID"]
+    environment["WORLD_SIZE"] = environment["SLURM_STEP_NUM_TASKS"]
+    environment["LOCAL_WORLD_SIZE"] = str(int(environment["WORLD_SIZE"]) // int(environment["SLURM_STEP_NUM_NODES"]))
+    if "MASTER_ADDR" not in environment:
+        environment["MASTER_ADDR"] = first_address(environment["SLURM_STEP_NODELIST"])
+    reserved = environment.get("SLURM_STEP_RESV_PORTS", "").replace(",", "-").partition("-")[0]
+    derived = _PORTS[zlib.crc32(repr([job(), environment["SLURM_STEP_ID"]]).encode()) % len(_PORTS)]
+    environment.setdefault("MASTER_PORT", reserved or str(derived))

@@ -1,0 +1,33 @@
+"""Writes to a mounted file system that outlive the machine."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+
+@contextmanager
+def replacing(final: Path) -> Iterator[IO[bytes]]:
+    for folder in [folder for folder in final.parents if not folder.exists()][::-1]:
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)  # or a power cut could take the folder, with all that is safely in it
+    partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        sync(partial)
+        partial.replace(final)
+        sync(final.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Flush a file or a folder to its disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,180 @@
+"""A path on any fsspec file system."""
+
+import errno
+import json
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from unbroken.errors import UserError, summarise
+from unbroken.storage import disk, s3
+from unbroken.storage.transfers import in_parallel, persistently
+
+R = TypeVar("R")
+
+_S3 = ("s3", "s3a")
+_OBJECT_STORES = (*_S3, "gs", "gcs", "az", "abfs")
+# What the stores call the fields that change when a file does.
+_STAMPS = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify", "created")
+
+
+def is_url(name: str | Path) -> bool:
+    return bool(re.match(r"([\w+.-]+::)*[A-Za-z][\w+.-]+://", str(name)))
+
+
+@dataclass(frozen=True)
+class Location:
+    """Requests to a remote file system are retried for a while, and fail as `OSError`."""
+
+    fs: fsspec.AbstractFileSystem
+    path: str
+
+    @classmethod
+    def of(cls, url: str | Path) -> Self:
+        if not is_url(url):  # fsspec would read `::` in a file's name as a chain of file systems
+            return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()))
+        scheme, _, rest = str(url).partition("://")
+        if scheme in _S3 and (re.match(r"[^/]*[:@]", rest) or not rest.strip("/")):
+            raise UserError(
+                "An S3 URL is s3://BUCKET/PATH. Credentials and the endpoint go in the environment, as "
+                "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
+            )
+        try:
+            fs, path = fsspec.url_to_fs(url, **({"use_listings_cache": False} if scheme in _OBJECT_STORES else {}))
+        except (ImportError, ValueError, OSError) as error:
+            hint = " Run: pip install s3fs" if scheme in _S3 else ""
+            raise UserError(f"Cannot open {url}: {summarise(error)}.{hint}") from error
+        return cls(fs, path.rstrip("/") or path)
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.fs, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.fs, posixpath.dirname(self.path))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def exists(self) -> bool:
+        return self._info() is not None
+
+    def is_folder(self) -> bool:
+        return (info := self._info()) is not None and info["type"] == "directory"
+
+    def size(self) -> int:
+        return self._request(self.fs.size)
+
+    def stamp(self) -> list[str]:
+        """Changes whenever the file does."""
+        info = self._request(self.fs.info)
+        return [str(info[name]) for name in _STAMPS if name in info]
+
+    def children(self, only_files: bool = False) -> list[Self]:
+        """What the folder holds, by name; nothing if it does not exist."""
+        try:
+            entries = self._request(lambda path: self.fs.ls(path, detail=True))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        paths = {entry["name"].rstrip("/") for entry in entries if not (only_files and entry["type"] == "directory")}
+        return [type(self)(self.fs, path) for path in sorted(paths - {self.path})]
+
+    def files(self) -> list[Self]:
+        """Every file at or under this path, by name."""
+        return [type(self)(self.fs, path) for path in sorted(self._request(self.fs.find))]
+
+    def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
+        """As much of the range as the file holds."""
+        if stop is not None and stop <= (start or 0):
+            return b""
+        try:
+            return self._request(lambda path: self.fs.cat_file(path, start=start, end=stop))
+        except OSError as error:
+            if error.errno == errno.EINVAL and start is not None:  # S3's answer to a range past the end
+                return b""
+            raise
+
+    def read_json(self) -> Any:
+        return json.loads(self.read_bytes())
+
+    def writing(self) -> AbstractContextManager[IO[bytes]]:
+        """Open for writing. The file appears, durably and whole, only when the block ends without an error."""
+        if self.is_local:
+            return disk.replacing(Path(self.path))
+        return s3.uploading(self.fs, self.path) if self._is_s3 else self._committing()
+
+    def write_bytes(self, data: bytes) -> None:
+        def write(path: str) -> None:
+            with self.writing() as file:
+                file.write(data)
+
+        self._request((lambda path: self.fs.pipe_file(path, data)) if self._is_s3 else write)
+
+    def write_json(self, value: Any, indent: int | None = 2) -> None:
+        self.write_bytes(json.dumps(value, indent=indent).encode() + b"\n")
+
+    def copy_to(self, other: Self) -> None:
+        """One file, within its own file system."""
+        other._make_parent()
+        self._request(lambda path: self.fs.cp_file(path, other.path))
+
+    def remove(self) -> None:
+        """Delete the file, or the folder and all it holds, if it exists."""
+        with suppress(FileNotFoundError):
+            if self._is_s3:  # `rm` would read `*` and `[` in a name as a pattern
+                in_parallel(lambda file: file._request(self.fs.rm_file), self.files())
+            else:
+                self._request(lambda path: self.fs.rm(path, recursive=True))
+
+    def abandon_uploads(self) -> None:
+        """Make sure that no file which is now being written under this folder of an S3 bucket ever appears."""
+        if self._is_s3:
+            s3.abandon_uploads(self.fs, self.path)
+
+    @property
+    def _is_s3(self) -> bool:
+        return "s3a" in self.fs.protocol
+
+    def _info(self) -> dict[str, Any] | None:
+        """Not `fs.exists`, which takes an outage for absence on most file systems."""
+        try:
+            return self._request(self.fs.info)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _request(self, method: Callable[[str], R]) -> R:
+        if self.is_local:
+            return method(self.path)
+        self.fs.invalidate_cache()  # fsspec would otherwise trust an old listing for ever
+        return persistently(lambda: method(self.path), self)
+
+    def _make_parent(self) -> None:
+        if not self._is_s3:  # where this would try to create the bucket
+            self.parent._request(lambda path: self.fs.makedirs(path, exist_ok=True))
+
+    @contextmanager
+    def _committing(self) -> Iterator[IO[bytes]]:
+        self._make_parent()
+        upload = self.fs.open(self.path, "wb", autocommit=False)
+        try:
+            with upload:
+                yield upload
+        except BaseException:
+            upload.discard()
+            raise
+        upload.commit()

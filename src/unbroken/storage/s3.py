@@ -1,0 +1,87 @@
+"""S3's multipart uploads. s3fs would send a file's parts one after another, and lose them all if one failed."""
+
+import io
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from unbroken.storage.transfers import PARALLEL_REQUESTS, persistently
+
+PART_BYTES = 16 << 20
+# S3 takes 10,000 parts, so they grow.
+_PARTS_PER_DOUBLING = 1000
+
+
+class _Object:
+    def __init__(self, fs: Any, path: str) -> None:
+        self._fs, self._url = fs, f"s3://{path}"
+        self.bucket, self.key, _ = fs.split_path(path)
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        return persistently(lambda: self._fs.call_s3(method, Bucket=self.bucket, **arguments), self._url)
+
+
+class _Upload(io.RawIOBase):
+    def __init__(self, target: _Object, pool: ThreadPoolExecutor) -> None:
+        self._target, self._pool = target, pool
+        begun = target.call("create_multipart_upload", Key=target.key)
+        self._name = {"Key": target.key, "UploadId": begun["UploadId"]}
+        self._buffer = bytearray()
+        self._parts: list[Future[dict[str, Any]]] = []
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        size = len(rest)
+        while len(rest) >= (room := (PART_BYTES << len(self._parts) // _PARTS_PER_DOUBLING) - len(self._buffer)):
+            self._buffer += rest[:room]
+            rest = rest[room:]
+            self._send()
+        self._buffer += rest
+        return size
+
+    def complete(self) -> None:
+        if self._buffer or not self._parts:
+            self._send()
+        parts = [part.result() for part in self._parts]
+        self._target.call("complete_multipart_upload", **self._name, MultipartUpload={"Parts": parts})
+
+    def abandon(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        with suppress(OSError):  # the failure that brought us here is the news, and the next owner sweeps up
+            self._target.call("abort_multipart_upload", **self._name)
+
+    def _send(self) -> None:
+        if len(self._parts) >= PARALLEL_REQUESTS:
+            self._parts[-PARALLEL_REQUESTS].result()
+        body, self._buffer = bytes(self._buffer), bytearray()
+        self._parts.append(self._pool.submit(self._put, len(self._parts) + 1, body))
+
+    def _put(self, number: int, body: bytes) -> dict[str, Any]:
+        answer = self._target.call("upload_part", **self._name, PartNumber=number, Body=body)
+        return {"PartNumber": number, "ETag": answer["ETag"]}
+
+
+@contextmanager
+def uploading(fs: Any, path: str) -> Iterator[Any]:
+    """A file that appears when the block ends, unless it fails or `abandon_uploads` has come in between."""
+    with ThreadPoolExecutor(PARALLEL_REQUESTS, "upload") as pool:
+        upload = _Upload(_Object(fs, path), pool)
+        try:
+            yield upload
+            upload.complete()
+        except BaseException:
+            upload.abandon()
+            raise
+
+
+def abandon_uploads(fs: Any, folder: str) -> None:
+    """Their parts are billed until then, though no listing of objects shows them."""
+    target = _Object(fs, folder)
+    more = True
+    while more:
+        page = target.call("list_multipart_uploads", Prefix=f"{target.key}/")
+        for upload in page.get("Uploads", []):
+            with suppress(FileNotFoundError):
+                target.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+        more = page.get("IsTruncated", False)

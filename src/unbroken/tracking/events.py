@@ -1,0 +1,48 @@
+"""What has happened to a run, across all its attempts. Several processes may write here at once."""
+
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unbroken.errors import summarise
+from unbroken.storage import Location, in_parallel
+from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal, read_lines, segments
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Events:
+    run: Location
+
+    def exist(self) -> bool:
+        return (self.run / "events.jsonl").exists() or bool(segments(self.run / "events"))
+
+    def read(self) -> list[Line]:
+        """Oldest first."""
+        files = [self.run / "events.jsonl", *segments(self.run / "events")]
+        lines = [line for lines in in_parallel(lambda file: list(read_lines(file)), files) for line in lines]
+        return sorted(lines, key=lambda line: line["time"]) if len(files) > 1 else lines
+
+    def journal(self) -> Journal:
+        if self.run.is_local:
+            return FileJournal(Path(self.run.path, "events.jsonl"))
+        return SegmentJournal(self.run / "events", f"{time.time_ns()}-{uuid.uuid4().hex[:8]}")
+
+    def record(self, attempt: str | None, event: str, **details: Any) -> None:
+        """Add one event from outside rank 0's recorder, if the run has begun and its storage works."""
+        try:
+            if self.exist():
+                journal = self.journal()
+                journal.append(event_line(attempt, event, details))
+                journal.close()
+        except OSError as error:
+            log.warning("Cannot add to the events of %s: %s", self.run, summarise(error))
+
+
+def event_line(attempt: str | None, event: str, details: Mapping[str, Any]) -> Line:
+    return {"time": round(time.time(), 3), "attempt": attempt, "event": event, **details}

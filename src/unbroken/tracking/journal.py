@@ -1,0 +1,148 @@
+"""A log of JSON lines that can be written through a kill, a full disk or an outage.
+
+On a disk it is one file. An object store cannot append, so there it is a folder of segments, each with one writer.
+"""
+
+import json
+import logging
+import math
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from unbroken.errors import summarise, without_secrets
+from unbroken.storage import Location
+
+log = logging.getLogger(__name__)
+
+Line = dict[str, Any]
+
+SEGMENT_BYTES = 1 << 18
+SECONDS_BETWEEN_UPLOADS = 2.0
+
+
+class Journal(Protocol):
+    def append(self, line: Mapping[str, Any]) -> None:
+        """Never raises or waits for a network. A line that cannot be written yet is kept."""
+
+    def sync(self) -> None:
+        """Raise unless every line is stored."""
+
+    def close(self) -> None: ...
+
+
+class FileJournal:
+    """The file stays open, so once a new owner has replaced it, a stale process appends to nothing."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._unwritten = b""
+        self._file = path.open("ab+", buffering=0)
+        self._file.seek(max(0, self._file.tell() - 1))
+        if self._file.read(1) not in (b"", b"\n"):
+            self._unwritten = b"\n"
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        with self._lock:
+            was_behind = len(self._unwritten) > 1
+            self._unwritten += encode(line)
+            try:
+                self._write()
+            except OSError as error:
+                if not was_behind:
+                    _report(self._path, error)
+
+    def sync(self) -> None:
+        with self._lock:
+            self._write()
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self) -> None:
+        while self._unwritten:
+            self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
+
+
+class SegmentJournal:
+    """Writes `<writer>-<number>.jsonl`. A thread uploads the newest segment afresh until it is full."""
+
+    def __init__(self, folder: Location, writer: str) -> None:
+        self._folder, self._writer = folder, writer
+        self._number, self._stored, self._unwritten = 0, b"", bytearray()
+        self._lock, self._uploading, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        threading.Thread(target=self._keep_up, name="journal", daemon=True).start()
+
+    def append(self, line: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._unwritten += encode(line)
+
+    def sync(self) -> None:
+        with self._uploading:
+            with self._lock:
+                fresh = bytes(self._unwritten)
+            if not fresh:
+                return
+            (self._folder / f"{self._writer}-{self._number:06d}.jsonl").write_bytes(self._stored + fresh)
+            with self._lock:
+                del self._unwritten[: len(fresh)]
+            self._stored += fresh
+            if len(self._stored) >= SEGMENT_BYTES:
+                self._number, self._stored = self._number + 1, b""
+
+    def close(self) -> None:
+        self._closed.set()
+        self._try_to_sync()
+
+    def _keep_up(self) -> None:
+        while not self._closed.wait(SECONDS_BETWEEN_UPLOADS):
+            self._try_to_sync()
+
+    def _try_to_sync(self) -> None:
+        try:
+            self.sync()
+        except OSError as error:
+            _report(self._folder, error)
+
+
+def segments(folder: Location) -> list[Location]:
+    return [file for file in folder.children() if file.name.endswith(".jsonl") and file.name[0].isdigit()]
+
+
+def read_lines(file: Location) -> Iterator[Line]:
+    """The whole lines of one file, if it exists."""
+    try:
+        if file.is_local:
+            with open(file.path, "rb") as lines:
+                yield from decode(lines)
+        else:
+            yield from decode(iter(file.read_bytes().splitlines()))
+    except FileNotFoundError:
+        return
+
+
+def decode(lines: Iterator[bytes]) -> Iterator[Line]:
+    for raw in lines:
+        try:
+            line = json.loads(raw)
+        except ValueError:
+            continue  # what a kill left of a line
+        if isinstance(line, dict):
+            yield line
+
+
+def encode(line: Mapping[str, Any]) -> bytes:
+    return json.dumps(without_secrets(finite(line))).encode() + b"\n"
+
+
+def finite(figures: Mapping[str, Any]) -> Line:
+    """JSON has no NaN or infinity, so they are written as null."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures.items()}
+
+
+def _report(where: object, error: OSError) -> None:
+    log.warning("Cannot write to %s (%s); keeping its lines until that works.", where, summarise(error))

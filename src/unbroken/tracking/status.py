@@ -1,0 +1,81 @@
+"""How a run stands, from its records alone."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from unbroken.tracking.goodput import goodput
+from unbroken.tracking.journal import Line
+
+State = Literal["running", "preempted", "dead", "paused", "finished", "failed"]
+
+_ENDINGS: dict[str, tuple[State, str]] = {
+    "finished": ("finished", "the last step is done"),
+    "aborted": ("finished", "it was aborted"),
+    "paused": ("paused", "it was asked to stop"),
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    """`seconds_left` is of training, at the recent speed. Work is at risk until a checkpoint holds it."""
+
+    state: State
+    reason: str
+    step: int
+    steps: int | None
+    seconds_left: float | None
+    losses: list[float]
+    tokens_per_second: float | None
+    checkpoint_step: int | None
+    steps_at_risk: int
+    seconds_at_risk: float
+    attempts: int
+    goodput: float
+
+
+def assess(events: list[Line], recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
+    """`recent` holds the last lines of the metrics, and `owner` names the live job's host if there is one."""
+    step = recent[-1]["step"] if recent else 0
+    steps = next((event.get("steps") for event in events[::-1] if event["event"] == "ready"), None)
+    timed = recent[-50:]
+    pace = fmean(line["step_seconds"] for line in timed) if timed else None
+    at_risk = max(0, step - (checkpoint_step or 0))
+    state: State
+    state, reason = ("running", f"rank 0 is on {owner}") if owner else _ending(events)
+    return Status(
+        state=state,
+        reason=reason,
+        step=step,
+        steps=steps,
+        seconds_left=pace * max(0, steps - step) if pace and steps and state != "finished" else None,
+        losses=[line["loss"] for line in recent if line["loss"] is not None],
+        tokens_per_second=fmean(line["tokens"] for line in timed) / pace if pace else None,
+        checkpoint_step=checkpoint_step,
+        steps_at_risk=at_risk,
+        seconds_at_risk=at_risk * (pace or 0.0),
+        attempts=sum(event["event"] == "start" for event in events),
+        goodput=goodput(events)["goodput"],
+    )
+
+
+def _ending(events: list[Line]) -> tuple[State, str]:
+    began = max((place for place, event in enumerate(events) if event["event"] == "start"), default=0)
+    last = {event["event"]: event for event in events[began:]}
+    reasons = ", ".join(last["notice"]["reasons"]) if "notice" in last else "a notice"
+    outcome = last.get("end", {}).get("outcome")
+    if outcome in _ENDINGS:
+        return _ENDINGS[outcome]
+    if last.get("failure", {}).get("gave_up"):
+        return "failed", next(
+            last[name]["message"] for name in ("hang", "end", "failure") if "message" in last.get(name, {})
+        )
+    if outcome in ("interrupted", "Interrupted"):
+        return "preempted", f"it saved and left on {reasons}"
+    if outcome:
+        return "failed", last["end"]["message"]
+    if cause := last.get("hang") or last.get("failure"):
+        return "dead", cause["message"]
+    if "notice" in last:
+        return "preempted", f"it was taken down after {reasons}"
+    return "dead", "its job has gone without a word"

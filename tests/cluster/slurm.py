@@ -1,0 +1,105 @@
+"""A private Slurm of two nodes, with a partition whose jobs preempt the other's."""
+
+import os
+import re
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.conftest import ROOT
+from tests.support.waiting import until
+
+CONFIG = """\
+ClusterName=tests
+SlurmctldHost=localhost
+SlurmUser=root
+AuthInfo=socket={folder}/munge.sock,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd-%n.log
+ProctrackType=proctrack/linuxproc
+MailProg=/bin/true
+KillWait=15
+SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+GresTypes=gpu
+NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=2 Gres=gpu:2
+PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
+PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
+"""
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
+
+    def call(self, *command, cwd=ROOT):
+        result = subprocess.run([*map(str, command)], env=self.environment, cwd=cwd, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    def submit(self, folder, *arguments):
+        number = self.call("sbatch", "--parsable", f"--output={folder}/%j.out", *arguments).strip()
+        return Job(self, number, folder / f"{number}.out")
+
+    def clear(self):
+        self.call("scancel", "--user=root")
+        until(lambda: not self.call("squeue", "--noheader"))
+
+
+class Job:
+    def __init__(self, slurm, number, log):
+        self._slurm, self.number, self._log = slurm, number, log
+
+    def __getitem__(self, field):
+        return re.search(
+            rf"\b{field}=(.*?)(?: \w+=|$)", self._slurm.call("scontrol", "show", "job", self.number), re.M
+        )[1]
+
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def until(self, condition):
+        return until(condition, 180, self.log)
+
+    def end(self):
+        """Its state and how often it was requeued, once it has left the queue."""
+        self.until(lambda: self["JobState"] in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED"))
+        return self["JobState"], int(self["Restarts"])
+
+
+@contextmanager
+def slurm_cluster(folder: Path):
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+    (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")  # counted, never used
+    (folder / "munge.key").touch(0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    slurm, daemons = Slurm(folder), []
+
+    def start(*command):
+        daemons.append(
+            psutil.Popen(command, env=slurm.environment, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+        )
+
+    try:
+        files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+        start("munged", "--foreground", "--force", *(f"--{name}={folder}/munge.{end}" for name, end in files.items()))
+        until((folder / "munge.sock").exists)
+        start("slurmctld", "-D")
+        start("slurmd", "-D", "-N", "n1")
+        start("slurmd", "-D", "-N", "n2")
+        until(lambda: slurm.call("sinfo", "--noheader", "--partition=low", "--format=%D %t").strip() == "2 idle", 30)
+        yield slurm
+        slurm.clear()
+    finally:
+        for daemon in daemons[::-1]:
+            daemon.kill()
+            daemon.wait()

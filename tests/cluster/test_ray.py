@@ -1,0 +1,86 @@
+import json
+
+import pytest
+
+from tests.cluster.ray import ray_cluster
+from tests.support.runs import assert_same_curve
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def ray(bucket):
+    with ray_cluster() as started:
+        yield started
+
+
+def training(job, run, ranks, after=0):
+    """Wait until an attempt later than the first `after` has taken a step on that many ranks. Returns its number."""
+
+    def ready():
+        starts, attempts = run.events("start"), {event["attempt"] for event in run.events("ready")}
+        return len(starts) > after and starts[-1]["ranks"] == ranks and starts[-1]["attempt"] in attempts
+
+    job.until(ready)
+    step = run.dir.status().step
+    job.until(lambda: run.dir.status().step > step)
+    return len(run.events("start"))
+
+
+def test_a_run_outlives_a_killed_worker_a_drained_node_a_resize_and_a_stop(ray, shop, clean):
+    run, job = shop.run(), ray.submit(shop.file, "--workers=1:2", "--grow-after=1", "checkpoint.every_steps=50")
+    attempt = training(job, run, ranks=2)
+
+    ray.workers(2)[0].kill()
+    attempt = training(job, run, ranks=2, after=attempt)
+    assert len(run.events("failure")) == 1
+
+    ray.drain(2, seconds=15)
+    attempt = training(job, run, ranks=1, after=attempt)
+    (notice,) = run.events("notice")
+    assert "draining" in notice["reasons"][0]
+    assert run.events("restore")[-1]["step"] == notice["step"]
+    assert run.events("restore")[-1]["lost_steps"] > 0  # it trained on until it was taken down
+    assert len(run.events("failure")) == 1, job.log()
+
+    ray.start_node(2)
+    training(job, run, ranks=2, after=attempt)
+    assert run.events("restore")[-1]["lost_steps"] == 0
+
+    job.stop()
+    assert job.end() == "was stopped"
+    assert run.events("notice")[-1]["reasons"] == ["SIGTERM"]
+    assert run.checkpoints()[-1] == run.curve("step")[-1]
+
+    (shop.folder / "hurry").touch()
+    job = ray.submit(shop.file, "--workers=2", "engine.name=deepspeed")
+    assert job.end() == "succeeded", job.log()
+    assert_same_curve(run.lines(), clean.lines())
+    logs = "".join(file.read_text() for file in ray.folder.glob("ray/session_latest/logs/train/*worker*"))
+    assert f"'loss': {json.dumps(run.curve('loss')[-1])}" in logs  # as Ray Train got it
+
+
+def test_a_lost_node_restarts_the_run_on_the_other(ray, shop, clean):
+    run, job = shop.run(), ray.submit(shop.file, "--workers=1:2")
+    training(job, run, ranks=2)
+    ray.kill_node(2)
+    (shop.folder / "hurry").touch()
+    assert job.end() == "succeeded", job.log()
+    ray.start_node(2)
+    assert [event["ranks"] for event in run.events("start")] == [2, 1]
+    assert_same_curve(run.lines(), clean.lines())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=gone.jsonl", "data.train: no such file"),
+        ("run_dir=runs/here", "lies in Ray's temporary working directory"),
+        ("run_dir={private}/run", "cannot see what rank 0 writes"),
+    ],
+)
+def test_a_wrong_config_fails_once_with_advice(ray, shop, override, message):
+    job = ray.submit(shop.file, "--workers=2", override.format(private=ray.private))
+    assert job.end() == "failed"
+    assert job.log().count(message) == 1, job.log()
+    assert "Restarting" not in job.log()

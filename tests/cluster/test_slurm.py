@@ -1,0 +1,104 @@
+import os
+import re
+import signal
+
+import pytest
+
+from tests.cluster.slurm import Job, slurm_cluster
+from tests.support.runs import assert_identical, assert_same_curve
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as started:
+        yield started
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.clear()
+
+
+def training(job, run, attempt):
+    """Wait until that attempt has taken two steps of its own."""
+    job.until(lambda: len(run.events("ready")) >= attempt)
+    step = run.dir.status().step
+    job.until(lambda: run.dir.status().step >= step + 2)
+
+
+def test_a_preempted_run_comes_back_on_one_node_and_finishes(slurm, shop, clean):
+    run, job = shop.run(), slurm.submit(shop.folder, "--nodes=1-2", "slurm/pretrain.sbatch", shop.file)
+    training(job, run, 1)
+    slurm.submit(shop.folder, "--partition=high", "--exclusive", "--wrap=sleep 600")
+    training(job, run, 2)
+    (shop.folder / "hurry").touch()
+    assert job.end() == ("COMPLETED", 1)
+    assert [event["ranks"] for event in run.events("start")] == [2, 1]
+    assert [event["lost_steps"] for event in run.events("restore")] == [0]
+    assert run.events("failure") == []
+    assert re.findall(r"^Start \d: \d ranks", job.log(), re.M) == ["Start 1: 2 ranks", "Start 2: 1 ranks"]
+    assert_same_curve(run.lines(), clean.lines())
+
+
+def test_the_time_limits_warning_and_a_killed_rank_each_requeue_once(slurm, shop, clean):
+    options = ["--nodes=2", "--time=2", "--signal=B:USR1@60"]
+    run, job = shop.run(), slurm.submit(shop.folder, *options, "slurm/finetune.sbatch", shop.file)
+    job.until(lambda: job["Restarts"] == "1")
+    slurm.call("scontrol", "update", f"JobId={job.number}", "TimeLimit=30")
+    training(job, run, 2)
+    assert [event["reasons"] for event in run.events("notice")] == [["SIGUSR1"]]
+    assert run.events("restore")[0]["lost_steps"] == 0
+    os.kill(run.events("start")[-1]["processes"][1][1], signal.SIGKILL)
+    (shop.folder / "hurry").touch()
+    assert job.end() == ("COMPLETED", 2)
+    assert [event["message"] for event in run.events("failure")] == ["A rank was killed by signal 9."]
+    assert_identical(run, clean)
+
+
+def test_scancel_saves_and_stays_cancelled_and_stop_and_abort_end_the_job(slurm, shop, clean):
+    run = shop.run()
+    endings = [("scancel", "CANCELLED"), ("stop", "COMPLETED"), ("abort", "COMPLETED")]
+    for attempt, (command, state) in enumerate(endings, 1):
+        job = slurm.submit(shop.folder, "--nodes=2", "slurm/pretrain.sbatch", shop.file, "checkpoint.every_steps=null")
+        training(job, run, attempt)
+        slurm.call(*(["scancel", job.number] if command == "scancel" else ["unbroken", command, run.folder]))
+        assert job.end() == (state, 0)
+        assert run.checkpoints()[-1] == run.curve("step")[-1], job.log()
+    assert run.curve("loss") == clean.curve("loss")[: run.checkpoints()[-1]]
+
+
+def test_a_wrong_config_is_never_requeued_and_crashes_are_within_the_budget(slurm, shop):
+    for override in ("train.batchsize=2", "data.train=gone.jsonl"):
+        job = slurm.submit(shop.folder, "--nodes=2", "slurm/pretrain.sbatch", shop.file, override)
+        assert job.end() == ("FAILED", 0)
+        assert job["ExitCode"] == "2:0"
+        assert job.log().count("error: " + ("data.train" if "gone" in override else str(shop.file))) == 1
+
+    (shop.folder / "crash").touch()
+    job = slurm.submit(shop.folder, "slurm/pretrain.sbatch", shop.file, "resilience.max_restarts=1")
+    assert job.end() == ("FAILED", 1)
+    assert len(re.findall(r"^0: RuntimeError: a rank's own trouble", job.log(), re.M)) == 2, job.log()
+    assert "Giving up" in job.log()
+    assert (shop.run().dir.status().state, shop.run().dir.status().reason) == ("failed", "a rank's own trouble")
+
+
+def test_the_slurm_command_starts_a_rank_for_each_gpu_and_text_stays_text(slurm, shop, clean):
+    odd = """a b 'c' "d" $HOME `id` \\n #e"""
+    (home := shop.folder / odd.replace("\\", "")).mkdir()
+    (shop.folder / "hurry").touch()
+    options = ["--gpus-per-node", "2", "--time", "30", "--comment", odd, "-p", "low"]
+    answer = slurm.call("unbroken", "slurm", shop.file, *options, f"run_dir=run {odd}", cwd=home)
+    number = answer.split()[-1]
+    job = Job(slurm, number, home / f"slurm-{number}.out")
+    assert job.end() == ("COMPLETED", 0), job.log()
+    assert job["Comment"].rstrip() == odd
+    assert_identical(shop.run(f"{home.name}/run {odd}"), clean)
+
+
+def test_plain_srun_starts_the_ranks_too(slurm, shop, clean):
+    (shop.folder / "hurry").touch()
+    slurm.call("srun", "--nodes=2", "--ntasks=2", "unbroken", "train", shop.file)
+    assert_identical(shop.run(), clean)

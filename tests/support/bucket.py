@@ -1,0 +1,96 @@
+"""moto's S3 server on loopback, behind a relay that a test can cut or slow down."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from contextlib import contextmanager, suppress
+
+import fsspec
+import pytest
+
+from tests.support.waiting import until
+
+SECRET = "not-a-real-secret-7f3a"
+
+
+class Bucket:
+    def __init__(self, port):
+        self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._listener.getsockname()[1]}",
+            "AWS_ACCESS_KEY_ID": "tests",
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "1",  # leave the retrying to us
+        }
+        self.down, self.refused = False, 0
+        # Called with whatever a client sends, before the server gets it.
+        self.on_request = lambda data: None
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def url(self):
+        return f"s3://runs/{uuid.uuid4().hex[:8]} [a]*"
+
+    def unfinished_uploads(self, url):
+        uploads = fsspec.filesystem("s3").list_multipart_uploads("runs")
+        return [upload["Key"] for upload in uploads if upload["Key"].startswith(url.removeprefix("s3://runs/"))]
+
+    def outage(self, seconds):
+        self.down = True
+        time.sleep(seconds)
+        self.down = False
+
+    def _accept(self):
+        with suppress(OSError):
+            while client := self._listener.accept()[0]:
+                server = socket.create_connection(("127.0.0.1", self._port))
+                for ends in ((client, server, True), (server, client, False)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, sink, asks):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 20):
+                if asks:
+                    self.on_request(data)
+                if self.down:
+                    self.refused += 1
+                    break
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        source.close()
+
+
+@contextmanager
+def s3_server():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    bucket = Bucket(port)
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    server = subprocess.Popen(
+        command, env=os.environ | bucket.environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in bucket.environment.items():
+                patch.setenv(name, value)
+            until(lambda: _answers(port))
+            fsspec.get_filesystem_class("s3").clear_instance_cache()
+            fsspec.filesystem("s3").mkdir("runs")
+            yield bucket
+    finally:
+        bucket._listener.close()
+        server.kill()
+        server.wait()
+
+
+def _answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
