@@ -26,4 +26,4 @@ test: lint
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
 test-cluster: setup
-	unshare --net --pid --mount-proc --fork --kill-child sh -c '$(BIN)/pytest tests/cluster $(ARGS); exit $$?'
+	unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh $(BIN)/pytest tests/cluster $(ARGS)

@@ -21,7 +21,7 @@ def isolated():
         pytest.exit("Run these through `make test-cluster`, which gives them a namespace of their own.", 2)
     for command in ("link set lo up", "address add 10.77.0.1/32 dev lo", "address add 10.77.0.2/32 dev lo"):
         subprocess.run(["ip", *command.split()], check=True)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", PYTHONPATH=str(ROOT))
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", PYTHONPATH=f"{ROOT}/src:{ROOT}")
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
 

@@ -107,3 +107,13 @@ def test_a_stale_job_that_wakes_after_a_takeover_damages_nothing(shop, moment):
     assert "Another job has taken over" in errors[0]
     assert [file.read_bytes() for file in files] == contents
     assert_identical(run.train(), shop.run("clean").train(stop_at=2).train(changes={"optimizer.lr": 1e-2}))
+
+
+def test_a_requeued_job_takes_over_from_its_earlier_self_but_from_no_other_job(tmp_path):
+    run = Location.of(tmp_path)
+    with owning(run, "stale", job=("cluster:7", 1)) as stale:
+        for job in (("cluster:7", 1), ("cluster:8", 2)):
+            with pytest.raises(UserError, match="live job"), owning(run, "other", job=job):
+                pass
+        with owning(run, "next", job=("cluster:7", 2)):
+            assert not stale.holds()

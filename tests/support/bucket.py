@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import fsspec
 import pytest
 
-from tests.support.waiting import until
+from tests.support.waiting import answers, free_port, until
 
 SECRET = "not-a-real-secret-7f3a"
 
@@ -70,8 +70,7 @@ class Bucket:
 
 @contextmanager
 def s3_server():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     bucket = Bucket(port)
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     server = subprocess.Popen(
@@ -81,7 +80,7 @@ def s3_server():
         with pytest.MonkeyPatch.context() as patch:
             for name, value in bucket.environment.items():
                 patch.setenv(name, value)
-            until(lambda: _answers(port))
+            until(lambda: answers(port))
             fsspec.get_filesystem_class("s3").clear_instance_cache()
             fsspec.filesystem("s3").mkdir("runs")
             yield bucket
@@ -89,8 +88,3 @@ def s3_server():
         bucket._listener.close()
         server.kill()
         server.wait()
-
-
-def _answers(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0

@@ -1,3 +1,4 @@
+import socket
 import time
 
 
@@ -8,3 +9,13 @@ def until(condition, seconds=120, detail=lambda: ""):
         assert time.monotonic() < deadline, f"still not so after {seconds} s\n{detail()}"
         time.sleep(0.1)
     return value
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]

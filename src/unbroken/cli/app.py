@@ -35,13 +35,13 @@ def train(
     """
     notices = Notices().listen()
     from unbroken.config import load_config
-    from unbroken.launch import start
+    from unbroken.launch import leave, start
 
     try:
         outcome = start(load_config(config, overrides or ()), nproc, notices, supervised=True)
     finally:
         ignore_notices()
-    raise typer.Exit(outcome.exit_code)
+    leave(outcome.exit_code)
 
 
 @app.command()
@@ -72,9 +72,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="unbroken")
     except (UserError, RunFailed, RankError, OSError) as error:
-        from unbroken.launch import speaks
+        from unbroken.launch import leave, speaks
         from unbroken.tracking.console import printable
 
         if speaks() or isinstance(error, OSError):  # all ranks share the others
             print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+        leave(2 if isinstance(error, UserError) else 1)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import NoReturn
 
 from unbroken.config import Config
 from unbroken.errors import UserError
@@ -49,6 +50,15 @@ def start(config: Config, nproc: int | None, notices: Notices, supervised: bool)
     group = local.Group(config, ranks, "fork" if untouched and not gpus else "spawn")
     group.warm_up()
     return restarting(lambda: group.run(notices), config, notices)
+
+
+def leave(code: int) -> NoReturn:
+    """End the command. A rank skips Python's teardown, in which gloo's threads can abort it and so change its code."""
+    if not _launched():
+        sys.exit(code)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 def _launched() -> bool:

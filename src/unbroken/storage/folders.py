@@ -67,6 +67,9 @@ def move_folder(source: Location, target: Location) -> None:
         Path(source.path).rename(target.path)
         sync(Path(target.parent.path))
         return
+    if not source.is_object_store:
+        source.rename(target)
+        return
     names = [file.path.removeprefix(source.path + "/") for file in source.files()]
     _keystones_last(lambda name: (source / name).copy_to(target / name), names)
     _remove_folder(source)

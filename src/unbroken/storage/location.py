@@ -4,8 +4,11 @@ import errno
 import json
 import posixpath
 import re
+import tempfile
+import threading
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -23,6 +26,8 @@ _S3 = ("s3", "s3a")
 _OBJECT_STORES = (*_S3, "gs", "gcs", "az", "abfs")
 # What the stores call the fields that change when a file does.
 _STAMPS = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify", "created")
+# Clients such as FTP's cannot take requests from two threads at once.
+_ONE_CONNECTION = threading.RLock()
 
 
 def is_url(name: str | Path) -> bool:
@@ -57,7 +62,8 @@ class Location:
         return type(self)(self.fs, posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+        host = self.fs.storage_options.get("host", "")
+        return self.path if self.is_local else self.fs.unstrip_protocol(host + self.path)
 
     @property
     def name(self) -> str:
@@ -70,6 +76,11 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
+
+    @property
+    def is_object_store(self) -> bool:
+        names = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
+        return any(name in _OBJECT_STORES for name in names)
 
     def exists(self) -> bool:
         return self._info() is not None
@@ -116,30 +127,36 @@ class Location:
         """Open for writing. The file appears, durably and whole, only when the block ends without an error."""
         if self.is_local:
             return disk.replacing(Path(self.path))
-        return s3.uploading(self.fs, self.path) if self._is_s3 else self._committing()
+        if self._is_s3:
+            return s3.uploading(self.fs, self.path)
+        return self._committing() if self.is_object_store else self._renaming()
 
     def write_bytes(self, data: bytes) -> None:
-        def write(path: str) -> None:
+        if self.is_object_store:
+            self._request(lambda path: self.fs.pipe_file(path, data))
+        else:
             with self.writing() as file:
                 file.write(data)
-
-        self._request((lambda path: self.fs.pipe_file(path, data)) if self._is_s3 else write)
 
     def write_json(self, value: Any, indent: int | None = 2) -> None:
         self.write_bytes(json.dumps(value, indent=indent).encode() + b"\n")
 
     def copy_to(self, other: Self) -> None:
-        """One file, within its own file system."""
-        other._make_parent()
+        """One file, within an object store."""
         self._request(lambda path: self.fs.cp_file(path, other.path))
+
+    def rename(self, other: Self) -> None:
+        """A file or a folder, on any file system but an object store."""
+        self._request(lambda path: self.fs.mv(path, other.path, recursive=True))
 
     def remove(self) -> None:
         """Delete the file, or the folder and all it holds, if it exists."""
         with suppress(FileNotFoundError):
-            if self._is_s3:  # `rm` would read `*` and `[` in a name as a pattern
+            if self.is_object_store:  # `rm` would read `*` and `[` in a name as a pattern
                 in_parallel(lambda file: file._request(self.fs.rm_file), self.files())
-            else:
-                self._request(lambda path: self.fs.rm(path, recursive=True))
+            elif self.exists():
+                folder = self.is_folder()
+                self._request(lambda path: self.fs.rm(path, recursive=folder))
 
     def abandon_uploads(self) -> None:
         """Make sure that no file which is now being written under this folder of an S3 bucket ever appears."""
@@ -160,17 +177,21 @@ class Location:
     def _request(self, method: Callable[[str], R]) -> R:
         if self.is_local:
             return method(self.path)
-        self.fs.invalidate_cache()  # fsspec would otherwise trust an old listing for ever
-        return persistently(lambda: method(self.path), self)
+
+        def request() -> R:
+            with nullcontext() if self.fs.async_impl else _ONE_CONNECTION:
+                self.fs.invalidate_cache()  # fsspec would otherwise trust an old listing for ever
+                return method(self.path)
+
+        return persistently(request, self)
 
     def _make_parent(self) -> None:
-        if not self._is_s3:  # where this would try to create the bucket
+        if not self.is_object_store:
             self.parent._request(lambda path: self.fs.makedirs(path, exist_ok=True))
 
     @contextmanager
     def _committing(self) -> Iterator[IO[bytes]]:
-        self._make_parent()
-        upload = self.fs.open(self.path, "wb", autocommit=False)
+        upload = self._request(lambda path: self.fs.open(path, "wb", autocommit=False))
         try:
             with upload:
                 yield upload
@@ -178,3 +199,14 @@ class Location:
             upload.discard()
             raise
         upload.commit()
+
+    @contextmanager
+    def _renaming(self) -> Iterator[IO[bytes]]:
+        """Through a local file, so that the connection is not held while the caller works."""
+        partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
+        with tempfile.NamedTemporaryFile(prefix="unbroken-") as spool:
+            yield spool
+            spool.flush()
+            self._make_parent()
+            partial._request(lambda path: self.fs.put_file(spool.name, path))
+        partial._request(lambda path: self.fs.mv(path, self.path))

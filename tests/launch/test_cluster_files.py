@@ -1,0 +1,89 @@
+"""What is handed to a cluster, checked without one. `make test-cluster` runs the real thing."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import kubernetes_validate
+import pytest
+import ray
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.runtime_env import RuntimeEnv
+
+from unbroken import UserError, load_config
+from unbroken.launch.ray.driver import Workers
+from unbroken.launch.slurm.script import batch_script, split_arguments
+
+ROOT = Path(__file__).parents[2]
+
+
+def shipped(name):
+    return yaml.safe_load((ROOT / "launchers" / name).read_text())
+
+
+def test_the_autoscaler_file_fits_rays_schema():
+    schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(shipped("aws_spot.yaml"), schema)
+
+
+def test_the_runtime_env_has_only_fields_that_ray_knows():
+    assert RuntimeEnv(**shipped("runtime_env.yaml")).keys() <= RuntimeEnv.known_fields
+
+
+def test_the_rayjob_has_valid_pods_that_rays_autoscaler_reads_and_time_to_drain():
+    job = shipped("rayjob.yaml")["spec"]
+    cluster = job["rayClusterSpec"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}} | group["template"]
+        kubernetes_validate.validate(pod, "1.31", strict=True)
+    derived = _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "a", "namespace": "b"}, "spec": cluster})
+    assert derived["available_node_types"]["spot-gpus"]["resources"]["GPU"] == 8
+    drain = float(pod["spec"]["containers"][0]["env"][0]["value"])
+    assert 30 < drain < pod["spec"]["terminationGracePeriodSeconds"]
+    _, script, config, *rest = shlex.split(job["entrypoint"])
+    assert (ROOT / script).exists()
+    assert load_config(ROOT / config, [word for word in rest if "=" in word]).run_dir.startswith("s3://")
+
+
+@pytest.mark.parametrize("count", ["0", "4:2", "2-4", "two", ":4"])
+def test_a_wrong_worker_count_is_refused(count):
+    with pytest.raises(UserError, match="MIN:MAX"):
+        Workers.parse(count, False, 1, 60)
+
+
+def test_overrides_are_told_from_sbatchs_options():
+    words = ["seed=1", "--exclusive", "optimizer.lr=1", "-p", "spot", "--export", "A=b", "--qos=low", "run_dir=a b"]
+    assert split_arguments(words) == (
+        ["seed=1", "optimizer.lr=1", "run_dir=a b"],
+        [["--exclusive"], ["-p", "spot"], ["--export", "A=b"], ["--qos=low"]],
+    )
+
+
+def test_a_dry_run_prints_a_script_whose_shell_keeps_text_as_text(shop):
+    override = """run_dir=a 'b' "c" $(touch x) $HOME\n#SBATCH --nodes=9"""
+    command = [sys.executable, "-m", "unbroken", "slurm", shop.file, override, "--nodes=2-8", "-A", "lab", "--dry-run"]
+    script = subprocess.run(command, capture_output=True, text=True, check=True, cwd=shop.folder).stdout
+    assert "#SBATCH --nodes=2-8\n" in script
+    assert "#SBATCH -A lab\n" in script
+    words = subprocess.check_output(["bash", "-c", script.replace("\nexec ", "\nprintf '%s\\0' ")], text=True)
+    assert words.split("\0")[-3:-1] == [str(shop.file), override]
+    assert list(shop.folder.glob("*.sbatch")) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "nodes", "limit", "message"),
+    [
+        (["optimizer.lrr=1"], "1", None, "Did you mean optimizer.lr"),
+        ([], "2:4", None, "--nodes"),
+        ([], "1", "5", "no time to train"),
+        ([], "1", "4h", "HH:MM:SS"),
+        (["--comment=a\n#SBATCH --nodes=9"], "1", None, "line break"),
+    ],
+)
+def test_nothing_wrong_reaches_the_queue(shop, arguments, nodes, limit, message):
+    with pytest.raises(UserError, match=message):
+        batch_script(str(shop.file), arguments, nodes, None, limit, 300)
