@@ -50,7 +50,8 @@ class Ray:
         role = ["--head", "--dashboard-host=127.0.0.1"] if number == 1 else [f"--address={HEAD}"]
         ports = [f"--min-worker-port={number}1000", f"--max-worker-port={number}1999"]
         options = [f"--node-ip-address={address}", "--num-cpus=1", "--object-store-memory=100000000", "--block"]
-        own_disk = ["sh", "-c", 'mount -t tmpfs private "$0" && "$@"; exit', self.private]
+        mounts = [self.private] if number == 1 else [self.private, self.folder / "ray/session_latest/runtime_resources"]
+        own_disk = ["sh", "-c", "".join(f"mount -t tmpfs own {path} && " for path in mounts) + '"$@"; exit', "sh"]
         command = [sys.executable, "-c", _START.format(address=address), "start", *role, *ports, *options]
         log = self.folder / f"node-{number}.log"
         with log.open("w") as output:

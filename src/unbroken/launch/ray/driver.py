@@ -122,10 +122,9 @@ class Driver:
 
     def _train(self, result: Future[Outcome]) -> None:
         workers, notices = self._workers, self._notices
-        assignment = Assignment(
-            self._config, self._name, self._mailbox, os.getcwd(), notices.job_started, notices.attempt_started
-        )
         try:
+            times = notices.job_started, notices.attempt_started
+            assignment = Assignment(self._config, self._name, self._mailbox, os.getcwd(), *times)
             with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:  # Ray Train is given no checkpoints
                 trainer = TorchTrainer(
                     lambda: work(assignment),
