@@ -4,5 +4,5 @@ excludes: [.venv, .git, runs]
 env_vars:
   # How long `ray job stop` waits for the save. Ray's default is 3.
   RAY_JOB_STOP_WAIT_TIME_S: "300"
-  # Carry on with fewer workers when some that were counted on do not start.
-  RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S: "60"
+  # Carry on with fewer workers when some that were counted on are gone. Ray's default is 60.
+  RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S: "15"

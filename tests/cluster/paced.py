@@ -11,5 +11,5 @@ class Paced(Causal):
         signs = Path(self.config.signs)
         if (signs / "crash").exists():
             raise RuntimeError("a rank's own trouble")
-        time.sleep(0 if (signs / "hurry").exists() else 0.7)
+        time.sleep(0 if (signs / "hurry").exists() else 1)
         return super().terms(batch, context)

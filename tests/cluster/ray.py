@@ -42,7 +42,6 @@ class Ray:
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
             "RAY_worker_niceness": "0",
-            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",
         }
 
     def start_node(self, number):
@@ -93,11 +92,11 @@ class Ray:
         time.sleep(seconds)
         self.kill_node(number)
 
-    def submit(self, *arguments):
+    def submit(self, *arguments, entry=("python", "launchers/ray_train.py")):
         name = uuid.uuid4().hex[:8]
         options = [f"--address={DASHBOARD}", f"--submission-id={name}", "--no-wait"]
         where = ["--working-dir", ".", "--runtime-env", "launchers/runtime_env.yaml"]
-        self.call("job", "submit", *options, *where, "--", "python", "launchers/ray_train.py", *arguments)
+        self.call("job", "submit", *options, *where, "--", *entry, *arguments)
         return Job(self, name)
 
 

@@ -1,8 +1,11 @@
 import json
+import re
+import subprocess
 
 import pytest
 
 from tests.cluster.ray import ray_cluster
+from tests.support.prepared import prepared_bytes
 from tests.support.runs import assert_same_curve
 
 pytestmark = pytest.mark.timeout(900)
@@ -69,6 +72,14 @@ def test_a_lost_node_restarts_the_run_on_the_other(ray, shop, clean):
     ray.start_node(2)
     assert [event["ranks"] for event in run.events("start")] == [2, 1]
     assert_same_curve(run.lines(), clean.lines())
+
+
+def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):
+    job = ray.submit(shop.file, "--ray=2", entry=("unbroken", "prepare"))
+    assert job.end() == "succeeded", job.log()
+    assert not re.search("^Preparing", job.log(), re.M)  # the tasks' lines begin with their names
+    subprocess.run(["unbroken", "prepare", shop.file, f"data.cache={shop.folder}/alone"], check=True)
+    assert prepared_bytes(shop.folder / "cache") == prepared_bytes(shop.folder / "alone") != {}
 
 
 @pytest.mark.parametrize(

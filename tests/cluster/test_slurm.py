@@ -5,6 +5,8 @@ import signal
 import pytest
 
 from tests.cluster.slurm import Job, slurm_cluster
+from tests.support import tiny
+from tests.support.prepared import prepared_bytes
 from tests.support.runs import assert_identical, assert_same_curve
 
 pytestmark = pytest.mark.timeout(600)
@@ -96,6 +98,15 @@ def test_the_slurm_command_starts_a_rank_for_each_gpu_and_text_stays_text(slurm,
     assert job.end() == ("COMPLETED", 0), job.log()
     assert job["Comment"].rstrip() == odd
     assert_identical(shop.run(f"{home.name}/run {odd}"), clean)
+
+
+def test_a_job_array_prepares_the_bytes_that_one_process_does(slurm, shop):
+    data = f"data.train={tiny.write_rows(shop.folder / 'many.jsonl', tiny.completion_rows(9000))}"
+    slurm.call(
+        "sbatch", "--wait", "--array=1-2", f"--output={shop.folder}/%a.out", "slurm/prepare.sbatch", shop.file, data
+    )
+    slurm.call("unbroken", "prepare", shop.file, data, f"data.cache={shop.folder}/alone")
+    assert prepared_bytes(shop.folder / "cache") == prepared_bytes(shop.folder / "alone") != {}
 
 
 def test_plain_srun_starts_the_ranks_too(slurm, shop, clean):

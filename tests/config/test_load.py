@@ -98,5 +98,7 @@ def test_every_shipped_recipe_is_valid():
 def test_every_key_is_documented():
     manual = (Path(__file__).parents[2] / "docs/config.md").read_text()
     keys = set(keys_of(Config))
+    # A source's keys are listed once, for data.train and data.eval alike.
+    keys = {re.sub(r"^data\.(train|eval)\.", "", key) for key in keys}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key in leaves if f"`{key}`" not in manual} == set()

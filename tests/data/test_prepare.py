@@ -1,17 +1,13 @@
 import json
 import random
 
-import fsspec
 import pytest
 
 from tests.support import tiny
 from tests.support.prepared import all_tokens, chat, prepared, prepared_rows, target_text
 from unbroken import UserError
-from unbroken.data import prepare, read
-from unbroken.data.dataset import Dataset
-from unbroken.data.render import Rendering
-from unbroken.errors import Interrupted
-from unbroken.storage import Location
+from unbroken.data import prepare
+from unbroken.data.read import records
 
 LLAMA3_STYLE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -78,23 +74,24 @@ def test_long_rows_keep_their_start_and_rows_left_without_targets_are_counted(tm
     rows = [{"prompt": "a" + " a" * prompt, "completion": " the" * 5} for prompt in (0, 5, 20)]
     dataset = prepared_rows(tmp_path, [*rows, {"messages": chat("the")}], tokenizer, max_length=10)
     assert all_tokens(dataset)[1] == tokenizer(rows[1]["prompt"] + rows[1]["completion"])["input_ids"][:10]
-    counts = dataset.counts
+    counts = dataset.census.counts
     assert (len(dataset), counts["truncated"], counts["dropped_for_length"], counts["dropped_empty"]) == (2, 1, 1, 1)
 
 
 def test_windows_are_cut_from_the_documents_end_to_end_across_shards(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(prepare, "SHARD_CHARACTERS", 300)
+    monkeypatch.setattr(prepare, "CHUNK_CHARACTERS", 150)
+    monkeypatch.setattr(prepare, "CHUNKS_PER_SHARD", 2)
     rows = tiny.text_rows(40)
     dataset = prepared_rows(tmp_path, [*rows, {"text": " "}], tokenizer, max_length=50)
     stream = [token for row in rows for token in tokenizer(row["text"] + "</s>")["input_ids"]]
-    assert len(list((tmp_path / "cache").rglob("*.tokens"))) > 5
+    assert len(list((tmp_path / ".cache").rglob("*.tokens"))) > 5
     assert all_tokens(dataset) == [stream[start : start + 50] for start in range(0, len(stream) - 1, 50)]
     for example in map(dataset.read, range(len(dataset))):
         assert [part.start for part in example.parts[1:]] == [p for p, t in enumerate(example.tokens) if t == 1 and p]
 
 
 def test_a_long_text_file_gives_the_tokens_of_the_whole(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(read, "_PIECE_CHARACTERS", 100)
+    monkeypatch.setattr(records, "PIECE_CHARACTERS", 100)
     rng = random.Random(0)
     text = "".join(tiny.sentence(rng) + rng.choice([".\n", "\n\n", "  ", ", "]) for _ in range(200))
     (tmp_path / "book.txt").write_text(text)
@@ -137,7 +134,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, tokenizer, na
         (b'{"messages": [{"role": "bot", "content": "a"}]}', "needs a role"),
         (b'{"input_ids": [1, -2]}', "token ids"),
         (b'{"input_ids": [1, 2], "labels": [2, 3]}', "do not shift"),
-        (b'{"text": "a"}', "cannot share a dataset"),
+        (b'{"text": "a"}', "cannot share a source"),
         (b'{"prompt": "a", "chosen": "b", "rejected": "c"}', "objective.name: dpo"),
         (b'{"prompt": "a", "completion": "b", "label": false}', "objective.name: kto"),
     ],
@@ -157,30 +154,6 @@ def test_the_cache_is_addressed_by_content(tmp_path, tokenizer):
         prepared_rows(tmp_path, ROWS, tokenizer, max_length=8),
     ]
     assert len({dataset.fingerprint for dataset in (first, *others)}) == 4
-
-
-def test_interrupted_preparation_keeps_its_finished_shards_on_any_file_system(tmp_path, tokenizer, monkeypatch):
-    monkeypatch.setattr(prepare, "SHARD_CHARACTERS", 500)
-    whole = prepared_rows(tmp_path, tiny.completion_rows(30), tokenizer)
-    arguments = [tmp_path / "rows.jsonl"], tokenizer, Rendering("causal", 256), Location.of(f"memory://{tmp_path.name}")
-    with pytest.raises(Interrupted):
-        prepare.prepare(*arguments, interrupted=iter([False, False, True]).__next__)
-    built, write_shard = [], prepare._write_shard
-    monkeypatch.setattr(
-        prepare, "_write_shard", lambda f, number, *a: built.append(number) or write_shard(f, number, *a)
-    )
-    assert all_tokens(Dataset(prepare.prepare(*arguments))) == all_tokens(whole)
-    assert built[0] == 2
-    fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
-
-
-def test_folders_and_globs_list_their_files_in_order(tmp_path):
-    for name in ("b.jsonl", "a.jsonl", "notes.md", ".hidden.jsonl"):
-        (tmp_path / name).touch()
-    expected = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
-    assert (
-        read.find_files(str(tmp_path), "data.train") == read.find_files(f"{tmp_path}/*.jsonl", "data.train") == expected
-    )
 
 
 def test_mask_columns_and_weights_of_zero_leave_tokens_untrained(tmp_path, tokenizer):

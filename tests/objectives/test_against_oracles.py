@@ -1,6 +1,7 @@
 """Each objective against TRL, or against transformers' own loss."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tests.support import oracles, tiny
 from tests.support.prepared import chat
 from tests.support.runs import assert_same_curve
 from unbroken.data.dataset import Dataset as Prepared
+from unbroken.data.prepare import Effort
 from unbroken.objectives import MAIN
 from unbroken.training.inputs import build_objective, gather_inputs
 
@@ -89,12 +91,13 @@ def test_mlm_equals_transformers_on_the_same_masks(shop, kind):
     settings = {"model.path": folder, "objective.name": "mlm", "data.train": shop.data("text", tiny.text_rows(70))}
     run = shop.run(settings=IN_ORDER | settings).train("zero3", 2)
     config = run.config()
-    inputs = gather_inputs(config, weights=False)
+    inputs = gather_inputs(config, False, Effort())
     objective, dataset = (
         build_objective(config, inputs.sources.starting_model(config)),
-        Prepared(inputs.data["data.train"]),
+        Prepared(*inputs.data["data.train"]),
     )
-    views = [objective.views(dataset.read(*divmod(place, len(dataset))[::-1]), None)[MAIN][0] for place in range(42)]
+    examples = [replace(dataset.read(place % len(dataset)), epoch=place // len(dataset)) for place in range(42)]
+    views = [objective.views(example, None)[MAIN][0] for example in examples]
     batches = oracles.in_batches([(view.tokens, view.labels) for view in views], 7)
     model = AutoModelForMaskedLM.from_pretrained(folder)
     first = oracles.padded(batches[0])

@@ -11,6 +11,7 @@ from tests.support.prepared import chat, prepared_rows
 from unbroken import UserError, load_config
 from unbroken.config.objectives import KtoConfig, MlmConfig
 from unbroken.data.batches import Batches
+from unbroken.data.corpus import Corpus
 from unbroken.data.order import Order
 from unbroken.data.pack import IGNORE
 from unbroken.objectives import MAIN, Job, objective_class
@@ -137,8 +138,8 @@ def test_a_long_prompt_keeps_its_end(tmp_path, tokenizer):
     row = {"prompt": "a" + " a" * 50 + " the", "chosen": " a", "rejected": " the"}
     dataset = prepared_rows(tmp_path, [row], tokenizer, "pairs", 16, max_prompt_length=3)
     assert decoded(dataset, tokenizer) == [" a a the", " a</s>", " the</s>"]
-    assert dataset.counts["truncated"] == 1
-    assert prepared_rows(tmp_path, [row], tokenizer, "pairs", 16).counts["dropped_for_length"] == 1
+    assert dataset.census.counts["truncated"] == 1
+    assert prepared_rows(tmp_path, [row], tokenizer, "pairs", 16).census.counts["dropped_for_length"] == 1
 
 
 def test_only_the_last_reply_of_a_labelled_conversation_is_judged(tmp_path, tokenizer):
@@ -177,7 +178,7 @@ def test_kto_says_when_its_weights_do_not_offset_the_labels(tmp_path, tokenizer,
 
     def check(rows, **weights):
         objective = Kto(Job(KtoConfig(name="kto", **weights), tokenizer, 0, 64, False))
-        objective.check(prepared_rows(tmp_path, tiny.vote_rows(rows), tokenizer, "votes"), "data.train")
+        objective.check(Corpus([prepared_rows(tmp_path, tiny.vote_rows(rows), tokenizer, "votes")]), "data.train")
 
     check(9, desirable_weight=0.5)
     assert not caplog.text

@@ -1,20 +1,31 @@
 """Rows through the prepared format and back."""
 
 from tests.support import tiny
+from unbroken.config.data import SourceConfig
 from unbroken.data.dataset import Dataset
-from unbroken.data.prepare import prepare
+from unbroken.data.prepare import Effort, Source, prepare
+from unbroken.data.read.find import find_files
 from unbroken.data.render import Rendering
 from unbroken.storage import Location
 
 
-def prepared(file, tokenizer, kind="causal", max_length=256, **options):
-    rendering = Rendering(kind, max_length, **options)
-    return Dataset(prepare([file], tokenizer, rendering, Location.of(file.parent / "cache")))
+def source_of(path, cache, kind="causal", skips=False, **reading):
+    config = SourceConfig(path=str(path), **reading)
+    return Source(config, find_files(config, "data.train", {}), Location.of(cache), kind, skips)
+
+
+def prepared(file, tokenizer, kind="causal", max_length=256, max_prompt_length=None, mask="replies", **reading):
+    source = source_of(file, reading.pop("cache", None) or file.parent / ".cache", kind, **reading)
+    return Dataset(prepare(source, tokenizer, Rendering(kind, max_length, max_prompt_length, mask), Effort()))
 
 
 def prepared_rows(folder, rows, tokenizer, *arguments, **options):
     tiny.write_rows(folder / "rows.jsonl", rows)
     return prepared(folder / "rows.jsonl", tokenizer, *arguments, **options)
+
+
+def prepared_bytes(cache):
+    return {file.relative_to(cache): file.read_bytes() for file in cache.glob("prepared/*/*")}
 
 
 def all_tokens(dataset):

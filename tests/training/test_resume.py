@@ -31,10 +31,10 @@ def test_stops_within_an_epoch_on_its_boundary_and_twice_in_a_row_change_nothing
 def _log_reads(file, world):
     read = Dataset.read
 
-    def logged(self, index, epoch=None):
+    def logged(self, index):
         with file.open("a") as log:
             print(index, file=log)
-        return read(self, index, epoch)
+        return read(self, index)
 
     Dataset.read = logged
 

@@ -9,6 +9,7 @@ import typer
 from unbroken.cli import clusters, runs
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.cli.drill import drill
+from unbroken.cli.prepare import prepare
 from unbroken.cli.status import status
 from unbroken.errors import RankError, RunFailed, UserError
 from unbroken.resilience.notices import Notices, ignore_notices
@@ -44,23 +45,7 @@ def train(
     leave(outcome.exit_code)
 
 
-@app.command()
-def prepare(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    show: Annotated[int, typer.Option(min=0, help="Examples to print from each dataset.")] = 2,
-) -> None:
-    """Tokenise the data, report its counts, and show what is trained on."""
-    from unbroken.config import load_config
-
-    settings = load_config(config, overrides or ())
-    from unbroken.cli.previews import print_preview
-    from unbroken.training.preview import preview
-
-    for dataset in preview(settings, show):
-        print_preview(dataset)
-
-
+app.command()(prepare)
 app.command(context_settings={"ignore_unknown_options": True})(clusters.slurm)
 for command in (clusters.slurm_job, clusters.ray, status, runs.save, runs.stop, runs.abort, runs.verify, drill):
     app.command()(command)

@@ -57,9 +57,11 @@ def ray(
     from unbroken.config import load_config
 
     notices, settings = Notices().listen(), load_config(config, overrides or ())
-    from unbroken.launch.ray.driver import Driver, Workers, cluster_has_gpus, connect
+    from unbroken.launch.ray.cluster import connect, has_gpus, refuse_temporary
+    from unbroken.launch.ray.driver import Driver, Workers
 
     Workers.parse(workers, False, cpus_per_worker, grow_after)
-    connect(settings, address)
-    wanted = Workers.parse(workers, cluster_has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
+    refuse_temporary(settings.run_dir, "run_dir")
+    connect(address)
+    wanted = Workers.parse(workers, has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
     raise typer.Exit(Driver(settings, wanted, notices.listen()).run().exit_code)

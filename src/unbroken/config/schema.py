@@ -1,20 +1,14 @@
 """The config's sections. docs/config.md describes them for users."""
 
-import os
-from pathlib import Path
 from re import Pattern
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
+from unbroken.config.data import DataConfig
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
-from unbroken.config.section import Beta, Count, Fraction, Name, Natural, NonNegative, Positive, Section, Source
+from unbroken.config.section import Beta, Count, Fraction, Name, Names, Natural, NonNegative, Positive, Section
 from unbroken.errors import without_secrets
-
-
-def local_cache() -> Path:
-    """This user's cache folder, on this node."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unbroken")
 
 
 class LoraConfig(Section):
@@ -25,7 +19,7 @@ class LoraConfig(Section):
     r: Count = 16
     alpha: Positive = 16
     dropout: Beta = 0.0
-    target_modules: Source = "all-linear"
+    target_modules: Names = "all-linear"
     modules_to_save: list[Name] = []
 
 
@@ -51,27 +45,6 @@ class ModelConfig(Section):
         if self.lora and self.adapter:
             raise ValueError("lora and adapter are both set, but an adapter brings its own settings; set lora to null")
         return self
-
-
-class DataConfig(Section):
-    train: Source
-    eval: Source | None = None
-    cache: Name | None = None
-    max_length: Annotated[int, Field(ge=2)] = 1024
-    shuffle: bool = True
-    attend_across_documents: bool = False
-    skip: list[tuple[Natural, Natural]] = []
-
-    @field_validator("skip")
-    @classmethod
-    def _ascending(cls, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        if any(stop <= start for start, stop in ranges):
-            raise ValueError("each range is [first position, position past the last], so its second number is larger")
-        return ranges
-
-    @property
-    def cache_url(self) -> str:
-        return self.cache or str(local_cache())
 
 
 class TrainConfig(Section):
@@ -163,8 +136,8 @@ class Config(Section):
     def _sections_agree(self) -> Self:
         if (self.train.batch_tokens or 0) % self.data.max_length:
             raise ValueError(f"train.batch_tokens must be a multiple of data.max_length ({self.data.max_length})")
-        if self.checkpoint.keep_best and not self.data.eval:
-            raise ValueError("checkpoint.keep_best needs data.eval")
+        if self.checkpoint.keep_best and not self.data.evaluates:
+            raise ValueError("checkpoint.keep_best needs data.eval or data.holdout")
         return self
 
     @property

@@ -11,7 +11,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
-Source = Name | Annotated[list[Name], Field(min_length=1)]
+Names = Name | Annotated[list[Name], Field(min_length=1)]
 
 
 class Section(BaseModel):

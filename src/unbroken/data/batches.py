@@ -8,13 +8,13 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 
-from unbroken.data.dataset import Dataset
+from unbroken.data.corpus import Corpus
 from unbroken.data.deal import Budget, deal
 from unbroken.data.example import Example
+from unbroken.data.mixture import Mixture
 from unbroken.data.order import Order
 from unbroken.data.pack import Pack, Sequence, pack
 from unbroken.data.skips import Skips
-from unbroken.storage import in_parallel
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -36,12 +36,14 @@ class MicroBatch:
     """Examples that go through the model together, packed once for each of the objective's views.
 
     A filler repeats an example with weight zero, so that every rank runs the same number of forwards.
+    `corpus` is the fingerprint of the data that the draws are from.
     """
 
     draws: list[Draw]
     examples: list[Example]
     packs: dict[str, Pack]
     filler: bool
+    corpus: str
 
     def to(self, device: torch.device) -> Self:
         return replace(self, packs={name: packed.to(device) for name, packed in self.packs.items()})
@@ -49,8 +51,8 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batches:
-    dataset: Dataset
-    order: Order
+    corpus: Corpus
+    order: Order | Mixture
     views: Views
     needs_previous: bool
     budget: Budget
@@ -75,14 +77,14 @@ class Batches:
         ]
 
     def share_of(self, draws: list[Draw]) -> list[MicroBatch]:
-        lengths = self.dataset.lengths(np.array([draw.example for draw in draws])).tolist()
+        lengths = self.corpus.lengths([draw.example for draw in draws])
         filler = [draws[lengths.index(min(lengths))]]
         hand = deal(lengths, self.ranks, self.budget)[self.rank]
         shares = [[draws[place] for place in places] or filler for places in hand]
         wanted = list(
             {index for share in shares for d in share for index in (d.example, d.previous) if index is not None}
         )
-        read = dict(zip(wanted, in_parallel(self.dataset.read, wanted, not self.dataset.folder.is_local), strict=True))
+        read = dict(zip(wanted, self.corpus.read(wanted), strict=True))
         return [self._micro_batch(share, read, not places) for share, places in zip(shares, hand, strict=True)]
 
     def _previous(self, indices: list[int], place: int) -> int:
@@ -95,7 +97,7 @@ class Batches:
         previous = [None if draw.previous is None else read[draw.previous] for draw in draws]
         views = list(map(self.views, examples, previous))
         packs = {name: pack([s for view in views for s in view[name]], self.budget.padded) for name in views[0]}
-        return MicroBatch(draws, examples, packs, filler)
+        return MicroBatch(draws, examples, packs, filler, self.corpus.fingerprint)
 
 
 def prefetched(build: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

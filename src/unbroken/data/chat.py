@@ -1,17 +1,20 @@
 """Renders conversations with the tokenizer's own chat template, and finds the replies in the result."""
 
+import json
 import re
 from typing import Any
 
 import jinja2
 from transformers import PreTrainedTokenizerBase
 
+from unbroken.data.messages import Message
 from unbroken.data.prefix import shared_length
-from unbroken.data.recognise import Conversation, Message
+from unbroken.data.rows import Conversation
 from unbroken.errors import UserError, summarise
 
 # Private-use characters, which no reply is likely to begin or end with.
 _STAND_IN = {"role": "assistant", "content": "\ue000\ue001"}
+_NO_PLACE = "the chat template has no place for that (model.chat_template=chatml has)"
 
 
 class ChatTemplate:
@@ -30,8 +33,33 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=generation_prompt, **arguments
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise UserError(f"the chat template cannot render this row: {summarise(error)}") from error
+
+    def fitted(self, chats: list[list[Message]], arguments: dict[str, Any], notes: set[str]) -> list[list[Message]]:
+        """The chats as this template can take them. What it ignores is found by leaving that out."""
+        fitted = []
+        for chat in chats:
+            if self._ignores(chat, _without(chat, "tool_calls"), arguments):
+                # Otherwise the model would learn to answer such a request with nothing.
+                chat = list(map(_calls_as_text, chat))
+                notes.add(f"have their tool calls written as <tool_call> text, since {_NO_PLACE}")
+            leaner = {
+                "reasoning": _without(chat, "reasoning_content", "thinking"),
+                "system prompts": [m | {"content": ""} if m["role"] in ("system", "developer") else m for m in chat],
+                "tool results": [m | {"content": ""} if m["role"] in ("tool", "ipython") else m for m in chat],
+            }
+            lost = [what for what, without in leaner.items() if self._ignores(chat, without, arguments)]
+            if arguments.get("tools") and self.render(chat, arguments) == self.render(
+                chat, arguments | {"tools": None}
+            ):
+                lost.append("tool definitions")
+            notes.update(f"lose their {what}, since {_NO_PLACE}" for what in lost)
+            fitted.append(chat)
+        return fitted
+
+    def _ignores(self, chat: list[Message], leaner: list[Message], arguments: dict[str, Any]) -> bool:
+        return chat != leaner and self.render(chat, arguments) == self.render(leaner, arguments)
 
     def replies(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
         """The rendered text, and the characters that each reply spans, its stop token included."""
@@ -55,4 +83,14 @@ class ChatTemplate:
 
 def _is_trained(message: Message) -> bool:
     """OpenAI's format marks a reply that is only context with a weight of 0."""
-    return message["role"] == "assistant" and message.get("weight", 1) not in (0, "0")
+    return message["role"] == "assistant" and float(message.get("weight", 1)) > 0
+
+
+def _without(chat: list[Message], *keys: str) -> list[Message]:
+    return [{key: value for key, value in message.items() if key not in keys} for message in chat]
+
+
+def _calls_as_text(message: Message) -> Message:
+    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", [])]
+    texts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return _without([message], "tool_calls")[0] | {"content": "\n".join(filter(None, texts))}

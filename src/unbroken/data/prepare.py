@@ -1,82 +1,182 @@
-"""Writes the prepared format: token shards, an index for each, and last of all a manifest."""
+"""Prepares one source, alone or as one of many tasks.
 
-import hashlib
+Files are grouped into units, a unit's records into chunks, and its chunks into shards. All three depend on the files
+alone, so any number of cores and tasks write the same bytes, and a shard from an earlier attempt is still good.
+"""
+
 import logging
-from collections import Counter
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
-from itertools import islice
-from pathlib import Path
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import cached_property, partial
+from itertools import chain, groupby
 from typing import Any
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from unbroken.config.data import Reading, SourceConfig
+from unbroken.data.census import Census
+from unbroken.data.chunks import Chunk, Rows, tokenise
 from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, shard_file
-from unbroken.data.example import ID_BITS, INDEX
-from unbroken.data.fingerprint import fingerprint, fingerprint_file
-from unbroken.data.read import Document, read_records
-from unbroken.data.recognise import Conversation, Prompted, Row, TokenIds, recognise
-from unbroken.data.render import Rendered, Renderer, Rendering
-from unbroken.errors import Interrupted, UserError, some_of
-from unbroken.storage import Location
+from unbroken.data.example import Kind
+from unbroken.data.fingerprint import fingerprint, fingerprint_files
+from unbroken.data.manifest import check_kinds, unit_file, write_manifest
+from unbroken.data.read import read_records
+from unbroken.data.read.files import File
+from unbroken.data.read.records import Record
+from unbroken.data.render import Renderer, Rendering
+from unbroken.data.rows import Conversation, Prompted
+from unbroken.data.shard import write_shard
+from unbroken.errors import Interrupted
+from unbroken.processes import Workers
+from unbroken.storage import Location, in_parallel
 
 log = logging.getLogger(__name__)
 
-# Shard boundaries depend on the rows alone, so a shard built by an earlier attempt is still good.
-SHARD_CHARACTERS = 1 << 24
-_DOCUMENTS_PER_CALL = 32
+UNIT_BYTES = 1 << 27
+CHUNK_CHARACTERS = 1 << 18
+CHUNKS_PER_SHARD = 256
+_SECONDS_BETWEEN_LINES = 5.0
+_FILES_TO_PEEK_AT = 32
+# What a row costs however short it is, in characters.
+_ROW_OVERHEAD = 16
 
-LocatedRow = tuple[str, Row]
+
+@dataclass(frozen=True)
+class Effort:
+    """How this process goes about it: as task `task` of `tasks`, on `workers` cores or all, until `interrupted`."""
+
+    task: int = 0
+    tasks: int = 1
+    workers: int | None = None
+    interrupted: Callable[[], bool] = lambda: False
+
+
+@dataclass(frozen=True)
+class Source:
+    config: SourceConfig
+    files: list[File]
+    cache: Location
+    kind: Kind
+    skips_bad_rows: bool = False
+
+    @cached_property
+    def contents(self) -> str:
+        """Equal for two sources that give the same rows."""
+        files = fingerprint_files([file.place for file in self.files], self.cache)
+        reading = self.config.model_dump(include=set(Reading.model_fields))
+        return fingerprint(files, [file.format for file in self.files], reading, self.kind, self.skips_bad_rows)
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.config, self.kind, self.skips_bad_rows)
+
+    def holds_conversations(self) -> bool:
+        """Whether any of its first files begins with messages, and so needs a chat template."""
+        memo = self.cache / "hashes" / f"{self.contents}.json"
+        if not memo.exists():
+            memo.write_json(any(map(self._begins_with_messages, self.files[:_FILES_TO_PEEK_AT])))
+        return memo.read_json()
+
+    def units(self) -> list[list[File]]:
+        units: list[list[File]] = [[]]
+        filled = 0
+        for file, size in zip(self.files, in_parallel(lambda file: file.place.size(), self.files), strict=True):
+            if filled >= UNIT_BYTES and not self.config.limit:  # a limit counts across files
+                units, filled = [*units, []], 0
+            units[-1].append(file)
+            filled += size or 0
+        return units
+
+    def records(self, files: list[File]) -> Iterator[Record]:
+        return self.rows.limited(chain.from_iterable(read_records(file, self.config) for file in files))
+
+    def _begins_with_messages(self, file: File) -> bool:
+        rows = (self.rows.of(record, Census()) for record in read_records(file, self.config))
+        first = next((row for row in rows if row is not None), None)
+        return isinstance(first, Conversation) or (isinstance(first, Prompted) and not isinstance(first.prompt, str))
 
 
 def prepare(
-    files: list[Path],
-    tokenizer: PreTrainedTokenizerBase,
-    rendering: Rendering,
-    cache: Location,
-    interrupted: Callable[[], bool] = lambda: False,
-) -> Location:
-    """The folder in the cache that holds these files' tokens, built now if it is not there yet."""
-    contents = [(file.suffix.lower() == ".txt", fingerprint_file(file, cache)) for file in files]
-    folder = cache / "prepared" / fingerprint(FORMAT_VERSION, contents, _behaviour(tokenizer), asdict(rendering))
+    source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering, effort: Effort
+) -> Location | None:
+    """The folder in the cache that holds the source's tokens. None if other tasks have yet to do their part."""
+    name = fingerprint(FORMAT_VERSION, source.contents, _behaviour(tokenizer), asdict(rendering))
+    folder = source.cache / "prepared" / name
     if (folder / MANIFEST).exists():
         return folder
 
-    log.info("Preparing %s", some_of(map(str, files)))
-    renderer = Renderer(tokenizer, rendering)
-    shards, windows = [], False
-    for number, rows in enumerate(_split_into_shards(_rows(files, renderer, rendering))):
-        if interrupted():
-            raise Interrupted
-        receipt = shard_file(folder, number, "json")
-        if not receipt.exists():
-            receipt.write_json(_write_shard(folder, number, rows, renderer))
-        shards.append(receipt.read_json())
-        windows = isinstance(rows[0][1], Document)
+    log.info("Preparing %s", source.config)
+    renderer, units = Renderer(tokenizer, rendering), source.units()
+    progress = _Progress()
+    with closing(Workers(partial(tokenise, rows=source.rows, renderer=renderer), effort.workers)) as workers:
+        for unit, lane, lanes in _share(len(units), effort):
+            if _is_done(folder, unit):
+                continue
+            progress.place, shards = f"part {unit + 1} of {len(units)}: " if len(units) > 1 else "", 0
+            for number, chunks in enumerate(_in_shards(source.records(units[unit]), effort.interrupted)):
+                shards = number + 1
+                if number % lanes == lane and not shard_file(folder, unit, number, "json").exists():
+                    write_shard(folder, unit, number, map(progress.note, workers.map(chunks)), source.rows.wanted)
+            unit_file(folder, unit).write_json({"shards": shards})
 
-    wrapped = windows and rendering.kind == "masked"
-    manifest = {
-        "version": FORMAT_VERSION,
-        "windows": windows,
-        "max_length": rendering.max_length,
-        "opening": renderer.opening if wrapped else [],
-        "closing": renderer.closing if wrapped else [],
-        "shards": shards,
-    }
-    (folder / MANIFEST).write_json(manifest, indent=None)
-    return folder
+    masked = rendering.kind == "masked"
+    fields = {"max_length": rendering.max_length, "limited": bool(source.config.limit)}
+    wrapping = {"opening": renderer.opening if masked else [], "closing": renderer.closing if masked else []}
+    return folder if write_manifest(folder, len(units), source.rows.wanted, fields | wrapping) else None
 
 
-def holds_conversations(files: list[Path]) -> bool:
-    """Whether any file begins with messages, and so needs a chat template."""
-    for record in (first for file in files for first in islice(read_records(file), 1)):
-        with _at(record.where):
-            row = recognise(record.value, labelled=False)
-        if isinstance(row, Conversation) or (isinstance(row, Prompted) and not isinstance(row.prompt, str)):
-            return True
-    return False
+class _Progress:
+    def __init__(self) -> None:
+        self.place = ""
+        self._census, self._began = Census(), time.monotonic()
+        self._last_line = self._began
+
+    def note(self, chunk: Chunk) -> Chunk:
+        self._census.add(chunk.census, {})
+        check_kinds(self._census)
+        if (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line, rows, tokens = now, self._census.counts["rows"], self._census.counts["tokens"]
+            log.info(
+                "%s", f"  {self.place}{rows:,} rows, {tokens:,} tokens, {tokens / (now - self._began):,.0f} tokens/s"
+            )
+        return chunk
+
+
+def _share(units: int, effort: Effort) -> list[tuple[int, int, int]]:
+    """This task's units. With more tasks than units, several read each one, and take its shards in turn."""
+    if effort.tasks <= units:
+        return [(unit, 0, 1) for unit in range(effort.task, units, effort.tasks)]
+    lane, unit = divmod(effort.task, units)
+    return [(unit, lane, len(range(unit, effort.tasks, units)))]
+
+
+def _is_done(folder: Location, unit: int) -> bool:
+    file = unit_file(folder, unit)
+    return file.exists() and all(
+        shard_file(folder, unit, n, "json").exists() for n in range(file.read_json()["shards"])
+    )
+
+
+def _in_shards(records: Iterable[Record], interrupted: Callable[[], bool]) -> Iterator[Iterator[list[Record]]]:
+    numbered = enumerate(_in_chunks(records, interrupted))
+    return ((chunk for _, chunk in shard) for _, shard in groupby(numbered, lambda pair: pair[0] // CHUNKS_PER_SHARD))
+
+
+def _in_chunks(records: Iterable[Record], interrupted: Callable[[], bool]) -> Iterator[list[Record]]:
+    chunk: list[Record] = []
+    characters = 0
+    for record in records:
+        chunk.append(record)
+        characters += record.size + _ROW_OVERHEAD
+        if characters >= CHUNK_CHARACTERS:
+            if interrupted():
+                raise Interrupted
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
@@ -84,69 +184,4 @@ def _behaviour(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
     rules = (
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else [type(tokenizer).__name__, tokenizer.get_vocab()]
     )
-    return [rules, tokenizer.chat_template, tokenizer.special_tokens_map]
-
-
-@contextmanager
-def _at(where: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from error
-
-
-def _rows(files: list[Path], renderer: Renderer, rendering: Rendering) -> Iterator[LocatedRow]:
-    first: LocatedRow | None = None
-    for file in files:
-        for record in read_records(file):
-            with _at(record.where):
-                row = recognise(record.value, labelled=rendering.kind == "votes")
-                renderer.check(row)
-                first = first or (record.where, row)
-                if isinstance(row, Document) != isinstance(first[1], Document):
-                    raise UserError(f"plain text and other rows cannot share a dataset; compare {first[0]}.")
-            yield record.where, row
-
-
-def _split_into_shards(rows: Iterable[LocatedRow]) -> Iterator[list[LocatedRow]]:
-    shard: list[LocatedRow] = []
-    characters = 0
-    for where, row in rows:
-        shard.append((where, row))
-        characters += 4 * len(row.ids) if isinstance(row, TokenIds) else len(repr(row))
-        if characters >= SHARD_CHARACTERS:
-            yield shard
-            shard, characters = [], 0
-    if shard:
-        yield shard
-
-
-def _render(rows: list[LocatedRow], renderer: Renderer) -> Iterator[Rendered]:
-    documents = [row for _, row in rows if isinstance(row, Document)]
-    for start in range(0, len(documents), _DOCUMENTS_PER_CALL):
-        yield from renderer.documents(documents[start : start + _DOCUMENTS_PER_CALL])
-    for where, row in rows:
-        if not isinstance(row, Document):
-            with _at(where):
-                yield from renderer.row(row)
-
-
-def _write_shard(folder: Location, number: int, rows: list[LocatedRow], renderer: Renderer) -> dict[str, Any]:
-    """Write one shard's tokens and index, and return its receipt."""
-    counts = Counter(rows=sum(not isinstance(row, Document) or row.opens for _, row in rows))
-    entries, largest_id, digest = [], 0, hashlib.sha256()
-    with shard_file(folder, number, "tokens").writing() as file:
-        for rendered in _render(rows, renderer):
-            stored, targets = rendered.stored, rendered.targets
-            if not targets:
-                counts["dropped_for_length" if rendered.truncated else "dropped_empty"] += 1
-                continue
-            entries.append((counts["tokens"], len(stored), targets, rendered.label))
-            counts.update(tokens=len(stored), targets=targets, truncated=rendered.truncated, desirable=rendered.label)
-            largest_id = max(largest_id, int((stored & ID_BITS).max()))
-            file.write(stored.tobytes())
-            digest.update(stored.data)
-    index = np.array(entries, dtype=INDEX).tobytes()
-    shard_file(folder, number, "index").write_bytes(index)
-    digest.update(index)
-    return {"entries": len(entries), "largest_id": largest_id, "sha256": digest.hexdigest(), "counts": dict(counts)}
+    return [rules, tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens]

@@ -1,24 +1,18 @@
 """Turns recognised rows into stored tokens: the ids that the model would see at inference, and which are targets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from unbroken.config.data import Mask
 from unbroken.data.chat import ChatTemplate
 from unbroken.data.example import CONTINUES_WORD, ID_BITS, OPENS_PART, STORED, TARGET, Kind, Stored
 from unbroken.data.prefix import shared_length
-from unbroken.data.read import Document
-from unbroken.data.recognise import Conversation, Prompted, Row, Text, TokenIds
+from unbroken.data.read.records import Document
+from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
 from unbroken.errors import UserError
-
-_ACCEPTED = {
-    "causal": "text, prompt and completion, messages, or input_ids",
-    "masked": "text or input_ids",
-    "pairs": "chosen and rejected",
-    "votes": "a label beside prompt and completion or beside messages, or chosen and rejected",
-}
 
 
 @dataclass(frozen=True)
@@ -28,11 +22,15 @@ class Rendering:
     kind: Kind
     max_length: int
     max_prompt_length: int | None = None
+    mask: Mask = "replies"
 
 
 @dataclass(frozen=True)
 class Rendered:
+    """`length` is from before any truncation, and 0 for a piece of a document."""
+
     stored: Stored
+    length: int = 0
     truncated: bool = False
     label: bool = False
 
@@ -50,40 +48,30 @@ class Renderer:
         self.opening, self.closing = _special_tokens_around_text(tokenizer)
 
     def documents(self, documents: list[Document]) -> Iterator[Rendered]:
-        """Many at a time, which lets the tokenizer use every core."""
-        encoded = self._tokenizer([document.text for document in documents], add_special_tokens=False, verbose=False)
-        for number, (document, ids) in enumerate(zip(documents, encoded["input_ids"], strict=True)):
-            if document.opens and document.closes and not document.text.strip():
-                yield Rendered(_store([]))
-            elif self._rendering.kind == "masked":
-                yield Rendered(self._maskable(ids, encoded.word_ids(number) if self._tokenizer.is_fast else None))
+        masked = self._rendering.kind == "masked"
+        for document in documents:
+            whole = document.opens and document.closes
+            if whole and not document.text.strip():
+                stored = _store([])
+            elif masked:
+                encoded = self._tokenizer(document.text, add_special_tokens=False, verbose=False)
+                stored = self._maskable(encoded["input_ids"], encoded.word_ids() if self._tokenizer.is_fast else None)
             else:
-                ids = self._opened(ids) if document.opens else ids
+                ids = self._opened(self._encode(document.text)) if document.opens else self._encode(document.text)
                 stored = _store(self._closed(ids) if document.closes else ids) | TARGET
                 if document.opens:
                     stored[:1] = stored[:1] & ~TARGET | OPENS_PART
-                yield Rendered(stored)
+            yield Rendered(stored, len(stored) * whole)
 
-    def check(self, row: Row) -> None:
-        """Refuse a row that the objective cannot train on, naming the objective that can."""
-        suits: tuple[Kind, ...] = ("causal",)
-        if isinstance(row, Document | TokenIds):
-            suits = ("causal", "masked")
-        elif isinstance(row, Prompted) and len(row.completions) == 2:
-            suits = ("pairs", "votes")
-        elif isinstance(row, Prompted) and row.label is not None:
-            suits = ("votes",)
-        if self._rendering.kind not in suits:
-            objective = {"causal": "causal", "pairs": "dpo", "votes": "kto"}[suits[0]]
-            raise UserError(
-                f"this row is for objective.name: {objective}. "
-                f"The run's objective needs rows with {_ACCEPTED[self._rendering.kind]}."
-            )
-
-    def row(self, row: Conversation | Prompted | TokenIds) -> list[Rendered]:
-        """A row's examples: one, or two votes from a pair."""
+    def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
+        """A row's examples: one, or two votes from a pair. `notes` gathers what the chat template has no place for."""
         if isinstance(row, Conversation):
-            return [self._cut(self._conversation(row))]
+            (messages,) = self._chat.fitted([row.messages], row.template_arguments, notes)
+            return [self._cut(self._conversation(replace(row, messages=messages)))]
+        if isinstance(row, Prompted) and isinstance(row.prompt, list):
+            chats = [[*row.prompt, *reply] for reply in row.completions if isinstance(reply, list)]
+            chats, cut = self._chat.fitted(chats, row.template_arguments, notes), len(row.prompt)
+            row = replace(row, prompt=chats[0][:cut], completions=tuple(chat[cut:] for chat in chats))
         if isinstance(row, TokenIds):
             if max(row.ids, default=0) > ID_BITS:
                 raise UserError(f"{max(row.ids)} is too large to be a token id.")
@@ -100,17 +88,19 @@ class Renderer:
 
     def _cut(self, stored: Stored) -> Rendered:
         if self._rendering.kind == "causal":
+            if self._rendering.mask == "all":
+                stored |= TARGET
             stored[:1] &= ~TARGET  # nothing precedes the first token to predict it from
-        return Rendered(stored[: self._rendering.max_length], len(stored) > self._rendering.max_length)
+        return Rendered(stored[: self._rendering.max_length], len(stored), len(stored) > self._rendering.max_length)
 
     def _conversation(self, conversation: Conversation) -> Stored:
         text, spans = self._chat.replies(conversation)
         fast = self._tokenizer.is_fast
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=fast, verbose=False)
         stored = _store(encoded["input_ids"])
-        for start, stop in spans:
+        offsets = np.array(encoded["offset_mapping"] if fast else []).reshape(-1, 2)
+        for start, stop in spans[-1:] if self._rendering.mask == "last_reply" else spans:
             if fast:
-                offsets = np.array(encoded["offset_mapping"])
                 first, last = np.searchsorted(offsets[:, 1], start, "right"), np.searchsorted(offsets[:, 0], stop)
                 stored[first:last] |= TARGET
             else:
@@ -124,14 +114,15 @@ class Renderer:
         prompt = whole_prompt[-(self._rendering.max_prompt_length or 0) :] or self._empty_prompt()
         room = max_length - len(prompt)
         truncated = len(prompt) < len(whole_prompt) or any(len(completion) > room for completion in completions)
+        length = len(whole_prompt) + max(map(len, completions))
         if room <= 0 or not all(completions):
-            return Rendered(_store([]), truncated)
+            return Rendered(_store([]), length, truncated)
         # A vote's completion also follows another example's prompt, which may leave it more room than its own.
         kept = max_length - 1 if self._rendering.kind == "votes" else room
         parts = [_store(completion[:kept]) | TARGET for completion in completions]
         for part in parts:
             part[0] |= OPENS_PART
-        return Rendered(np.concatenate([_store(prompt), *parts]), truncated, label)
+        return Rendered(np.concatenate([_store(prompt), *parts]), length, truncated, label)
 
     def _split(self, row: Prompted, completions: tuple[Text, ...]) -> tuple[list[int], list[list[int]]]:
         """Tokenise the prompt together with each completion; the prompt ends where any of them departs from it."""
@@ -153,6 +144,8 @@ class Renderer:
         return stored
 
     def _encode(self, text: str) -> list[int]:
+        if self._tokenizer.is_fast:  # which spares the offsets, and the wrapper's own time
+            return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _opened(self, ids: list[int]) -> list[int]:

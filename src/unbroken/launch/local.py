@@ -1,6 +1,5 @@
 """One group of ranks on this machine, under torch elastic: started, told of notices, watched, and never left behind."""
 
-import ctypes
 import gc
 import multiprocessing.resource_tracker
 import os
@@ -23,12 +22,12 @@ from unbroken.distributed import share_cores
 from unbroken.errors import RankError, RunFailed, UserError, without_secrets
 from unbroken.launch.rank import keep_to_loopback, run_rank
 from unbroken.launch.slurm import task
+from unbroken.processes import die_with
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
 from unbroken.training.outcome import Outcome
 
 StartMethod = Literal["fork", "spawn"]
 
-_PR_SET_PDEATHSIG = 1
 _TICK = 0.02
 
 
@@ -118,10 +117,7 @@ def _living(context: PContext) -> list[int]:
 
 
 def _rank(group: Group, store: str, rank: int, launcher: int, times: tuple[float, float]) -> Outcome | Exception:
-    if sys.platform == "linux":  # die with the launcher, even if that is killed outright
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != launcher:
-        os._exit(1)
+    die_with(launcher)
     notices = Notices(*times).listen()
     notices.job = task.job()
     keep_to_loopback()

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from unbroken.config.schema import local_cache
+from unbroken.config.data import local_cache
 from unbroken.errors import UserError, did_you_mean, summarise
 from unbroken.storage import Location, is_url, mirror
 

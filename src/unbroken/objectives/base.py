@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from unbroken.data.batches import MicroBatch
-from unbroken.data.dataset import Dataset
+from unbroken.data.corpus import Corpus
 from unbroken.data.example import Example, Kind
 from unbroken.data.pack import Pack, Sequence
 from unbroken.models.scorer import Scores
@@ -77,7 +77,7 @@ class Objective(ABC):
     def __init__(self, job: Job) -> None:
         self.job, self.config = job, job.config
 
-    def check(self, dataset: Dataset, key: str) -> None:  # noqa: B027 - optional
+    def check(self, corpus: Corpus, key: str) -> None:  # noqa: B027 - optional
         """Raise `UserError`, or log a warning, about the prepared data of config key `key`."""
 
     @abstractmethod

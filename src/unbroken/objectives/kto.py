@@ -6,7 +6,7 @@ import torch
 
 from unbroken.config.objectives import KtoConfig
 from unbroken.data.batches import MicroBatch
-from unbroken.data.dataset import Dataset
+from unbroken.data.corpus import Corpus
 from unbroken.data.example import Example
 from unbroken.data.pack import Sequence, completions, to_device
 from unbroken.errors import UserError
@@ -29,12 +29,12 @@ class Kto(Objective):
         super().__init__(job)
         self.needs_previous = self.config.loss == "kto"
 
-    def check(self, dataset: Dataset, key: str) -> None:
-        if self.needs_previous and len(dataset) < 2:
+    def check(self, corpus: Corpus, key: str) -> None:
+        if self.needs_previous and len(corpus) < 2:
             raise UserError(
                 f"{key}: KTO's KL term pairs each prompt with another row's completion, so it needs two rows."
             )
-        up, down = dataset.counts["desirable"], len(dataset) - dataset.counts["desirable"]
+        up, down = corpus.counts["desirable"], corpus.counts["entries"] - corpus.counts["desirable"]
         weighted = sorted([up * self.config.desirable_weight, down * self.config.undesirable_weight])
         if key == "data.train" and weighted[1] > _BALANCE * weighted[0]:
             advice = "With one label only, no weights can offset that."

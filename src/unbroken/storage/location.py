@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import posixpath
 import re
 import tempfile
@@ -25,7 +26,19 @@ R = TypeVar("R")
 _S3 = ("s3", "s3a")
 _OBJECT_STORES = (*_S3, "gs", "gcs", "az", "abfs")
 # What the stores call the fields that change when a file does.
-_STAMPS = ("size", "ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "modify", "created")
+_STAMPS = (
+    "size",
+    "ETag",
+    "etag",
+    "generation",
+    "mtime",
+    "LastModified",
+    "last_modified",
+    "modify",
+    "created",
+    "Last-Modified",
+)
+_BYTES_PER_READ = 16 << 20
 # Clients such as FTP's cannot take requests from two threads at once.
 _ONE_CONNECTION = threading.RLock()
 
@@ -93,6 +106,9 @@ class Location:
 
     def stamp(self) -> list[str]:
         """Changes whenever the file does."""
+        if self.is_local:
+            stat = os.stat(self.path)
+            return [str(stat.st_size), str(stat.st_mtime_ns), str(stat.st_ctime_ns)]
         info = self._request(self.fs.info)
         return [str(info[name]) for name in _STAMPS if name in info]
 
@@ -106,8 +122,15 @@ class Location:
         return [type(self)(self.fs, path) for path in sorted(paths - {self.path})]
 
     def files(self) -> list[Self]:
-        """Every file at or under this path, by name."""
+        """Every file under this folder, by name."""
+        if self.is_local:  # fsspec would leave out the links that a download cache is made of
+            return [type(self)(self.fs, str(path)) for path in sorted(Path(self.path).rglob("*")) if path.is_file()]
         return [type(self)(self.fs, path) for path in sorted(self._request(self.fs.find))]
+
+    def glob(self) -> list[Self]:
+        """The files that this path matches as a pattern, by name."""
+        found = self._request(lambda path: self.fs.glob(path, detail=True))
+        return [type(self)(self.fs, path) for path in sorted(found) if found[path]["type"] != "directory"]
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
         """As much of the range as the file holds."""
@@ -119,6 +142,13 @@ class Location:
             if error.errno == errno.EINVAL and start is not None:  # S3's answer to a range past the end
                 return b""
             raise
+
+    def reading(self, seekable: bool = False) -> IO[bytes]:
+        """Open as a stream. A web server need not take byte ranges unless it must be `seekable`."""
+        if self.is_local:
+            return open(self.path, "rb")
+        streams = "http" in self.fs.protocol and not seekable
+        return self._request(lambda path: self.fs.open(path, "rb", block_size=0 if streams else _BYTES_PER_READ))
 
     def read_json(self) -> Any:
         return json.loads(self.read_bytes())
@@ -169,6 +199,8 @@ class Location:
 
     def _info(self) -> dict[str, Any] | None:
         """Not `fs.exists`, which takes an outage for absence on most file systems."""
+        if self.is_local:  # through links, and whatever the name holds
+            return {"type": "directory" if os.path.isdir(self.path) else "file"} if os.path.exists(self.path) else None
         try:
             return self._request(self.fs.info)
         except (FileNotFoundError, NotADirectoryError):

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import torch
@@ -13,9 +13,12 @@ import torch
 from unbroken.checkpoint.format import RunState
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.saver import Hooks, Saver
+from unbroken.config.data import EVAL, TRAIN
 from unbroken.data.batches import Batches
-from unbroken.data.dataset import Dataset
+from unbroken.data.corpus import Corpus
 from unbroken.data.deal import Budget
+from unbroken.data.fingerprint import fingerprint
+from unbroken.data.mixture import Blend, Mixture
 from unbroken.data.order import Order
 from unbroken.data.skips import Skips
 from unbroken.engines import Setup
@@ -36,7 +39,7 @@ from unbroken.training.recovery import StartingPoint
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
 from unbroken.training.resume import recorded_changes, reference_fingerprint
 from unbroken.training.run_dir import RunDir
-from unbroken.training.schedule import Plan, spans
+from unbroken.training.schedule import Plan, passes, spans
 from unbroken.training.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -56,15 +59,23 @@ class Assembly:
     def __init__(self, ready: Preflight, setup: Setup, services: Services, point: StartingPoint) -> None:
         gc.collect()  # an engine from an earlier starting point is full of cycles
         config = self._config = ready.config
+        if weights := config.data.weights:
+            blend = Blend.of(weights, point.progress.position, point.progress.blend)
+            point = replace(point, progress=replace(point.progress, blend=blend))
         self._ready, self._setup, self._world, self._services, self._point = ready, setup, setup.world, services, point
         self._run_dir = RunDir.of(config.run_dir)
         self._start = ready.inputs.sources.starting_model(config)
         self._objective = build_objective(config, self._start)
         self._placement = Placement(setup, ready.fast)
         skips = Skips([*config.data.skip, *point.skips])
-        self._train = self._batches("data.train", skips)
-        self._eval = self._batches("data.eval", Skips()) if config.data.eval else None
-        self._plan = Plan.of(config.train, config.batch_size, len(self._train.dataset), point.progress, skips)
+        corpora = ready.inputs.corpora(config)
+        self._train = self._batches(corpora.pop(TRAIN), skips, training=True)
+        # By what the names of their figures begin with.
+        self._evals = {
+            key.replace(EVAL, "eval", 1).replace(".", "_"): self._batches(corpus, Skips(), training=False)
+            for key, corpus in corpora.items()
+        }
+        self._plan = Plan.of(config.train, config.batch_size, len(self._train.corpus), point.progress, skips)
 
     @contextmanager
     def loop(self, began: float) -> Iterator[tuple[Loop, dict[str, int]]]:
@@ -85,13 +96,13 @@ class Assembly:
                 cadence=Cadence(
                     config.eval,
                     config.checkpoint,
-                    len(self._train.dataset),
+                    len(self._train.corpus),
                     self._plan.steps,
-                    self._eval.dataset.fingerprint if self._eval else "",
+                    fingerprint([batches.corpus.fingerprint for batches in self._evals.values()]),
                 ),
                 progress=point.progress,
                 train_batches=self._train,
-                eval_batches=self._eval,
+                evaluations=self._evals,
                 stepper=Stepper(engine, self._objective, reference, world, services.watchdog.beat),
                 saver=saver,
                 state_of=self._state,
@@ -105,10 +116,12 @@ class Assembly:
             with services.recorder.showing(point.progress.step, self._plan.steps):
                 yield loop, sizes
 
-    def _batches(self, key: str, skips: Skips) -> Batches:
+    def _batches(self, corpus: Corpus, skips: Skips, training: bool) -> Batches:
         config, objective, world = self._config, self._objective, self._world
-        dataset, training = Dataset(self._ready.inputs.data[key]), key == "data.train"
-        order = Order(len(dataset), config.seed, shuffle=training and config.data.shuffle)
+        blend, shuffle = self._point.progress.blend if training else None, training and config.data.shuffle
+        order = (
+            Mixture(corpus.sizes, blend, config.seed, shuffle) if blend else Order(len(corpus), config.seed, shuffle)
+        )
         model = self._start.architecture.config.get_text_config()
         alone = rope_depends_on_length(model, config.data.max_length)  # an example's neighbours would change it
         budget = Budget(
@@ -116,7 +129,7 @@ class Assembly:
             not self._ready.fast,
         )
         return Batches(
-            dataset, order, objective.views, objective.needs_previous, budget, world.rank, world.size, training, skips
+            corpus, order, objective.views, objective.needs_previous, budget, world.rank, world.size, training, skips
         )
 
     def _reference(self) -> Reference | None:
@@ -131,8 +144,7 @@ class Assembly:
         if mode == "copy":
             return partial(score_sequences, place())
         work = [(self._train, self._plan.batches())]
-        if self._eval:
-            work.append((self._eval, spans(0, len(self._eval.dataset), self._plan.batch_size, Skips())))
+        work += [(each, spans(0, len(each.corpus), self._plan.batch_size, Skips())) for each in self._evals.values()]
         name = reference_fingerprint(config, self._ready.identity, self._setup.dtype)
         return precompute(
             work, place, self._run_dir.root / "reference_scores" / name, self._world, self._services.notices.pending
@@ -149,10 +161,12 @@ class Assembly:
             f"to step {self._plan.steps:,}, {self._plan.batch_size} examples a step: {self._config.engine.name} on "
             f"{self._world.size} x {self._world.device.type}, {dtype.removeprefix('torch.')}"
         )
+        if blend := self._point.progress.blend:
+            log.info("That makes %s", passes(self._config, self._train.corpus, blend, self._plan))
         self._services.hooks.may_commit()
         recorder.restored(step)
         if step < self._plan.steps and not {STOP, ABORT} & Control(self._run_dir.root).requested():
-            self._run_dir.reopen(evaluates=self._eval is not None)
+            self._run_dir.reopen(evaluates=bool(self._evals))
         if self._config.optimizer.warmup_steps >= self._plan.steps > step:
             log.warning("optimizer.warmup_steps outlasts the run, so the rate never reaches optimizer.lr.")
         for key, (old, new) in (recorded_changes(checkpoint, self._config) if checkpoint else {}).items():

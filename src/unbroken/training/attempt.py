@@ -11,6 +11,7 @@ from functools import partial
 from unbroken.checkpoint.format import DamagedCheckpoint
 from unbroken.checkpoint.saver import Hooks
 from unbroken.config import Config
+from unbroken.data.prepare import Effort
 from unbroken.distributed import World
 from unbroken.engines import Setup, check_engine
 from unbroken.errors import Interrupted, summarise
@@ -44,8 +45,9 @@ def run_attempt(config: Config, world: World, notices: Notices) -> Outcome:
     notices.time_limit = config.resilience.time_limit_minutes and 60 * config.resilience.time_limit_minutes
     try:
         check_shared(config.run_dir, world)
-        ready = world.lead(lambda: preflight(config, notices.pending))
-        world.each_node(lambda: follow_inputs(ready.config, ready.inputs, notices.pending))
+        effort = Effort(workers=config.data.workers, interrupted=notices.pending)
+        ready = world.lead(lambda: preflight(config, effort))
+        world.each_node(lambda: follow_inputs(ready.config, ready.inputs, effort))
         return Attempt(ready, setup, notices).run()
     except Interrupted:
         log.info("Interrupted before the first step. The same command continues.")
@@ -117,7 +119,7 @@ class Attempt:
         layout = {"ranks": len(processes), "engine": self._config.engine.name, "fast_path": self._ready.fast}
         self._recorder.event("start", began=self._notices.attempt_started, **layout, processes=processes)
         self._recorder.flush()  # from here on the folder is a run
-        self._run_dir.write_config(self._config)
+        self._run_dir.write_config(self._config, self._ready.inputs.pins)
         return [host for host, _ in processes]
 
     def _may_commit(self) -> None:

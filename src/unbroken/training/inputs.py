@@ -1,57 +1,80 @@
-"""Fetches the model and prepares the data: the slow part of a first start, done once on each node."""
+"""Fetches the model and prepares the data: the slow part of a first start."""
 
-from collections.abc import Callable
+import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 from unbroken.config import Config
+from unbroken.config.data import EVAL, TRAIN
+from unbroken.data import report
+from unbroken.data.columns import check_mapping
+from unbroken.data.corpus import Corpus, Holdout
 from unbroken.data.dataset import MANIFEST, Dataset
-from unbroken.data.prepare import holds_conversations, prepare
-from unbroken.data.read import find_files
+from unbroken.data.prepare import Effort, Source, prepare
+from unbroken.data.read.find import Pins, find_files
 from unbroken.data.render import Rendering
-from unbroken.errors import UserError, some_of
+from unbroken.errors import UserError
 from unbroken.models.skeleton import position_limit
 from unbroken.models.start import StartingModel
 from unbroken.objectives import Job, Objective, objective_class
 from unbroken.storage import Location, writable_folder
 from unbroken.training.chain import locate_model
+from unbroken.training.run_dir import RunDir
 from unbroken.training.sources import Sources, locate_sources
+
+log = logging.getLogger(__name__)
+
+
+class PartlyPrepared(Exception):
+    """This task has done its share of the preparation, and others have not yet."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Where everything lies, once it has been fetched and prepared. `data` is by config key."""
+    """Where everything lies, once it has been fetched and prepared. `data` has each source's folder, by config key."""
 
     sources: Sources
-    data: dict[str, Location]
+    data: dict[str, list[Location]]
+    pins: Pins
+
+    def corpora(self, config: Config) -> dict[str, Corpus]:
+        """By config key: what to train on, and then each set to evaluate on."""
+        if not (fraction := config.data.holdout):
+            return {key: Corpus.at(folders) for key, folders in self.data.items()}
+        return {key: Corpus.at(self.data[TRAIN], Holdout(fraction, config.seed, key == EVAL)) for key in (TRAIN, EVAL)}
 
 
-def gather_inputs(config: Config, weights: bool, interrupted: Callable[[], bool] = lambda: False) -> Inputs:
+def gather_inputs(config: Config, weights: bool, effort: Effort) -> Inputs:
     """Cheap checks come first, so that a misspelt file name is not found after a download."""
-    named = {"data.train": config.data.train, "data.eval": config.data.eval}
-    files = {key: find_files(source, key) for key, source in named.items() if source}
-    cache = writable_folder(config.data.cache_url, "data.cache")
-    sources = locate_sources(config, locate_model, weights, holds_conversations(files["data.train"]))
+    pins = RunDir.of(config.run_dir).pins()
+    raw = _find_data(config, pins)
+    conversations = any(source.holds_conversations() for source in raw[TRAIN])
+    sources = locate_sources(config, locate_model, weights, conversations)
     start = sources.starting_model(config)
     objective = build_objective(config, start)
-    rendering = Rendering(objective.kind, config.data.max_length, getattr(config.objective, "max_prompt_length", None))
+    longest_prompt = getattr(config.objective, "max_prompt_length", None)
+    rendering = Rendering(objective.kind, config.data.max_length, longest_prompt, config.data.mask)
     for model in filter(None, (start, sources.named_reference(config))):
         _check_length(config, model)
-    data = {}
-    for key, paths in files.items():
-        data[key] = prepare(paths, start.tokenizer, rendering, cache, interrupted)
-        dataset = Dataset(data[key])
-        _check_dataset(key, paths, dataset, config, start)
-        objective.check(dataset, key)
-    return Inputs(sources, data)
+
+    folders = {key: [prepare(source, start.tokenizer, rendering, effort) for source in raw[key]] for key in raw}
+    if not all(map(all, folders.values())):
+        raise PartlyPrepared
+    inputs = Inputs(sources, {key: list(filter(None, listed)) for key, listed in folders.items()}, pins)
+    for key, corpus in inputs.corpora(config).items():
+        for source, dataset in zip(raw.get(key, []), corpus.datasets, strict=False):
+            _check_dataset(key, source, dataset, config, start)
+        if not len(corpus):
+            raise UserError("data.holdout: one example cannot be split. Set it to null.")
+        objective.check(corpus, key)
+    return inputs
 
 
-def follow_inputs(config: Config, leaders: Inputs, interrupted: Callable[[], bool]) -> None:
+def follow_inputs(config: Config, leaders: Inputs, effort: Effort) -> None:
     """Make the leader's inputs available on another node. If that sees the prepared data, it needs no raw data."""
-    if all((folder / MANIFEST).exists() for folder in leaders.data.values()):
+    if all((folder / MANIFEST).exists() for folders in leaders.data.values() for folder in folders):
         locate_sources(config, locate_model, True, leaders.sources.conversations)
     else:
-        gather_inputs(config, weights=True, interrupted=interrupted)
+        gather_inputs(config, True, effort)
 
 
 def build_objective(config: Config, start: StartingModel) -> Objective:
@@ -61,6 +84,35 @@ def build_objective(config: Config, start: StartingModel) -> Objective:
     return objective_class(config.objective.name)(job)
 
 
+def labelled_datasets(config: Config, inputs: Inputs) -> list[tuple[str, Dataset]]:
+    """Each source's dataset, under its config key and, if it shares that, its own name."""
+    return [
+        (f"{key}, {source}" if len(sources) > 1 else key, Dataset(folder))
+        for key, sources in config.data.sources().items()
+        for source, folder in zip(sources, inputs.data[key], strict=True)
+    ]
+
+
+def log_data(config: Config, inputs: Inputs) -> None:
+    for label, dataset in labelled_datasets(config, inputs):
+        log.info("%s: %s", label, report.summary(dataset))
+        for warning in report.warnings(dataset.census):
+            log.warning("%s: %s", label, warning)
+
+
+def _find_data(config: Config, pins: Pins) -> dict[str, list[Source]]:
+    named = config.data.sources()
+    for key, sources in named.items():
+        for source in sources:
+            check_mapping(source, key)
+    files = {key: [find_files(source, key, pins) for source in sources] for key, sources in named.items()}
+    cache, kind = writable_folder(config.data.cache_url, "data.cache"), objective_class(config.objective.name).kind
+    skips = config.data.bad_rows == "skip"
+    return {
+        key: [Source(*pair, cache, kind, skips) for pair in zip(named[key], files[key], strict=True)] for key in named
+    }
+
+
 def _check_length(config: Config, start: StartingModel) -> None:
     if (limit := position_limit(start.architecture.skeleton())) and config.data.max_length > limit:
         raise UserError(
@@ -68,34 +120,19 @@ def _check_length(config: Config, start: StartingModel) -> None:
         )
 
 
-def _check_dataset(key: str, paths: list[Path], dataset: Dataset, config: Config, start: StartingModel) -> None:
-    counts = dataset.counts
+def _check_dataset(key: str, source: Source, dataset: Dataset, config: Config, start: StartingModel) -> None:
+    census, counts = dataset.census, dataset.census.counts
     if not len(dataset):
         if counts["dropped_for_length"]:
-            cause = f"no row has a target within data.max_length ({config.data.max_length} tokens). Raise it"
+            cause = f"no row has a target within data.max_length ({config.data.max_length} tokens). Raise it."
+        elif counts["bad"]:
+            cause = f"{counts['bad']:,} bad rows were skipped, of which the first is {census.firsts['bad']}"
+        elif counts["rows"] and counts["rows"] == counts["unselected"]:
+            cause = "no row meets all the conditions of where."
         else:
-            cause = f"none of its {counts['rows']} rows has a token to predict" if counts["rows"] else "it is empty"
-        raise UserError(f"{key}: nothing to train on in {some_of(map(str, paths))}: {cause}.")
-    if dataset.largest_id >= (size := start.architecture.config.get_text_config().vocab_size):
-        raise UserError(f"{key} holds the token id {dataset.largest_id}, but the model's vocabulary has only {size}.")
-    if config.train.batch_tokens and key == "data.train" and not dataset.windows:
+            cause = f"none of its {counts['rows']} rows has a token to predict." if counts["rows"] else "it is empty."
+        raise UserError(f"{key}: nothing to train on in {source.config}: {cause}")
+    if census.largest_id >= (size := start.architecture.config.get_text_config().vocab_size):
+        raise UserError(f"{key} holds the token id {census.largest_id}, but the model's vocabulary has only {size}.")
+    if config.train.batch_tokens and key == TRAIN and not dataset.windows:
         raise UserError("train.batch_tokens is for plain text, and data.train holds rows. Use train.batch_size.")
-
-
-def describe(key: str, dataset: Dataset) -> str:
-    """One line on what a dataset holds and what was lost on the way."""
-    counts = dataset.counts
-    unit, origin = ("windows", "documents") if dataset.windows else ("examples", "rows")
-    losses = {
-        "truncated": counts["truncated"],
-        "dropped with no target within data.max_length": counts["dropped_for_length"],
-        "dropped with nothing to predict": counts["dropped_empty"],
-    }
-    return "; ".join(
-        [
-            f"{key}: {len(dataset):,} {unit} from {counts['rows']:,} {origin}, "
-            f"{counts['tokens']:,} tokens, {counts['targets']:,} targets",
-            *([f"{counts['desirable']:,} desirable"] if counts["desirable"] else []),
-            *(f"{number:,} {what}" for what, number in losses.items() if number),
-        ]
-    )

@@ -34,7 +34,7 @@ class Loop:
     cadence: Cadence
     progress: Progress
     train_batches: Batches
-    eval_batches: Batches | None
+    evaluations: dict[str, Batches]
     stepper: Stepper
     saver: Saver
     state_of: Callable[[Progress], RunState]
@@ -53,8 +53,10 @@ class Loop:
             self.saver.get_ready()
             with self.watchdog.watching(_FIRST_TIME_PATIENCE if self.progress.step == first_step else 1):
                 started, before = time.perf_counter(), self.progress
-                figures = self._step(*next(batches))
-                figures["step_seconds"] = time.perf_counter() - started
+                position, micro_batches = next(batches)
+                waited = time.perf_counter() - started
+                figures = self._step(position, micro_batches)
+                figures |= {"step_seconds": time.perf_counter() - started, "data_wait_seconds": waited}
             self.progress = self.cadence.noting_lasting(before, self.progress)
             self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
             if not (self.config.train.compile and before.step == first_step):  # compiling says nothing of later steps
@@ -128,13 +130,13 @@ class Loop:
 
     def _evaluate(self) -> dict[str, float] | None:
         figures, step = None, self.progress.step
-        if self.eval_batches:
+        if self.evaluations:
             patience = _FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
             with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
-                figures = self.stepper.evaluate(self.eval_batches, self.plan.batch_size, self.notices.pending)
+                figures = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
         if figures:
             self.progress, self.evaluated_step = self.cadence.noting_best(self.progress, figures), step
-        self.progress = replace(self.progress, owes_evaluation=bool(self.eval_batches) and not figures)
+        self.progress = replace(self.progress, owes_evaluation=bool(self.evaluations) and not figures)
         return figures
 
     def _evaluate_late(self) -> None:

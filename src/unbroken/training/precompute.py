@@ -39,10 +39,10 @@ def precompute(
     interrupted: Callable[[], bool],
 ) -> Reference:
     """Score whatever the given batches need that no earlier attempt has. If that is nothing, no model is loaded."""
-    tables = {batches.training: Table(folder / batches.dataset.fingerprint) for batches, _ in work}
+    tables = {batches.corpus.fingerprint: Table(folder / batches.corpus.fingerprint) for batches, _ in work}
     model = None
     for batches, spans in work:
-        table = tables[batches.training]
+        table = tables[batches.corpus.fingerprint]
         draws = (draw for span in spans for draw in batches.draws(*span))
         if missing := world.each(partial(table.missing, draws)):
             log.info("Computing the reference's scores for %d examples; %d are stored", len(missing), len(table))
@@ -56,7 +56,7 @@ def precompute(
         world.each(table.load)
 
     def look_up(batch: MicroBatch, view: str) -> torch.Tensor:
-        scores = tables[batch.draws[0].epoch is not None].scores(batch.draws, view)
+        scores = tables[batch.corpus].scores(batch.draws, view)
         return to_device(torch.from_numpy(scores).flatten(), world.device)
 
     return look_up

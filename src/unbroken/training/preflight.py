@@ -2,18 +2,17 @@
 
 import logging
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from unbroken.config import Config
-from unbroken.data.dataset import Dataset
+from unbroken.data.prepare import Effort
 from unbroken.models.fast_path import objection
 from unbroken.models.start import StartingModel
 from unbroken.storage import writable_folder
-from unbroken.training.inputs import Inputs, describe, gather_inputs
+from unbroken.training.inputs import Inputs, gather_inputs, log_data
 from unbroken.training.reference import reference_mode
 from unbroken.training.resume import identity, refuse_changes
 from unbroken.training.run_dir import RunDir
@@ -32,13 +31,13 @@ class Preflight:
     fast: bool
 
 
-def preflight(config: Config, interrupted: Callable[[], bool]) -> Preflight:
+def preflight(config: Config, effort: Effort) -> Preflight:
     """Leaves the run directory as it was if anything is wrong."""
     run_dir = RunDir.of(config.run_dir)
     run_dir.check_ours()
     if checkpoint := run_dir.latest():
         refuse_changes(checkpoint, config)
-    inputs = gather_inputs(run_dir.pinned(config), weights=True, interrupted=interrupted)
+    inputs = gather_inputs(run_dir.pinned(config), True, effort)
     config = config.with_revision(inputs.sources.model.revision)
     now = identity(config, inputs)
     if checkpoint:
@@ -49,8 +48,7 @@ def preflight(config: Config, interrupted: Callable[[], bool]) -> Preflight:
     for model in models:
         model.check()
     reference_mode(config, models[0])
-    for key, folder in inputs.data.items():
-        log.info("%s", describe(key, Dataset(folder)))
+    log_data(config, inputs)
     if reason := _plain_path_reason(config, models):
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
     writable_folder(config.run_dir, "run_dir")

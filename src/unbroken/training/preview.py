@@ -1,4 +1,4 @@
-"""What `unbroken prepare` does: prepare the data, and decode a little of it."""
+"""What `unbroken prepare` does: prepare the data, describe it, and decode a little of it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,36 +7,67 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from unbroken.config import Config
-from unbroken.data.dataset import Dataset
+from unbroken.config.data import EVAL, TRAIN
+from unbroken.data import report
 from unbroken.data.example import Example
+from unbroken.data.mixture import Blend
+from unbroken.data.prepare import Effort
+from unbroken.data.skips import Skips
 from unbroken.tracking.console import show_log
-from unbroken.training.inputs import describe, gather_inputs
+from unbroken.training.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets
+from unbroken.training.progress import Progress
 from unbroken.training.run_dir import RunDir
+from unbroken.training.schedule import Plan, passes
 
 
 @dataclass(frozen=True)
 class Preview:
-    """A dataset's counts, and its first examples as stretches of text that are or are not targets."""
+    """One source. Each example is a list of parts, and each part stretches of text that are or are not targets."""
 
     summary: str
     folder: str
-    examples: list[list[tuple[str, bool]]]
+    warnings: list[str]
+    histogram: list[str]
+    examples: list[list[list[tuple[str, bool]]]]
 
 
-def preview(config: Config, examples: int) -> list[Preview]:
+def prepare_share(config: Config, task: int = 0, tasks: int = 1) -> Inputs | None:
+    """None if other tasks have yet to do theirs."""
     show_log(speaks=True)
-    inputs = gather_inputs(RunDir.of(config.run_dir).pinned(config), weights=False)
+    try:
+        return gather_inputs(RunDir.of(config.run_dir).pinned(config), False, Effort(task, tasks, config.data.workers))
+    except PartlyPrepared:
+        return None
+
+
+def previews(config: Config, inputs: Inputs, examples: int) -> Iterator[Preview]:
     tokenizer = inputs.sources.starting_model(config).tokenizer
-    previews = []
-    for key, folder in inputs.data.items():
-        dataset = Dataset(folder)
-        shown = [list(_stretches(dataset.read(index), tokenizer)) for index in range(min(examples, len(dataset)))]
-        previews.append(Preview(describe(key, dataset), str(folder), shown))
-    return previews
+    for label, dataset in labelled_datasets(config, inputs):
+        yield Preview(
+            f"{label}: {report.summary(dataset)}",
+            str(dataset.folder),
+            report.warnings(dataset.census),
+            report.histogram(dataset.census),
+            [_parts(dataset.read(index), tokenizer) for index in range(min(examples, len(dataset)))],
+        )
 
 
-def _stretches(example: Example, tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, bool]]:
-    for part in example.parts:
-        flagged = zip(example.tokens[part].tolist(), example.targets[part].tolist(), strict=True)
-        for is_target, stretch in groupby(flagged, key=lambda pair: pair[1]):
-            yield tokenizer.decode([token for token, _ in stretch]), is_target
+def outlook(config: Config, inputs: Inputs) -> Iterator[str]:
+    """What a run from the beginning would make of the data."""
+    corpora, skips = inputs.corpora(config), Skips(config.data.skip)
+    if config.data.holdout:
+        yield f"data.holdout: {len(corpora[EVAL]):,} examples are held out for evaluation."
+    blend = Blend.of(config.data.weights, 0, None) if config.data.weights else None
+    plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), Progress(), skips)
+    yield f"{plan.steps:,} steps of {config.batch_size:,} examples make {passes(config, corpora[TRAIN], blend, plan)}."
+
+
+def _parts(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[list[tuple[str, bool]]]:
+    flagged = list(zip(example.tokens.tolist(), example.targets.tolist(), strict=True))
+    return [
+        [
+            (tokenizer.decode([token for token, _ in run]), flag)
+            for flag, run in groupby(flagged[part], lambda pair: pair[1])
+        ]
+        for part in example.parts
+    ]

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
+from unbroken.data.mixture import Blend
 from unbroken.resilience.divergence import Health
 
 _STEPS_BEFORE_DOUBLING = 1000
@@ -37,6 +38,7 @@ class Progress:
         best: The step with the best evaluation so far, its figure, and what that figure measures.
         lasting_steps: The steps whose checkpoints are kept for ever, even if the rule that chose them is dropped.
         owes_evaluation: A notice cut this step's evaluation short.
+        blend: How weighted sources have been mixed since their weights last changed.
     """
 
     step: int = 0
@@ -49,6 +51,7 @@ class Progress:
     best: tuple[int, float, str] | None = None
     lasting_steps: tuple[int, ...] = ()
     owes_evaluation: bool = False
+    blend: Blend | None = None
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> Self:

@@ -5,13 +5,22 @@ from typing import Any
 
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
+from unbroken.config.data import TRAIN
 from unbroken.config.documents import flatten
-from unbroken.data.dataset import Dataset
 from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import UserError
 from unbroken.training.inputs import Inputs
 
-_REFUSED = ("seed", "objective", "model", "data.max_length", "data.shuffle", "data.attend_across_documents")
+_REFUSED = (
+    "seed",
+    "objective",
+    "model",
+    "data.max_length",
+    "data.mask",
+    "data.holdout",
+    "data.shuffle",
+    "data.attend_across_documents",
+)
 _RECORDED = (
     "optimizer",
     "data.skip",
@@ -30,7 +39,8 @@ _FREE = (*_PATHS, "objective.reference", "objective.reference_mode", "model.fast
 
 def identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Fingerprints of what the config's paths hold, by key."""
-    return inputs.sources.identity(config) | {"data.train": Dataset(inputs.data["data.train"]).fingerprint}
+    weighted = {"data.train (weighted or not)": bool(config.data.weights)}
+    return inputs.sources.identity(config) | {TRAIN: inputs.corpora(config)[TRAIN].fingerprint} | weighted
 
 
 def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -> str:
@@ -53,7 +63,9 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
 
 def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """The changes that apply from here on, each with its old and its new value."""
-    return {key: (old, new) for key, old, new in _changes(checkpoint, config, _RECORDED)}
+    changes = {key: (old, new) for key, old, new in _changes(checkpoint, config, _RECORDED)}
+    weights = Config.model_validate(checkpoint.manifest.config).data.weights, config.data.weights
+    return changes | ({"data.train's weights": weights} if weights[0] != weights[1] else {})
 
 
 def _changes(checkpoint: Checkpoint, config: Config, watched: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:

@@ -91,5 +91,11 @@ class RunDir:
         for name in ("train_results.json", *(() if evaluates else ("eval_results.json",))):
             (self.root / name).remove()
 
-    def write_config(self, config: Config) -> None:
+    def pins(self) -> dict[str, list[str]]:
+        """The files that this run's first start found in each Hub dataset."""
+        return file.read_json() if (file := self.root / "datasets.json").exists() else {}
+
+    def write_config(self, config: Config, pins: dict[str, list[str]]) -> None:
+        if pins:
+            (self.root / "datasets.json").write_json(pins)
         (self.root / "config.yaml").write_bytes(dump_yaml(config.public()).encode())

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Self
 
+from unbroken.config import Config
+from unbroken.config.data import TRAIN
 from unbroken.config.schema import OptimizerConfig, TrainConfig
+from unbroken.data.corpus import Corpus
+from unbroken.data.mixture import Blend
 from unbroken.data.skips import Skips
 from unbroken.training.progress import Progress
 
@@ -42,6 +46,14 @@ def spans(start: int, stop: int, size: int, skips: Skips) -> Iterator[tuple[int,
     while start < stop:
         first, start = start, min(stop, skips.advance(start, size))
         yield first, start
+
+
+def passes(config: Config, corpus: Corpus, blend: Blend | None, plan: Plan) -> str:
+    """How often the run will have been through each source at its end, in words."""
+    if not blend:
+        return f"{plan.stop / len(corpus):.3g} passes over the data"
+    each = zip(config.data.sources()[TRAIN], blend.drawn_before(plan.stop), corpus.sizes, strict=True)
+    return ", ".join(f"{drawn / size:.3g} passes over {source}" for source, drawn, size in each)
 
 
 def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from unbroken.config import Config
-from unbroken.config.schema import ModelConfig, local_cache
-from unbroken.data.fingerprint import fingerprint, fingerprint_file
+from unbroken.config.data import local_cache
+from unbroken.config.schema import ModelConfig
+from unbroken.data.fingerprint import fingerprint, fingerprint_files
 from unbroken.errors import UserError
 from unbroken.models.files import ModelFiles, has_tokenizer, locate, on_this_node
 from unbroken.models.start import StartingModel
@@ -52,7 +53,7 @@ class Sources:
             if files is None or files.revision:
                 return files.revision if files else None
             paths = [*files.folder.glob(settings), *(weight_files(files.folder) if weights else [])]
-            return fingerprint([fingerprint_file(path, cache) for path in paths])
+            return fingerprint_files(list(map(Location.of, paths)), cache)
 
         warm = weight_files(Path(model.weights).expanduser()) if model.weights else []
         # A warm start that covers the model needs no weights beside the config.
@@ -60,7 +61,7 @@ class Sources:
         return {
             "model.path": of(self.model, "config.json", saved),
             "model.tokenizer": fingerprint(self.starting_model(config).tokenizer.get_vocab()),
-            "model.weights": fingerprint([fingerprint_file(path, cache) for path in warm]),
+            "model.weights": fingerprint_files(list(map(Location.of, warm)), cache),
             "model.adapter": of(self.adapter, "adapter_config.json"),
             "objective.reference": of(self.reference, "config.json"),
             CONVERSATIONS: self.conversations,

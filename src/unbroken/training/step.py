@@ -48,14 +48,24 @@ class Stepper:
         sizes = {"tokens": int(counts["tokens"]), "examples": int(counts["examples"])}
         return figures | self.objective.derived(figures, training=True) | {"grad_norm": grad_norm, "lr": lr} | sizes
 
+    def evaluate(
+        self, sets: dict[str, Batches], batch_size: int, interrupted: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        """The objective's means over each set, after that set's name; or None if a notice came first."""
+        figures: dict[str, float] = {}
+        for prefix, batches in sets.items():
+            if (means := self._means(batches, batch_size, interrupted)) is None:
+                return None
+            figures |= {f"{prefix}_{name}": value for name, value in means.items()}
+        return figures
+
     @torch.no_grad()
-    def evaluate(self, batches: Batches, batch_size: int, interrupted: Callable[[], bool]) -> dict[str, float] | None:
-        """The objective's means over a whole dataset, or None if a notice came first."""
+    def _means(self, batches: Batches, batch_size: int, interrupted: Callable[[], bool]) -> dict[str, float] | None:
         self.engine.scorer.eval()
         totals: Counter[str] = Counter()
         tally = Tally()
         for on_host in prefetched(
-            lambda span: batches.at(*span), spans(0, len(batches.dataset), batch_size, batches.skips)
+            lambda span: batches.at(*span), spans(0, len(batches.corpus), batch_size, batches.skips)
         ):
             if self.world.any(notice=interrupted()):
                 return None
@@ -64,8 +74,7 @@ class Stepper:
             for batch in micro_batches:
                 tally.add(batch, self.objective.terms(batch, self._context(batch, survey, [])))
         figures = tally.means(dict(totals), self.world)
-        figures |= self.objective.derived(figures, training=False)
-        return {f"eval_{name}": value for name, value in figures.items()}
+        return figures | self.objective.derived(figures, training=False)
 
     @torch.no_grad()
     def _begin(self, on_host: list[MicroBatch]) -> tuple[list[MicroBatch], dict[str, float], dict[str, float]]:

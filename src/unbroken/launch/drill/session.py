@@ -75,7 +75,7 @@ def drill(
 def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float | None) -> Config:
     settings = config.model_dump(mode="json")
     settings["run_dir"] = str(run_dir)
-    settings["data"]["eval"] = None
+    settings["data"] |= {"eval": None, "holdout": None}
     settings["train"]["max_steps"] = steps
     settings["optimizer"]["warmup_steps"] = min(config.optimizer.warmup_steps, steps // 4)
     settings["checkpoint"] = {"every_steps": _SAVE_EVERY, "keep": 2}

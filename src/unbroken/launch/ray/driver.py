@@ -13,7 +13,6 @@ import time
 import uuid
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 import ray
@@ -21,14 +20,17 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from unbroken.config import Config
-from unbroken.errors import RankError, UserError, summarise
+from unbroken.errors import RankError, UserError
 from unbroken.launch.ray.mailbox import open_mailbox
 from unbroken.launch.ray.worker import Assignment, work
 from unbroken.launch.restarts import restarting
 from unbroken.resilience.notices import Notices
-from unbroken.storage import Location
 from unbroken.tracking.console import warn
 from unbroken.training.outcome import Outcome
+
+# Ray Train looks for new nodes every 20 seconds.
+_SECONDS_UNTIL_TRAIN_KNOWS = 25
+_SECONDS_BEFORE_ANOTHER_TRY = 1800
 
 
 @dataclass(frozen=True)
@@ -53,28 +55,6 @@ class Workers:
         return min(int(free.get(name, 0) / amount) for name, amount in self.resources.items())
 
 
-def connect(config: Config, address: str | None) -> None:
-    """Join a running cluster. This replaces the signal handlers, so listen afterwards."""
-    run_dir = Location.of(config.run_dir)
-    if run_dir.is_local and "runtime_resources" in Path(run_dir.path).resolve().parts:
-        raise UserError(
-            f"run_dir: {config.run_dir} lies in Ray's temporary working directory, of which each node has its own copy "
-            "and which is deleted with the job. Name an absolute path that every node mounts, or s3://bucket/run."
-        )
-    os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # relative paths mean the same to the workers as to the driver
-    try:
-        ray.init(address or os.environ.get("RAY_ADDRESS") or "auto")
-    except ConnectionError as error:
-        advice = "Start one with `ray start --head`, pass --address, or use `ray job submit`."
-        raise UserError(f"Cannot reach a Ray cluster. {advice} ({summarise(error)})") from error
-    if ray.get_runtime_context().runtime_env and "RAY_JOB_STOP_WAIT_TIME_S" not in os.environ:
-        warn("`ray job stop` will leave only 3 s to save. Raise RAY_JOB_STOP_WAIT_TIME_S in the job's runtime env.")
-
-
-def cluster_has_gpus() -> bool:
-    return "GPU" in ray.cluster_resources()
-
-
 class Driver:
     def __init__(self, config: Config, workers: Workers, notices: Notices) -> None:
         self._config, self._workers, self._notices = config, workers, notices
@@ -84,6 +64,9 @@ class Driver:
         self._last_try: tuple[int, int] | None = None
 
     def run(self) -> Outcome:
+        os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # relative paths mean the same to the workers as to the driver
+        if ray.get_runtime_context().runtime_env and "RAY_JOB_STOP_WAIT_TIME_S" not in os.environ:
+            warn("`ray job stop` will leave only 3 s to save. Raise RAY_JOB_STOP_WAIT_TIME_S in the runtime env.")
         return restarting(self._run_and_grow, self._config, self._notices)
 
     def _run_and_grow(self) -> Outcome:
@@ -110,12 +93,10 @@ class Driver:
 
     def _may_grow(self, running: int) -> bool:
         room = self._workers.room() if 0 < running < self._workers.most else 0
-        # Free resources may be of no use: split between nodes, or on one that is draining. One try shows it.
-        if not room or (running, room) == self._last_try:
-            self._room_since = math.inf
-            return False
-        self._room_since = min(self._room_since, time.monotonic())
-        if time.monotonic() - self._room_since < self._workers.grow_after:
+        self._room_since = min(self._room_since, time.monotonic()) if room else math.inf
+        # Free resources may be of no use: split between nodes, or on one that is draining. Only a try shows it.
+        needed = _SECONDS_BEFORE_ANOTHER_TRY if (running, room) == self._last_try else _SECONDS_UNTIL_TRAIN_KNOWS
+        if time.monotonic() - self._room_since < max(needed, self._workers.grow_after):
             return False
         self._last_try = (running, room)
         return True

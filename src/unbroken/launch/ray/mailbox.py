@@ -14,10 +14,11 @@ class Mailbox:
     def reset(self) -> None:
         self._workers, self._reason_to_leave = 0, None
 
-    def started(self, workers: int) -> int:
-        """Returns how often the ranks have started."""
+    def started(self, workers: int) -> tuple[int, bool]:
+        """Returns how often the ranks have started, and whether this time it was Ray Train's own restart."""
+        restarted = self._workers > 0
         self._starts, self._workers = self._starts + 1, workers
-        return self._starts
+        return self._starts, restarted
 
     def workers(self) -> int:
         return self._workers

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,10 @@ def work(assignment: Assignment) -> Outcome | Exception:
         os.chdir(assignment.folder)
     notices = Notices(assignment.job_started, assignment.attempt_started)
     if rank == 0:
-        notices.job = (assignment.job, ray.get(mailbox.started.remote(ranks)))
+        starts, restarted = ray.get(mailbox.started.remote(ranks))
+        notices.job = (assignment.job, starts)
+        if restarted:
+            notices.attempt_started = time.time()
 
     def read_mail() -> None:
         if rank == 0 and not notices.received and (reason := ray.get(mailbox.reason_to_leave.remote())):

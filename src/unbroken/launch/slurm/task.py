@@ -24,6 +24,14 @@ def job() -> tuple[str, int] | None:
     return name, int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
+def array_share() -> tuple[int, int]:
+    """This task's place in its job array, and their number."""
+    if "SLURM_ARRAY_TASK_ID" not in os.environ:
+        return 0, 1
+    number, first, last = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX"))
+    return number - first, last - first + 1
+
+
 def adopt_rank() -> None:
     """Put Slurm's layout in the variables that torch reads. An address or a port that is set already stays."""
     environment = os.environ

@@ -1,0 +1,81 @@
+"""`unbroken prepare`."""
+
+import re
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unbroken.cli.arguments import ConfigFile, Overrides
+from unbroken.errors import UserError
+
+if TYPE_CHECKING:
+    from unbroken.training.preview import Preview
+
+_LONGEST_STRETCH = 400
+
+
+def prepare(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, help="Examples to print from each source.")] = 2,
+    task: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Do only one share, from 0/N. Default: as in a Slurm array.")
+    ] = None,
+    ray: Annotated[int | None, typer.Option(min=1, metavar="TASKS", help="Spread it over a Ray cluster.")] = None,
+) -> None:
+    """Tokenise the data, report what it holds, and show what is trained on."""
+    from unbroken.config import load_config
+    from unbroken.launch.slurm.task import array_share
+
+    settings = load_config(config, overrides or ())
+    share = _share(task) if task else array_share()
+    if ray:
+        from unbroken.launch.ray.prepare import prepare_on_ray
+
+        prepare_on_ray(settings, ray)
+    from unbroken.training.preview import outlook, prepare_share, previews
+
+    if not (inputs := prepare_share(settings, *share)):
+        print("This task's share is done. The last task to finish reports on the whole.")
+        return
+    for preview in previews(settings, inputs, show):
+        _print(preview)
+    from unbroken.tracking.console import printable
+
+    print(*map(printable, outlook(settings, inputs)), sep="\n")
+
+
+def _share(task: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", task)) or int(match[1]) >= int(match[2]):
+        raise UserError(f"--task: got {task!r}, but it should be one of 0/N to N-1/N, such as 0/8.")
+    return int(match[1]), int(match[2])
+
+
+def _print(preview: "Preview") -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from unbroken.tracking.console import printable
+
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(printable(preview.summary), style="bold")
+    console.print(f"Prepared in {printable(preview.folder)}")
+    for warning in preview.warnings:
+        console.print(f"warning: {printable(warning)}", style="yellow")
+    if preview.histogram:
+        console.print("\nLengths in tokens, before any truncation:", style="dim")
+        console.print("\n".join(preview.histogram))
+    for number, parts in enumerate(preview.examples, 1):
+        console.print(f"\nExample {number}, with its targets in «»:", style="dim")
+        for stretches in parts:
+            text = Text()
+            for stretch, is_target in stretches:
+                shown = printable(_shortened(stretch))
+                text.append(f"«{shown}»" if is_target else shown, style="green" if is_target else None)
+            console.print(text)
+    console.print()
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_STRETCH // 2
+    return text if len(text) <= _LONGEST_STRETCH else f"{text[:half]} … {text[-half:]}"

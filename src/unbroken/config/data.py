@@ -1,0 +1,142 @@
+"""The `data` section, and the sources that it names."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+
+from unbroken.config.section import Count, Name, Names, Natural, NonNegative, Section
+from unbroken.errors import without_secrets
+
+TRAIN, EVAL = "data.train", "data.eval"
+
+Format = Literal["txt", "json", "csv", "parquet", "arrow"]
+Shape = Literal["text", "completion", "alpaca", "messages", "pairs", "votes", "token_ids"]
+Mask = Literal["replies", "last_reply", "all"]
+Cell = bool | int | float | str
+
+
+def local_cache() -> Path:
+    """This user's cache folder, on this node."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "unbroken")
+
+
+class Reading(Section):
+    """How to read rows. Under `data` these apply to every source that does not set its own."""
+
+    format: Format | None = None
+    encoding: Name | None = None
+    shape: Shape | None = None
+    columns: dict[Name, Name] = Field(default_factory=dict)
+    where: dict[Name, Cell | Annotated[list[Cell], Field(min_length=1)]] = Field(default_factory=dict)
+    limit: Count | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"{encoding!r} is not an encoding; Windows-1252 is written cp1252") from None
+        return encoding
+
+
+class SourceConfig(Reading):
+    path: Names
+    weight: NonNegative | None = None
+    config: Name | None = None
+    split: Name | None = None
+    revision: Name | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
+    def __str__(self) -> str:
+        chosen = [*filter(None, (self.config, self.split)), *(f"{name}={v}" for name, v in self.where.items())]
+        more = f" and {len(self.paths) - 1} more" if len(self.paths) > 1 else ""
+        return without_secrets(self.paths[0]) + more + (f" ({', '.join(chosen)})" if chosen else "")
+
+
+def _are_named(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value) and "path" not in value
+
+
+_One = Annotated[
+    Annotated[Name, Tag("name")] | Annotated[SourceConfig, Tag("source")],
+    Discriminator(lambda value: "source" if isinstance(value, dict | SourceConfig) else "name"),
+]
+Sources = Annotated[
+    Annotated[_One, Tag("one")] | Annotated[list[_One], Field(min_length=1), Tag("list")],
+    Discriminator(lambda value: "list" if isinstance(value, list) else "one"),
+]
+_Evaluations = Annotated[
+    Annotated[Sources, Tag("unnamed")]
+    | Annotated[dict[Annotated[str, Field(pattern=r"^[\w-]+$")], Sources], Tag("named")],
+    Discriminator(lambda value: "named" if _are_named(value) else "unnamed"),
+]
+
+
+class DataConfig(Reading):
+    train: Sources
+    eval: _Evaluations | None = None
+    holdout: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    cache: Name | None = None
+    max_length: Annotated[int, Field(ge=2)] = 1024
+    mask: Mask = "replies"
+    bad_rows: Literal["error", "skip"] = "error"
+    workers: Count | None = None
+    shuffle: bool = True
+    attend_across_documents: bool = False
+    skip: list[tuple[Natural, Natural]] = Field(default_factory=list)
+
+    @field_validator("skip")
+    @classmethod
+    def _ascending(cls, ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        if any(stop <= start for start, stop in ranges):
+            raise ValueError("each range is [first position, position past the last], so its second number is larger")
+        return ranges
+
+    @model_validator(mode="after")
+    def _sources_agree(self) -> Self:
+        if self.eval and self.holdout:
+            raise ValueError("eval and holdout are both set; set one of them to null")
+        for key, sources in self.sources().items():
+            weights = [source.weight for source in sources if source.weight is not None]
+            if weights and key != TRAIN:
+                raise ValueError("only the sources of train take a weight")
+            if weights and (len(weights) < len(sources) or not any(weights)):
+                raise ValueError("give every source of train a weight, of which one at least is above 0, or none")
+        return self
+
+    @property
+    def cache_url(self) -> str:
+        return self.cache or str(local_cache())
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval or self.holdout)
+
+    @property
+    def weights(self) -> list[float] | None:
+        return [source.weight for source in self.sources()[TRAIN] if source.weight is not None] or None
+
+    def sources(self) -> dict[str, list[SourceConfig]]:
+        """By config key, each spelled out. A list of plain paths is one source."""
+        sets: dict[str, Any] = {TRAIN: self.train}
+        if isinstance(self.eval, dict):
+            sets |= {f"{EVAL}.{name}": named for name, named in self.eval.items()}
+        elif self.eval:
+            sets[EVAL] = self.eval
+        return {key: self._spelled_out(named) for key, named in sets.items()}
+
+    def _spelled_out(self, named: Any) -> list[SourceConfig]:
+        listed = named if isinstance(named, list) else [named]
+        if all(isinstance(source, str) for source in listed):
+            listed = [SourceConfig(path=listed)]
+        sources = [SourceConfig(path=source) if isinstance(source, str) else source for source in listed]
+        return [
+            source.model_copy(update={key: getattr(source, key) or getattr(self, key) for key in Reading.model_fields})
+            for source in sources
+        ]

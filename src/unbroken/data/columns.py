@@ -1,0 +1,60 @@
+"""The columns that rows are recognised by, and a source's own say in that: its mapping and its filter."""
+
+from typing import Any
+
+from unbroken.config.data import Reading
+from unbroken.errors import UserError, did_you_mean, some_of
+
+ALIASES = {"conversations": "messages", "conversation": "messages", "kto_tag": "label", "functions": "tools"}
+ALIASES |= {"chosen_messages": "chosen", "rejected_messages": "rejected"}
+ALIASES |= {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+KNOWN = {"text", "prompt", "completion", "instruction", "input", "output", "system", "history", "chat_template_kwargs"}
+KNOWN |= {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", *ALIASES, *ALIASES.values()}
+
+Columns = dict[str, Any]
+
+
+def normal(name: object) -> str:
+    return str(name).strip().strip("\ufeff").lower()
+
+
+def check_mapping(reading: Reading, key: str) -> None:
+    for ours, theirs in reading.columns.items():
+        if normal(ours) not in KNOWN:
+            hint = f" Did you mean {theirs}: {ours}?" if normal(theirs) in KNOWN else did_you_mean(ours, KNOWN)
+            raise UserError(f"{key}: columns maps our names to yours, and {ours} is none of ours.{hint}")
+
+
+def mapped(row: Columns, reading: Reading) -> Columns:
+    """Under our names, in lower case, without nulls."""
+    found = {normal(name): cell for name, cell in row.items() if cell is not None}
+    if len(found) < sum(cell is not None for cell in row.values()):
+        raise UserError(f"two columns differ only in their letter case: {some_of(row, 20)}.")
+    taken = {normal(theirs) for theirs in reading.columns.values()}
+    # The longer spelling wins: beside `chosen_messages`, `chosen` is the same answer as bare text.
+    columns = {name: cell for name, cell in found.items() if name not in taken and name not in ALIASES}
+    columns |= {ALIASES[name]: cell for name, cell in found.items() if name not in taken and name in ALIASES}
+    for ours, theirs in reading.columns.items():
+        if (cell := look_up(row, theirs)) is not None:
+            columns[ALIASES.get(normal(ours), normal(ours))] = cell
+        elif normal(ours) not in ("system", "input", "history", "tools"):
+            raise UserError(f"columns names {theirs}, which this row lacks. Columns found: {some_of(row, 20)}.")
+    return columns
+
+
+def look_up(row: Any, path: str) -> Any:
+    """A column in any letter case, or a value nested in one, such as `answers.0.text`. None if there is none."""
+    if isinstance(row, dict):
+        row = {normal(name): cell for name, cell in row.items()}
+        if normal(path) in row:
+            return row[normal(path)]
+    first, _, rest = path.partition(".")
+    if isinstance(row, list) and first.isdecimal() and int(first) < len(row):
+        return look_up(row[int(first)], rest) if rest else row[int(first)]
+    return look_up(row.get(normal(first)), rest) if isinstance(row, dict) and rest else None
+
+
+def wanted_values(reading: Reading) -> dict[str, list[str]]:
+    """Values are compared as text, so that a filter means the same for a table as for JSON."""
+    listed = {column: values if isinstance(values, list) else [values] for column, values in reading.where.items()}
+    return {column: [normal(value) for value in values] for column, values in listed.items()}

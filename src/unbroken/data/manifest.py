@@ -1,0 +1,82 @@
+"""Finishes a prepared dataset whose shards are all there: checks the whole, and writes the table and the manifest."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from unbroken.data.census import Census
+from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, SHARDS, TABLE, shard_file
+from unbroken.data.example import INDEX
+from unbroken.data.fingerprint import joined_hash
+from unbroken.data.shard import Receipt
+from unbroken.errors import UserError, some_of
+from unbroken.storage import Location, in_parallel
+
+# Above this many examples, duplicates are counted among those whose hashes are smallest, and scaled up.
+EXACT_DUPLICATES = 1 << 22
+
+
+def unit_file(folder: Location, unit: int) -> Location:
+    """It holds the unit's number of shards, once some task has read the unit to its end."""
+    return folder / f"unit-{unit:05d}.json"
+
+
+def write_manifest(folder: Location, units: int, wanted: dict[str, list[str]], fields: dict[str, Any]) -> bool:
+    """False if some shard is still missing."""
+    census, digest, table = Census(), 0, []
+    for receipt in _receipts(folder, units):
+        if receipt is None:
+            return False
+        counts = receipt.census.counts
+        digest = joined_hash(digest, census.counts["entries"], receipt.digest)
+        census.add(receipt.census, wanted)
+        table.append((receipt.unit, receipt.number, counts["tokens"], counts["entries"]))
+    check_kinds(census)
+    _check_selection(census, wanted, fields["limited"])
+    census.counts["duplicates"] = _duplicates(folder, table, census.counts["entries"])
+    (folder / SHARDS).write_bytes(np.array(table, TABLE).tobytes())
+    manifest = {"version": FORMAT_VERSION, "windows": "document" in census.firsts, **fields}
+    (folder / MANIFEST).write_json(manifest | {"digest": digest, "census": vars(census)})
+    return True
+
+
+def check_kinds(census: Census) -> None:
+    places = [where for kind, where in census.firsts.items() if kind in ("document", "row")]
+    if len(places) == 2:
+        raise UserError(
+            f"{places[1]}: plain text and other rows cannot share a source; compare {places[0]}. "
+            "List them apart, as in data.train=[{path: a.txt}, {path: b.jsonl}]."
+        )
+
+
+def _receipts(folder: Location, units: int) -> Iterator[Receipt | None]:
+    for unit in range(units):
+        if not unit_file(folder, unit).exists():
+            yield None
+        else:
+            places = [(unit, number) for number in range(unit_file(folder, unit).read_json()["shards"])]
+            yield from in_parallel(lambda place: Receipt.read(folder, *place), places, not folder.is_local)
+
+
+def _check_selection(census: Census, wanted: dict[str, list[str]], limited: bool) -> None:
+    for column, values in wanted.items():
+        seen = census.values[column]
+        if census.counts["rows"] > census.counts["bad"] and not seen:
+            raise UserError(f"where: no row has a column {column}.")
+        # Under a limit, reading may have stopped before some of the values came.
+        absent = [value for value in values if value not in seen]
+        if seen and absent and (absent == values or not limited):
+            found = some_of((f"{value} ({rows:,})" for value, rows in seen.most_common()), 30)
+            raise UserError(f"where: no row's {column} is {absent[0]}. The values found are: {found}.")
+
+
+def _duplicates(folder: Location, table: list[tuple[int, int, int, int]], entries: int) -> int:
+    scale = -(-entries // EXACT_DUPLICATES) or 1
+
+    def sample(shard: tuple[int, ...]) -> Any:
+        hashes = np.frombuffer(shard_file(folder, shard[0], shard[1], "index").read_bytes(), INDEX)["hash"]
+        return hashes[hashes <= (2**64 - 1) // scale]
+
+    hashes = np.concatenate([np.empty(0, np.uint64), *in_parallel(sample, table, not folder.is_local)])
+    return scale * (len(hashes) - len(np.unique(hashes)))

@@ -1,0 +1,29 @@
+"""From a source's name to its records, as people really save them. Everything streams."""
+
+from collections.abc import Iterator
+
+from unbroken.config.data import Reading
+from unbroken.data.read.arrow import read_arrow, read_parquet
+from unbroken.data.read.files import File
+from unbroken.data.read.json_rows import read_json
+from unbroken.data.read.records import Record
+from unbroken.data.read.tables import read_table
+from unbroken.data.read.text import read_text
+from unbroken.errors import UserError, summarise
+from unbroken.storage import StorageError
+
+_READERS = {"txt": read_text, "json": read_json, "csv": read_table, "parquet": read_parquet, "arrow": read_arrow}
+
+
+def read_records(file: File, reading: Reading) -> Iterator[Record]:
+    try:
+        yield from _READERS[file.format](file, reading)
+    except UserError:
+        raise
+    except UnicodeError as error:
+        raise UserError(f"{file}: cannot be decoded ({summarise(error)}). Save it as UTF-8.") from error
+    except Exception as error:  # decompressors, pyarrow and each store's client raise their own
+        # Only a store's trouble can pass. pyarrow reports bad bytes as a bare OSError.
+        if not file.place.is_local and type(error) is not OSError and "pyarrow" not in type(error).__module__:
+            raise StorageError(f"Cannot read {file}: {summarise(error)}") from error
+        raise UserError(f"Cannot read {file} as {file.format}: {summarise(error)}") from error

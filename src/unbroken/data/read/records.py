@@ -1,0 +1,65 @@
+"""What a reader yields."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARACTERS = 1 << 25
+MAX_NESTING = 64
+TOO_LONG = f"the row has over {MAX_ROW_CHARACTERS:,} characters. Split it, or put so long a text in a .txt file."
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep."
+# Part of the prepared format: a dataset's fingerprint depends on where its documents were cut.
+PIECE_CHARACTERS = 1 << 16
+# Tokenizers split before a space between two letters anyway, so a cut there changes no token.
+_LAST_WORD_GAP = re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL)
+
+
+class Record(NamedTuple):
+    """One row of a file, or one piece of a text file; where to find it; and roughly its characters."""
+
+    where: str
+    value: Any
+    size: int
+
+
+@dataclass(frozen=True)
+class Document:
+    """Plain text. A long document comes as several pieces: the first opens it and the last closes it."""
+
+    text: str
+    opens: bool = True
+    closes: bool = True
+
+
+class JsonLine(str):
+    """A row that is not parsed yet, so that this can be left to another core."""
+
+
+class Unreadable(str):
+    """Why a row cannot be read, though those after it can."""
+
+
+def pieces(stretches: Iterator[str]) -> Iterator[Document]:
+    """One document, from its text in stretches of `PIECE_CHARACTERS`."""
+    text, opens = next(stretches, ""), True
+    for more in stretches:
+        gap = _LAST_WORD_GAP.match(text)
+        cut = gap.end() if gap else text.rfind("\n") + 1 or len(text)
+        yield Document(text[:cut], opens, closes=False)
+        text, opens = text[cut:] + more, False
+    yield Document(text, opens)
+
+
+def undecodable(text: str) -> str | None:
+    """What is wrong with text that no tokenizer can take. Readers keep stray bytes as lone surrogates."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        if "\udc80" <= (found := text[error.start]) <= "\udcff":
+            return (
+                f"the byte 0x{ord(found) - 0xDC00:02X} is not UTF-8 text. Save the file as UTF-8, or name its "
+                "encoding, such as data.encoding=cp1252 for Windows-1252."
+            )
+        return f"the row holds {found!a}, which is half of a character. Remove or complete it."
+    return None

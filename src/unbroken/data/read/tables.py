@@ -1,0 +1,78 @@
+"""CSV and TSV. Every cell stays text, and the delimiter and the header are those under which known columns appear."""
+
+import ast
+import csv
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from unbroken.config.data import Reading
+from unbroken.data.columns import KNOWN, normal
+from unbroken.data.read import records
+from unbroken.data.read.files import File
+from unbroken.data.read.records import TOO_LONG, Record, Unreadable
+from unbroken.errors import UserError
+
+_DELIMITERS = ",\t;|"
+_LINES_ABOVE_A_HEADER = 30
+_LONGEST_HEADER = 1 << 16
+
+
+def read_table(file: File, reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_CHARACTERS))
+    with file.text(reading.encoding) as text:
+        top = text.read(_LONGEST_HEADER).split("\n")[:_LINES_ABOVE_A_HEADER]
+    if not any(line.strip() for line in top):
+        return
+    above, delimiter, header = _header(top, reading, tabs=".tsv" in file.place.name.lower())
+    if twice := next((name for name in header if name and header.count(name) > 1), None):
+        raise UserError(f"{file}, line {above + 1}: the column {twice} appears twice.")
+    with file.text(reading.encoding) as text:
+        lines = islice(iter(lambda: text.readline(2 * records.MAX_ROW_CHARACTERS), ""), above + 1, None)
+        rows, line = csv.reader(lines, delimiter=delimiter, strict=True), above + 2
+        try:
+            for cells in rows:
+                if any(cell.strip() for cell in cells) and list(map(normal, cells)) != header:
+                    yield Record(f"{file}, line {line}", _row(header, cells, delimiter), sum(map(len, cells)) + 1)
+                line = above + 2 + rows.line_num
+        except csv.Error as error:
+            quoting = f"{error}. A cell that begins with a quote must end with one, and double those inside it."
+            raise UserError(f"{file}, line {line}: {TOO_LONG if 'field limit' in str(error) else quoting}") from None
+
+
+def _header(top: list[str], reading: Reading, tabs: bool) -> tuple[int, str, list[str]]:
+    """The lines above it, its delimiter and its names."""
+    known = KNOWN | {normal(name) for name in (*reading.columns.values(), *reading.where)}
+    candidates = [
+        (above, delimiter, [normal(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])])
+        for above, line in enumerate(top)
+        for delimiter in ("\t" * tabs + _DELIMITERS)
+    ]
+    named = [candidate for candidate in candidates if known.intersection(candidate[2])]
+    if not named:  # the error about unknown columns should list the likeliest ones
+        return max(candidates[: 5 * len(_DELIMITERS)], key=lambda candidate: sum(map(bool, candidate[2])))
+    # A title may hold a known word, but a header holds more of them; data that holds as many comes later.
+    return max(named, key=lambda c: (min(2, len(known.intersection(c[2]))), -c[0], len(c[2])))
+
+
+def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | Unreadable:
+    needed = max(place for place, name in enumerate(header) if name) + 1
+    if len(cells) < needed or any(cell.strip() for cell in cells[len(header) :]):
+        return Unreadable(
+            f"the row has {len(cells)} cells, but the header has {len(header)}. "
+            f"A cell that holds {delimiter!r} or a line break must be in quotes."
+        )
+    return {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _cell(cell: str) -> Any:
+    """A table cannot nest, so it holds messages as JSON, or as Python's notation if pandas wrote it."""
+    if cell.startswith("[{"):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+                value = parse(cell)
+                if all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in value):
+                    return value
+    return cell

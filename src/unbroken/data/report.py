@@ -1,0 +1,50 @@
+"""Says what a prepared source holds and what was lost on the way: in a line for training, in full for `prepare`."""
+
+from unbroken.data.census import Census
+from unbroken.data.dataset import Dataset
+from unbroken.data.manifest import EXACT_DUPLICATES
+
+_BAR = 40
+_LOSSES = {
+    "unselected": "rows not selected",
+    "bad": "bad rows skipped",
+    "truncated": "truncated",
+    "dropped_for_length": "dropped with no target within data.max_length",
+    "dropped_empty": "dropped with nothing to predict",
+}
+
+
+def summary(dataset: Dataset) -> str:
+    census, counts = dataset.census, dataset.census.counts
+    unit, origin = ("windows", "documents") if dataset.windows else ("examples", "rows")
+    several = len(census.shapes) > 1
+    shapes = ", ".join(f"{rows:,} {shape}" if several else shape for shape, rows in census.shapes.most_common())
+    parts = [
+        f"{len(dataset):,} {unit} from {counts['rows']:,} {origin} ({shapes}), "
+        f"{counts['tokens']:,} tokens, {counts['targets']:,} targets"
+    ]
+    if "votes" in census.shapes or counts["desirable"]:
+        parts.append(f"{counts['desirable']:,} desirable and {counts['entries'] - counts['desirable']:,} undesirable")
+    parts += [f"{counts[name]:,} {what}" for name, what in _LOSSES.items() if counts[name]]
+    if counts["duplicates"]:
+        about = "about " * (counts["entries"] > EXACT_DUPLICATES)
+        parts.append(f"{about}{counts['duplicates']:,} duplicates, which are kept")
+    return "; ".join(parts)
+
+
+def warnings(census: Census) -> list[str]:
+    found = [f"{rows:,} rows {note}." for note, rows in census.notes.most_common()]
+    return [*found, f"The first bad row is {census.firsts['bad']}"] if "bad" in census.firsts else found
+
+
+def histogram(census: Census) -> list[str]:
+    """A line for each power of two from the shortest example's to the longest's."""
+    counted = {int(length): examples for length, examples in census.lengths.items()}
+    if not counted:
+        return []
+    tallest, powers = max(counted.values()), range(min(counted).bit_length() - 1, max(counted).bit_length())
+    return [
+        f"{f'up to {1 << power:,}':>16} {count:>12,} {'█' * -(-count * _BAR // tallest)}".rstrip()
+        for power in powers
+        for count in [counted.get(1 << power, 0)]
+    ]

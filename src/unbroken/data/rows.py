@@ -1,0 +1,34 @@
+"""What a row is, once its shape is known."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from unbroken.data.messages import Message
+from unbroken.data.read.records import Document
+
+Text = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Prompted:
+    """A prompt with one completion, or with two (chosen, rejected). All are strings or all are messages."""
+
+    prompt: Text
+    completions: tuple[Text, ...]
+    label: bool | None = None
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    ids: list[int]
+    targets: list[bool]
+
+
+Row = Document | Conversation | Prompted | TokenIds

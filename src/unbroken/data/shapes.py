@@ -1,0 +1,142 @@
+"""Builds a row of each shape from its columns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.data.columns import Columns, normal
+from unbroken.data.messages import Message, messages_of, preview, structured, tools_of
+from unbroken.data.prefix import shared_length
+from unbroken.data.read.records import Document
+from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
+from unbroken.errors import UserError
+
+_MASKS = ("attention_mask", "completion_mask", "assistant_masks")
+_LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Has a method for each `Shape`. `lost` gathers the names of content that cannot be trained on."""
+
+    row: Columns
+    lost: set[str]
+
+    def text(self) -> Document:
+        return Document(self._string("text"))
+
+    def completion(self) -> Prompted:
+        return self._prompted(self._text("prompt"), self._text("completion"))
+
+    def messages(self) -> Conversation:
+        return Conversation(
+            self._with_system(messages_of(self.row["messages"], "messages", self.lost)), self._arguments()
+        )
+
+    def alpaca(self) -> Conversation:
+        reply = {"role": "assistant", "content": self._string("output")}
+        return Conversation(self._with_system([*self._instruction(), reply]), self._arguments())
+
+    def votes(self) -> Prompted:
+        if (label := _LABELS.get(normal(self.row["label"]))) is None:
+            raise UserError(f"label must be true or false (or 1 or 0, yes or no), not {preview(self.row['label'])}.")
+        if "completion" in self.row:
+            return self._prompted(self._prompt(), self._text("completion"), label=label)
+        *prompt, reply = (self.messages() if "messages" in self.row else self.alpaca()).messages
+        if not prompt or reply["role"] != "assistant":
+            raise UserError("a labelled conversation must be a prompt followed by the assistant's reply.")
+        return self._prompted(prompt, [reply], label=label)
+
+    def pairs(self) -> Prompted:
+        chosen, rejected = self._text("chosen"), self._text("rejected")
+        whole = all(isinstance(side, list) and side[0]["role"] != "assistant" for side in (chosen, rejected))
+        if not whole and (self.row.keys() & {"prompt", "messages", "instruction", "input"}):
+            return self._prompted(self._prompt(), chosen, rejected)
+        cut = shared_length(chosen[:-1], rejected[:-1])
+        if isinstance(chosen, str) and isinstance(rejected, str):
+            # Back to the end of the last word that is whole in both.
+            while cut and not (chosen[cut].isspace() and rejected[cut].isspace() and not chosen[cut - 1].isspace()):
+                cut -= 1
+            others = [
+                name for name, cell in self.row.items() if isinstance(cell, str) and name not in ("chosen", "rejected")
+            ]
+            if others and not cut:
+                raise UserError(
+                    f"chosen and rejected share no start, and there is no prompt column. If one of {', '.join(others)} "
+                    f"is the prompt, say so, as in data.columns.prompt={others[0]}; otherwise add an empty prompt."
+                )
+        elif not whole:
+            raise UserError(
+                "without a prompt, chosen and rejected must both be strings or both be whole conversations."
+            )
+        elif not cut:
+            raise UserError("chosen and rejected must begin with the same messages, which are their prompt.")
+        return self._prompted(chosen[:cut], chosen[cut:], rejected[cut:])
+
+    def token_ids(self) -> TokenIds:
+        ids = structured(self.row["input_ids"], "input_ids")
+        if not isinstance(ids, list) or not all(type(token) is int and token >= 0 for token in ids):
+            raise UserError(f"input_ids must be a list of token ids, not {preview(ids)}.")
+        defaults = {"labels": ids} | dict.fromkeys(_MASKS, [1] * len(ids))
+        columns = {name: structured(self.row.get(name, default), name) for name, default in defaults.items()}
+        for name, column in columns.items():
+            if not isinstance(column, list) or len(column) != len(ids):
+                raise UserError(f"{name} must be a list as long as input_ids ({len(ids)}).")
+            if name in _MASKS and not all(flag in (0, 1) for flag in column):
+                raise UserError(f"{name} must hold only 0 and 1.")
+        labels, attended, *masks = columns.values()
+        if any(label not in (token, -100) for token, label in zip(ids, labels, strict=True)):
+            raise UserError("each of labels must be -100 or the input id at the same position; do not shift them.")
+        kept = [position for position, flag in enumerate(attended) if flag]
+        targets = [labels[position] != -100 and all(mask[position] for mask in masks) for position in kept]
+        return TokenIds([ids[position] for position in kept], targets)
+
+    def _prompt(self) -> Text:
+        if "prompt" in self.row:
+            return self._text("prompt")
+        if "messages" in self.row:
+            return messages_of(self.row["messages"], "messages", self.lost)
+        if isinstance(request := self.row.get("input"), dict):  # OpenAI's preference format
+            return messages_of(request.get("messages"), "input.messages", self.lost)
+        return self._instruction() if "instruction" in self.row else self._text("input")
+
+    def _prompted(self, prompt: Text, *completions: Text, label: bool | None = None) -> Prompted:
+        """All as messages if any one is, or if there is a system prompt or a tool."""
+        arguments, plain = self._arguments(), all(isinstance(part, str) for part in (prompt, *completions))
+        if plain and not self.row.get("system") and not arguments["tools"]:
+            return Prompted(prompt, completions, label)
+        replies = tuple([{"role": "assistant", "content": c}] if isinstance(c, str) else c for c in completions)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return Prompted(self._with_system(messages), replies, label, arguments)
+
+    def _instruction(self) -> list[Message]:
+        history = structured(self.row.get("history") or [], "history")
+        if not isinstance(history, list) or not all(
+            isinstance(turn, list) and list(map(type, turn)) == [str, str] for turn in history
+        ):
+            raise UserError(f"history must be a list of [instruction, reply], not {preview(history)}.")
+        question = "\n\n".join(
+            filter(None, (self._string(name) for name in ("instruction", "input") if name in self.row))
+        )
+        texts = [*(text for turn in history for text in turn), question]
+        return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
+
+    def _with_system(self, messages: list[Message]) -> list[Message]:
+        if not self.row.get("system") or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self._string("system")}, *messages]
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments = structured(self.row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+        if not isinstance(arguments, dict):
+            raise UserError(f"chat_template_kwargs must be an object, not {preview(arguments)}.")
+        request = self.row["input"] if isinstance(self.row.get("input"), dict) else {}
+        return arguments | {"tools": tools_of(self.row.get("tools") or request.get("tools") or arguments.get("tools"))}
+
+    def _text(self, column: str) -> Text:
+        cell = self.row.get(column)
+        return messages_of(cell, column, self.lost) if isinstance(cell, list | dict) else self._string(column)
+
+    def _string(self, column: str) -> str:
+        if not isinstance(cell := self.row.get(column), str):
+            raise UserError(f"{column} must be a string, not {preview(cell)}.")
+        return cell

@@ -1,0 +1,31 @@
+"""Joins a running Ray cluster."""
+
+import os
+from pathlib import Path
+
+import ray
+
+from unbroken.errors import UserError, summarise
+from unbroken.storage import Location
+
+
+def connect(address: str | None) -> None:
+    """This replaces the signal handlers, so listen afterwards."""
+    try:
+        ray.init(address or os.environ.get("RAY_ADDRESS") or "auto")
+    except ConnectionError as error:
+        advice = "Start one with `ray start --head`, set RAY_ADDRESS, or use `ray job submit`."
+        raise UserError(f"Cannot reach a Ray cluster. {advice} ({summarise(error)})") from error
+
+
+def has_gpus() -> bool:
+    return "GPU" in ray.cluster_resources()
+
+
+def refuse_temporary(url: str, key: str) -> None:
+    folder = Location.of(url)
+    if folder.is_local and "runtime_resources" in Path(folder.path).resolve().parts:
+        raise UserError(
+            f"{key}: {url} lies in Ray's temporary working directory, of which each node has its own copy and which "
+            "is deleted with the job. Name an absolute path that every node mounts, or a URL such as s3://bucket/run."
+        )
