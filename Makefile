@@ -1,8 +1,9 @@
 PYTHON ?= python3
+DATA ?= data
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-cluster lint
+.PHONY: setup demo test test-cluster lint bench gpu-check
 
 setup: .venv/.installed
 
@@ -14,6 +15,14 @@ setup: .venv/.installed
 
 demo: setup
 	$(BIN)/python examples/demo.py
+
+# DATA is a folder with the three public files that docs/performance.md names.
+bench: setup
+	$(BIN)/python benchmarks/versus_trl.py $(DATA) $(ARGS)
+
+# It installs nothing, so that it runs with no network, in whatever environment the machine has.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,14 +1,19 @@
-"""The benchmark's inputs: one model, one tokenizer, and real text in the shape that each job takes."""
+"""The benchmark's inputs: a Llama, a BERT, one tokenizer, and real text in the shape that each job takes."""
 
 import json
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    BertConfig,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+    set_seed,
+)
 
-BATCH_SIZE = 8
 STEPS = 4  # the first warms up and is not timed
-MAX_LENGTH = {"pretraining": 512, "sft": 1024}
 VOCABULARY = 8192
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -16,26 +21,61 @@ CHATML = (
 )
 
 
-def build(folder: Path, text_file: Path, chat_file: Path) -> None:
-    """Write `model/` and one JSONL file for each job. `chat_file` is in OpenAI's preference format."""
-    text = text_file.read_text()
-    pairs = [json.loads(line) for line in chat_file.read_text().splitlines()]
-    tokenizer = train_tokenizer([text, *(row["preferred_output"][0]["content"] for row in pairs)], VOCABULARY)
-    tokenizer.save_pretrained(folder / "model")
-    set_seed(0)
-    config = LlamaConfig(
-        vocab_size=VOCABULARY, hidden_size=384, intermediate_size=1024, num_hidden_layers=6, num_attention_heads=6
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder / "model")
+def write_job(folder: Path, name: str, objective: str, model: Path, rows: list[dict], **settings: object) -> dict:
+    """What both sides are given: `batch_size`, `max_length`, and optionally `precision`, `lora` and `steps`."""
+    file = folder / f"{name}.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    defaults = {"precision": "fp32", "lora": None, "steps": STEPS}
+    return {"name": name, "objective": objective, "model": str(model), "rows": str(file)} | defaults | settings
 
-    ids, window, count = tokenizer(text)["input_ids"], MAX_LENGTH["pretraining"], BATCH_SIZE * STEPS
-    chats = [{"prompt": row["input"]["messages"], "completion": row["preferred_output"]} for row in pairs]
-    rows = {
-        "pretraining": [{"input_ids": ids[start : start + window]} for start in range(0, count * window, window)],
-        "sft": [row for row in chats if len(tokenizer.apply_chat_template(row["prompt"])["input_ids"]) < 1000][:count],
-    }
-    for job, listed in rows.items():
-        (folder / f"{job}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in listed))
+
+def build(folder: Path, text_file: Path, pair_file: Path, vote_file: Path) -> list[dict]:
+    """`pair_file` is in OpenAI's preference format, and `vote_file` is an array of `messages` and `label`."""
+    text = text_file.read_text()
+    pairs = [json.loads(line) for line in pair_file.read_text().splitlines()]
+    tokenizer = train_tokenizer([text, *(row["preferred_output"][0]["content"] for row in pairs)], VOCABULARY)
+    shape = {"vocab_size": VOCABULARY, "hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6}
+    set_seed(0)
+    llama, bert = folder / "llama", folder / "bert"
+    AutoModelForCausalLM.from_config(LlamaConfig(intermediate_size=1024, **shape)).save_pretrained(llama)
+    AutoModelForMaskedLM.from_config(BertConfig(intermediate_size=1536, **shape)).save_pretrained(bert)
+    for model in (llama, bert):
+        tokenizer.save_pretrained(model)
+
+    def fitting(rows: list[dict]) -> list[dict]:
+        """The first rows that neither side would cut, so that both train on the same tokens."""
+
+        def longest(row: dict) -> int:
+            answers = (row[column] for column in ("completion", "chosen", "rejected") if column in row)
+            return max(len(tokenizer.apply_chat_template(row["prompt"] + answer)["input_ids"]) for answer in answers)
+
+        return [row for row in rows if longest(row) <= 1024][: 8 * STEPS]
+
+    ids = tokenizer(text)["input_ids"]
+    windows = [{"input_ids": ids[start : start + 512]} for start in range(0, 8 * STEPS * 512, 512)]
+    paragraphs = [{"input_ids": tokenizer(line)["input_ids"][:512]} for line in text.splitlines() if len(line) > 200]
+    pairs = fitting(
+        [
+            {
+                "prompt": row["input"]["messages"],
+                "chosen": row["preferred_output"],
+                "rejected": row["non_preferred_output"],
+            }
+            for row in pairs
+        ]
+    )
+    chats = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs]
+    votes = json.loads(vote_file.read_text())
+    votes = fitting(
+        [{"prompt": v["messages"][:-1], "completion": v["messages"][-1:], "label": v["label"]} for v in votes]
+    )
+    return [
+        write_job(folder, "Pretraining", "causal", llama, windows, batch_size=8, max_length=512),
+        write_job(folder, "SFT", "causal", llama, chats, batch_size=8, max_length=1024),
+        write_job(folder, "MLM", "mlm", bert, paragraphs[: 16 * STEPS], batch_size=16, max_length=512),
+        write_job(folder, "DPO", "dpo", llama, pairs, batch_size=8, max_length=1024),
+        write_job(folder, "KTO", "kto", llama, votes, batch_size=8, max_length=1024),
+    ]
 
 
 def train_tokenizer(texts: list[str], size: int) -> PreTrainedTokenizerFast:
@@ -44,11 +84,11 @@ def train_tokenizer(texts: list[str], size: int) -> PreTrainedTokenizerFast:
     core.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
-        special_tokens=["<pad>", "<|im_start|>", "<|im_end|>"],
+        special_tokens=["<pad>", "<|im_start|>", "<|im_end|>", "<mask>"],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     core.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<pad>", chat_template=CHATML
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<pad>", mask_token="<mask>", chat_template=CHATML
     )

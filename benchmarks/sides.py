@@ -1,84 +1,165 @@
-"""Runs one job once, as one side would, and prints what it measured. `versus_trl.py` starts this for each turn."""
+"""One job, once, as unbroken runs it and as its peer does: TRL, or the transformers Trainer."""
 
 import json
-import re
-import sys
+import os
 import tempfile
 import time
-from itertools import pairwise
 from pathlib import Path
 
-from jobs import BATCH_SIZE, MAX_LENGTH, STEPS
-
 LEARNING_RATE = 1e-4
-TRL_SETTINGS = {
-    "one padded batch": {"per_device_train_batch_size": BATCH_SIZE},
-    "micro-batches of 2": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": BATCH_SIZE // 2},
-    "micro-batches of 1": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH_SIZE},
-    "micro-batches of 1, recomputed": {
-        "per_device_train_batch_size": 1,
-        "gradient_accumulation_steps": BATCH_SIZE,
-        "gradient_checkpointing": True,
-    },
-}
 
 
-def ours(folder: Path, job: str, scratch: Path) -> tuple[list[float], list[float]]:
+def our_config(job: dict, scratch: str, changes: dict):
     import unbroken
 
-    config = unbroken.Config(
-        run_dir=str(scratch / "run"),
-        model={"path": str(folder / "model")},
-        data={
-            "train": str(folder / f"{job}.jsonl"),
-            "cache": str(scratch),
-            "max_length": MAX_LENGTH[job],
-            "shuffle": False,
-        },
-        train={"batch_size": BATCH_SIZE, "max_steps": STEPS},
-        optimizer={"lr": LEARNING_RATE},
-    )
-    unbroken.train(config)
-    lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
-    return [line["step_seconds"] for line in lines], [line["loss"] for line in lines]
+    has_weights = (Path(job["model"]) / "model.safetensors").exists()
+    settings = {
+        "run_dir": f"{scratch}/run",
+        "model": {"path": job["model"], "lora": job["lora"], "init": "pretrained" if has_weights else "scratch"},
+        "objective": {"name": job["objective"]},
+        "data": {"train": job["rows"], "cache": scratch, "max_length": job["max_length"], "shuffle": False},
+        "train": {"batch_size": job["batch_size"], "max_steps": job["steps"], "precision": job["precision"]},
+        "optimizer": {"lr": LEARNING_RATE},
+    }
+    Path(scratch, "job.json").write_text(json.dumps(settings))
+    return unbroken.load_config(f"{scratch}/job.json", changes)
 
 
-def trl(folder: Path, job: str, scratch: Path, setting: str) -> tuple[list[float], list[float]]:
-    from datasets import Dataset
-    from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+def summary(lines: list[dict]) -> dict:
+    timed = lines[1:]
+    return {
+        "seconds": sum(line["step_seconds"] for line in timed),
+        "waited": sum(line["data_wait_seconds"] for line in timed),
+        "tokens": sum(line["tokens"] for line in timed),
+        "tera_flops": sum(line["tflops"] * line["step_seconds"] for line in timed),
+        "losses": [line["loss"] for line in lines],
+    }
 
-    ends = [time.perf_counter()]
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *arguments, **options):
+def ours(job: dict, changes: dict, shared: str) -> dict:
+    """`shared` is an empty folder that all ranks are given."""
+    import unbroken
+
+    with tempfile.TemporaryDirectory() as scratch:
+        unbroken.train(our_config(job, scratch, changes | {"run_dir": f"{shared}/run", "data.cache": shared}))
+    return summary([json.loads(line) for line in Path(shared, "run/metrics.jsonl").read_text().splitlines()])
+
+
+def peer(job: dict, micro_batch: int, options: dict) -> dict:
+    """Precomputing the reference is counted, for the share of the rows that are in timed steps."""
+    import transformers
+
+    ends = []
+    if options.get("fsdp"):
+        _allow_fsdp_on_cpu()
+
+    class Clock(transformers.TrainerCallback):
+        def on_log(self, *arguments, **others):  # which has waited for the loss, on a GPU too
             ends.append(time.perf_counter())
 
-    arguments = SFTConfig(
-        output_dir=str(scratch),
-        max_steps=STEPS,
-        max_length=MAX_LENGTH[job],
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="cosine",
-        train_sampling_strategy="sequential",
-        logging_steps=1,
-        use_cpu=True,
-        bf16=False,
-        save_strategy="no",
-        report_to="none",
-        **{"gradient_checkpointing": False} | TRL_SETTINGS[setting],
+    with tempfile.TemporaryDirectory() as scratch:
+        trainer, precomputing = _trainer(job, _arguments(job, micro_batch, scratch) | options)
+        trainer.add_callback(Clock())
+        trainer.train()
+    first = next(trainer.model.parameters())
+    assert hasattr(first, "to_local") == ("fsdp" in options)
+    assert hasattr(first, "ds_id") == ("deepspeed" in options)
+    lines = [line for line in trainer.state.log_history if "loss" in line]
+    result = {"seconds": ends[len(lines) - 1] - ends[0] + precomputing * (1 - 1 / job["steps"])}
+    if options.get("packing"):  # its steps hold other rows
+        return result | {"tokens": lines[-1]["num_tokens"] - lines[0]["num_tokens"]}
+    return result | {"losses": [line["loss"] for line in lines]}
+
+
+def _allow_fsdp_on_cpu() -> None:
+    """accelerate would fall back to DDP without a word."""
+    from accelerate.state import AcceleratorState, DistributedType
+
+    original = AcceleratorState.__init__
+
+    def with_fsdp(self, *arguments, **options):
+        original(self, *arguments, **options)
+        if options.get("fsdp_plugin"):
+            self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, options["fsdp_plugin"]
+
+    AcceleratorState.__init__ = with_fsdp
+
+
+def _arguments(job: dict, micro_batch: int, scratch: str) -> dict:
+    import torch
+
+    return {
+        "output_dir": scratch,
+        "max_steps": job["steps"],
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job["batch_size"] // micro_batch // int(os.environ.get("WORLD_SIZE", 1)),
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "cosine",
+        "train_sampling_strategy": "sequential",
+        "logging_steps": 1,
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": job["precision"] == "bf16",
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _trainer(job: dict, arguments: dict):
+    """The trainer, and the seconds that it spent on the reference before training."""
+    import transformers
+
+    rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(job["model"]), _model(job)
+    if job["objective"] == "mlm" or arguments.pop("plain_trainer", False):
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=job["objective"] == "mlm")
+        return transformers.Trainer(model, transformers.TrainingArguments(**arguments), collator, rows), 0.0
+
+    import trl
+    from datasets import Dataset
+
+    Dataset.shuffle = lambda self, *_, **__: self  # KTO shuffles whatever it is told, and must see the same rows
+    name = {"causal": "SFT", "dpo": "DPO", "kto": "KTO"}[job["objective"]]
+    trainer, spent = getattr(trl, f"{name}Trainer"), []
+    if arguments.get("precompute_ref_log_probs"):
+        precompute = trainer._precompute_ref_logps
+
+        def timed(*given, **others):
+            began = time.perf_counter()
+            result = precompute(*given, **others)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        trainer._precompute_ref_logps = timed
+    needs_copy = name != "SFT" and not job["lora"] and not arguments.get("precompute_ref_log_probs")
+    reference = {"ref_model": _model(job)} if needs_copy else {}  # before the arguments switch ZeRO-3 on
+    built = trainer(
+        model=model,
+        args=getattr(trl, f"{name}Config")(max_length=job["max_length"], **arguments),
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        **reference,
     )
-    rows = Dataset.from_list([json.loads(line) for line in (folder / f"{job}.jsonl").read_text().splitlines()])
-    trainer = SFTTrainer(str(folder / "model"), arguments, train_dataset=rows, callbacks=[Clock()])
-    trainer.train()
-    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    return [end - start for start, end in pairwise(ends)], losses
+    assert spent or not arguments.get("precompute_ref_log_probs")
+    return built, sum(spent)
 
 
-if __name__ == "__main__":
-    folder, job, side = Path(sys.argv[1]), sys.argv[2], sys.argv[3]
-    with tempfile.TemporaryDirectory() as name:
-        seconds, losses = ours(folder, job, Path(name)) if side == "unbroken" else trl(folder, job, Path(name), side)
-    # Unlike getrusage, this does not start from the parent's size.
-    peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    print("\n" + json.dumps({"seconds": sum(seconds[1:]), "losses": losses, "peak_mib": peak_kib / 1024}))
+def _model(job: dict):
+    import torch
+    import transformers
+
+    family = transformers.AutoModelForMaskedLM if job["objective"] == "mlm" else transformers.AutoModelForCausalLM
+    if (Path(job["model"]) / "model.safetensors").exists():
+        model = family.from_pretrained(job["model"])
+    else:
+        frozen = torch.bfloat16 if job["lora"] and job["precision"] == "bf16" else torch.float32
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            model = family.from_config(transformers.AutoConfig.from_pretrained(job["model"]), dtype=frozen)
+    if not job["lora"]:
+        return model
+    import peft
+
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=job["lora"]["r"], target_modules="all-linear", task_type="CAUSAL_LM")
+    )

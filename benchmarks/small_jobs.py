@@ -32,7 +32,6 @@ def build(folder: Path) -> None:
     for objective, listed in rows.items():
         (folder / f"{objective}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in listed))
     tokenizer = train_tokenizer(texts, _SHAPE["vocab_size"] - 1)
-    tokenizer.add_special_tokens({"mask_token": "<mask>"})
     AutoModelForCausalLM.from_config(LlamaConfig(**_SHAPE, attention_dropout=0.1)).save_pretrained(folder / "llama")
     AutoModelForMaskedLM.from_config(BertConfig(**_SHAPE)).save_pretrained(folder / "bert")
     for model in ("llama", "bert"):

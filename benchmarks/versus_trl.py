@@ -1,57 +1,133 @@
-"""Times unbroken's defaults beside TRL's settings: same model, same rows, fp32, one CPU process, taking turns."""
+"""Times unbroken's defaults beside the peer's settings: same model, same rows, fp32, on the CPU, taking turns."""
 
 import argparse
-import json
 import os
-import subprocess
-import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
-import jobs
-from sides import TRL_SETTINGS
+from measure import in_process, table
+from sides import ours, peer
+
+ENGINES = {
+    "FSDP2": ({"engine.name": "fsdp"}, {"fsdp": True}),
+    "ZeRO-3": ({"engine.name": "deepspeed"}, {"deepspeed": str(Path(__file__).with_name("peer_zero3.json"))}),
+}
 
 
-def turn(folder: Path, job: str, side: str) -> dict:
-    command = [sys.executable, str(Path(__file__).with_name("sides.py")), str(folder), job, side]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    if result.returncode:
-        sys.exit(f"{job}, {side}:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+def settings(job: dict) -> dict[str, tuple[int, dict]]:
+    least = smallest(job)
+    small = f"micro-batches of {least}"
+    found = {"one padded batch": (job["batch_size"], {}), small: (least, {})}
+    if job["objective"] in ("causal", "mlm"):
+        found[f"micro-batches of {job['batch_size'] // 4}"] = (job["batch_size"] // 4, {})
+    else:
+        found[f"{small}, precomputed"] = (least, {"precompute_ref_log_probs": True})
+    if job["name"] == "SFT":
+        found["packing"] = (1, {"packing": True, "gradient_accumulation_steps": 2})
+    return found | {f"{small}, recomputed": (least, {"gradient_checkpointing": True})}
 
 
-def report(job: str, turns: dict[str, list[dict]]) -> None:
-    ours = turns["unbroken"]
+def smallest(job: dict) -> int:
+    return 2 if job["objective"] == "kto" else 1  # TRL refuses 1 for KTO
+
+
+def matmul_rate() -> dict:
+    """The best of some fp32 products of a few sizes, in TFLOP/s."""
+    import torch
+
+    rates = []
+    for size in (512, 1024, 2048) * 8:
+        a, b = torch.randn(2, size, size)
+        began = time.perf_counter()
+        a @ b
+        rates.append(2 * size**3 / (time.perf_counter() - began) / 1e12)
+    return {"tflops": max(rates)}
+
+
+def our_turn(job: dict, changes: dict, ranks: int = 1) -> dict:
+    with tempfile.TemporaryDirectory() as shared:
+        return in_process(ours, job, changes, shared, ranks=ranks)
+
+
+def rows(job: dict, turns: dict[str, list[dict]], tflops: float) -> list[list[str]]:
+    """A side whose steps hold other tokens is scaled to ours."""
+    first = turns["unbroken"][0]
+    times = {
+        side: [r["seconds"] * first["tokens"] / r.get("tokens", first["tokens"]) for r in turns[side]] for side in turns
+    }
+    lines = []
     for side, results in turns.items():
-        seconds, peak = (median(result[figure] for result in results) for figure in ("seconds", "peak_mib"))
-        spread = " to ".join(f"{pick(result['seconds'] for result in results):.2f}" for pick in (min, max))
-        gap = max(abs(a / b - 1) for a, b in zip(results[0]["losses"], ours[0]["losses"], strict=True))
-        name = side if side == "unbroken" else f"TRL, {side}"
-        ratio = seconds / median(result["seconds"] for result in ours)
-        print(f"| {job} | {name} | {seconds:.2f} ({spread}) | {ratio:.2f} | {peak:,.0f} | {gap:.0e} |", flush=True)
+        seconds, losses = median(times[side]), results[0].get("losses")
+        spread = f" ({min(times[side]):.1f} to {max(times[side]):.1f})" if len(results) > 1 else ""
+        comparable = losses and job["objective"] != "mlm" and side != "unbroken"
+        gap = f"{max(abs(a / b - 1) for a, b in zip(losses, first['losses'], strict=True)):.0e}" if comparable else ""
+        ratio, share = (
+            seconds / median(times["unbroken"]),
+            first["tera_flops"] * first.get("ranks", 1) / seconds / tflops,
+        )
+        peak = median(result["peak_mib"] for result in results)
+        figures = [
+            f"{seconds:.1f}{spread}",
+            f"{ratio:.2f}",
+            f"{first['tokens'] / seconds:,.0f}",
+            f"{share:.0%}",
+            f"{peak:,.0f}",
+        ]
+        wait = f"{max(r['waited'] / r['seconds'] for r in results):.3%}" if side == "unbroken" else ""
+        lines.append([job["name"], side, *figures, gap, wait])
+    return lines
+
+
+def alone(job: dict, rounds: int, tflops: float) -> list[list[str]]:
+    """After the first round, only the fastest of the peer's settings is run again."""
+    contenders, turns = settings(job), {"unbroken": []}
+    for _ in range(rounds):
+        turns["unbroken"].append(our_turn(job, {}))
+        for name, setting in contenders.items():
+            turns.setdefault(name, []).append(in_process(peer, job, *setting))
+        pace = {
+            n: turns[n][0]["seconds"] / turns[n][0].get("tokens", turns["unbroken"][0]["tokens"]) for n in contenders
+        }
+        fastest = min(pace, key=pace.get)
+        contenders = {fastest: contenders[fastest]}
+    return rows(job, turns, tflops)
+
+
+def sharded(job: dict, tflops: float) -> list[list[str]]:
+    lines = []
+    for engine, (changes, options) in ENGINES.items():
+        turns = {"unbroken": [our_turn(job, changes, ranks=2) | {"ranks": 2}]}
+        turns[f"micro-batches of {smallest(job)}"] = [in_process(peer, job, smallest(job), options, ranks=2)]
+        lines += [[name, f"{side}, {engine}", *rest] for name, side, *rest in rows(job, turns, tflops)]
+    return lines
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a plain text file, such as WikiText-2's validation set")
-    parser.add_argument("chats", type=Path, help="JSONL in OpenAI's preference format, such as Intel's orca_dpo_pairs")
+    parser.add_argument(
+        "data", type=Path, help="a folder with wikitext2_valid.txt, openai_dpo.jsonl and kto_messages_label.json"
+    )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--jobs", nargs="+", choices=list(jobs.MAX_LENGTH), default=list(jobs.MAX_LENGTH))
-    parser.add_argument("--settings", nargs="*", choices=list(TRL_SETTINGS), default=list(TRL_SETTINGS))
+    parser.add_argument("--jobs", nargs="+", help="such as DPO; default: all")
+    parser.add_argument("--ranks", nargs="+", type=int, choices=(1, 2), default=(1, 2))
     arguments = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import jobs
+
     with tempfile.TemporaryDirectory() as name:
-        jobs.build(Path(name), arguments.text, arguments.chats)
-        print(
-            f"| Job | Side | Seconds for {jobs.STEPS - 1} steps | Relative | Peak MiB | Loss gap |\n" + "|---" * 6 + "|"
+        files = (
+            arguments.data / file for file in ("wikitext2_valid.txt", "openai_dpo.jsonl", "kto_messages_label.json")
         )
-        for job in arguments.jobs:
-            turns: dict[str, list[dict]] = {side: [] for side in ("unbroken", *arguments.settings)}
-            for _ in range(arguments.rounds):
-                for side, results in turns.items():
-                    results.append(turn(Path(name), job, side))
-            report(job, turns)
+        chosen = [job for job in jobs.build(Path(name), *files) if job["name"] in (arguments.jobs or job["name"])]
+        tflops = in_process(matmul_rate)["tflops"]
+        print(f"Matrix products run at {1000 * tflops:.0f} GFLOP/s.")
+        heads = ["Job", "Side", "Seconds", "Relative", "Tokens/s", "Of that rate", "Peak MiB", "Loss gap", "Data wait"]
+        if 1 in arguments.ranks:
+            table(heads, (row for job in chosen for row in alone(job, arguments.rounds, tflops)))
+        if 2 in arguments.ranks:
+            table(heads, (row for job in chosen for row in sharded(job, tflops)))
 
 
 if __name__ == "__main__":

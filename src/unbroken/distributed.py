@@ -46,6 +46,14 @@ class World:
             dist.all_reduce(totals, group=self.host_group)
         return dict(zip(keys, totals.tolist(), strict=True))
 
+    def table(self, values: list[float]) -> torch.Tensor:
+        """[ranks, values] Every rank's values, on every rank."""
+        rows = torch.zeros(self.size, len(values), dtype=torch.float64)
+        rows[self.rank] = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(rows, group=self.host_group)
+        return rows
+
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on the leader; nothing on the others."""
         values: list[Any] = [None] * self.size if self.is_leader else []

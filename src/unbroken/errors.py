@@ -9,6 +9,9 @@ from typing import Any
 # In a URL: what precedes the host, and the query, which is where a signed link keeps its signature.
 _USER_INFO = re.compile(r"(?<=://)(?:[^\s/@:]*:[^\s@]*(?<!/)@|[^\s/@:]+@)+")
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"=]*=[^\s'\"]*")
+_WHOLE_URL = re.compile(r"[\w+.:-]+://")
+_WHOLE_USER_INFO = re.compile(r"://[^/@:]*:(?!\d+/).*@")
+_WHOLE_QUERY = re.compile(r"^(https?://[^?]*\?).+")
 
 
 class UserError(Exception):
@@ -40,6 +43,8 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [without_secrets(inner) for inner in value]
     if isinstance(value, str) and "://" in value:
+        if _WHOLE_URL.match(value) and "\n" not in value and ": " not in value:  # so spaces are part of it
+            value = _WHOLE_QUERY.sub(r"\1***", _WHOLE_USER_INFO.sub("://***@", value, 1))
         return _QUERY.sub(r"\1***", _USER_INFO.sub("***@", value))
     return value
 

@@ -47,9 +47,7 @@ class Slurm:
         return result.stdout
 
     def submit(self, folder, *arguments):
-        number = self.call(
-            "sbatch", "--parsable", "--ntasks-per-node=1", f"--output={folder}/%j.out", *arguments
-        ).strip()
+        number = self.call("sbatch", "--parsable", "--gpus-per-node=1", f"--output={folder}/%j.out", *arguments).strip()
         return Job(self, number, folder / f"{number}.out")
 
     def clear(self):

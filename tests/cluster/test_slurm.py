@@ -82,7 +82,7 @@ def test_a_wrong_config_is_never_requeued_and_crashes_are_within_the_budget(slur
     (shop.folder / "crash").touch()
     job = slurm.submit(shop.folder, "slurm/pretrain.sbatch", shop.file, "resilience.max_restarts=1")
     assert job.end() == ("FAILED", 1)
-    assert len(re.findall(r"^0: RuntimeError: a rank's own trouble", job.log(), re.M)) == 2, job.log()
+    assert len(re.findall(r"^0: .*RuntimeError: a rank's own trouble", job.log(), re.M)) == 2, job.log()
     assert "Giving up" in job.log()
     assert (shop.run().dir.status().state, shop.run().dir.status().reason) == ("failed", "a rank's own trouble")
 

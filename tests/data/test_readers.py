@@ -193,12 +193,14 @@ def test_windows_1252_is_named_and_then_read(tmp_path, tokenizer):
     with pytest.raises(UserError, match=r"a.csv, line 3: the byte 0xE9 is not UTF-8.*data.encoding=cp1252"):
         prepared(tmp_path / "a.csv", tokenizer)
     assert read_rows(tmp_path / "a.csv", tmp_path, encoding="cp1252")[1] == Prompted("café", ("5 €",))
+    (tmp_path / "b.csv").write_text("prompt;completion\ncafé;5 €")
+    assert read_rows(tmp_path / "b.csv", tmp_path, encoding="cp1252") == [Prompted("café", ("5 €",))]
     (tmp_path / "a.txt").write_bytes("the\nhill\ncafé".encode("cp1252"))
     with pytest.raises(UserError, match=r"a.txt, line 3: the byte 0xE9"):
         prepared(tmp_path / "a.txt", tokenizer)
 
 
-@pytest.mark.parametrize("write", [json.dumps, repr])
+@pytest.mark.parametrize("write", [json.dumps, repr, partial(json.dumps, indent=1), lambda cell: repr(cell[0])])
 def test_a_table_holds_messages_as_json_or_as_pandas_writes_them(tmp_path, tokenizer, write):
     row = {"prompt": chat("it's"), "chosen": chat("", "a")[1:], "rejected": chat("", "the")[1:]}
     (tmp_path / "a.csv").write_text(as_table([{name: write(cell) for name, cell in row.items()}], ","))
@@ -233,6 +235,13 @@ def test_what_cannot_be_read_is_named(tmp_path, monkeypatch, name, text, message
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=message):
         read_rows(tmp_path / name, tmp_path)
+
+
+def test_a_header_is_not_looked_for_inside_the_cells_below_a_good_one(tmp_path):
+    (tmp_path / "a.csv").write_text('text\n"a table:\nprompt,completion\n| Input | Output |"\n')
+    assert [row.text for row in read_rows(tmp_path / "a.csv", tmp_path)] == [
+        "a table:\nprompt,completion\n| Input | Output |"
+    ]
 
 
 def test_bad_rows_can_be_skipped_and_are_counted(tmp_path, tokenizer):

@@ -46,7 +46,7 @@ def test_kto_tag_is_a_label(tmp_path, tokenizer, row):
     plain = prepared_rows(tmp_path, [{"messages": TALK, "label": False}], tokenizer, "votes")
     assert prepared_rows(tmp_path, [row], tokenizer, "votes").fingerprint == plain.fingerprint
     with pytest.raises(UserError, match=r"objective\.name: kto"):
-        prepared_rows(tmp_path, [row | {"kto_tag": "FALSE"}], tokenizer)
+        prepared_rows(tmp_path, [row | {"kto_tag": 0}], tokenizer)
 
 
 OTHER = {"role": "assistant", "content": "stone"}
@@ -166,6 +166,33 @@ def test_rows_are_selected_by_a_columns_value_and_limited(tmp_path, tokenizer):
         kept(where={"language": ["fr", "de"]})
     with pytest.raises(UserError, match="no row has a column lang"):
         kept(where={"lang": "fr"})
+
+
+def test_answers_that_begin_alike_are_not_taken_to_hold_the_prompt(tmp_path, tokenizer):
+    with pytest.raises(UserError, match=r"data\.columns\.prompt=question"):
+        prepared_rows(
+            tmp_path, [{"system": "", "question": "why", "chosen": "a b c", "rejected": "a b d"}], tokenizer, "pairs"
+        )
+
+
+def test_the_tokens_do_not_depend_on_the_day(tmp_path):
+    tokenizer = tiny.tokenizer("{{ strftime_now('%d %b %Y') }}" + tiny.CHATML)
+    assert tokenizer.decode(prepared_rows(tmp_path, [{"messages": TALK}], tokenizer).read(0).tokens).startswith(
+        "01 Jan 2026"
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"tools": '[{"name": "\\ud83d"}]'}, "half of a character"),
+        ({"tools": "[" * 700 + "]" * 700}, "nested more than"),
+        ({"chat_template_kwargs": {"chat_template": "{{ 1 / 0 }}"}}, "cannot set chat_template"),
+    ],
+)
+def test_what_is_parsed_from_text_is_checked_too(tmp_path, tokenizer, extra, message):
+    with pytest.raises(UserError, match=f"line 1: .*{message}"):
+        prepared_rows(tmp_path, [{"messages": TALK} | extra], tokenizer)
 
 
 def test_duplicates_and_lengths_are_counted(tmp_path, tokenizer):

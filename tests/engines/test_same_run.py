@@ -8,8 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support import oracles, tiny
-from tests.support.faults import spoil
+from tests.support.faults import before, spoil
 from tests.support.runs import assert_identical, assert_same_curve
+from unbroken.training.step import Stepper
 
 # 23 rows in batches of 7, twice over: seven steps, the last one short.
 IN_ORDER = {"data.shuffle": False, "train.max_steps": None, "train.epochs": 2}
@@ -60,9 +61,16 @@ def test_the_plain_path_gives_the_same_run(shop, oracle, engine, ranks):
     assert_same_curve(shop.run(settings=IN_ORDER).train(engine, ranks, changes).lines(), oracle[0])
 
 
+def _forbid_recompiling_after_the_first_step(world):
+    before(
+        Stepper, "step", lambda self, batches, step, *rest: step == 2 and torch.compiler.set_stance("fail_on_recompile")
+    )
+
+
 def test_compiled_blocks_give_the_same_run(shop, oracle):
     changes = {"train.compile": True, "train.activation_checkpointing": True}
-    assert_same_curve(shop.run(settings=IN_ORDER).train("fsdp", 2, changes).lines(), oracle[0])
+    run = shop.run(settings=IN_ORDER).train("fsdp", 2, changes, patch=_forbid_recompiling_after_the_first_step)
+    assert_same_curve(run.lines(), oracle[0])
 
 
 @pytest.mark.parametrize("chat", [False, True], ids=["strings", "messages"])

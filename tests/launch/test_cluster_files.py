@@ -1,6 +1,7 @@
 """What is handed to a cluster, checked without one. `make test-cluster` runs the real thing."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -14,9 +15,11 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.runtime_env import RuntimeEnv
 
-from unbroken import UserError, load_config
+from unbroken import RunFailed, UserError, load_config
+from unbroken.launch.budget import Budget
 from unbroken.launch.ray.driver import Workers
 from unbroken.launch.slurm.script import batch_script, split_arguments
+from unbroken.tracking.journal import FileJournal
 
 ROOT = Path(__file__).parents[2]
 
@@ -55,6 +58,14 @@ def test_a_wrong_worker_count_is_refused(count):
         Workers.parse(count, False, 1, 60)
 
 
+def test_failures_that_cannot_be_recorded_still_use_up_a_requeued_jobs_budget(shop, monkeypatch):
+    run = shop.run().train(stop_at=1)
+    Budget.recalled(run.config(), "job", restarts=9, began=0).spend("A crash.")  # after nine preemptions
+    monkeypatch.setattr(FileJournal, "_write", lambda self: os.write(-1, b""))
+    with pytest.raises(RunFailed, match="Giving up"):
+        Budget.recalled(run.config(), "job", restarts=10, began=0).spend("A full disk.")
+
+
 def test_overrides_are_told_from_sbatchs_options():
     words = ["seed=1", "--exclusive", "optimizer.lr=1", "-p", "spot", "--export", "A=b", "--qos=low", "run_dir=a b"]
     assert split_arguments(words) == (
@@ -78,6 +89,10 @@ def test_a_dry_run_prints_a_script_whose_shell_keeps_text_as_text(shop):
     ("arguments", "nodes", "limit", "message"),
     [
         (["optimizer.lrr=1"], "1", None, "Did you mean optimizer.lr"),
+        (["--exclusive", "sed=3"], "1", None, "Did you mean seed"),
+        (["data.train=gone.jsonl"], "1", None, "no such file"),
+        (["--signal=USR1@60"], "1", None, "use --warning-seconds"),
+        ([], "8-2", None, "--nodes"),
         ([], "2:4", None, "--nodes"),
         ([], "1", "5", "no time to train"),
         ([], "1", "4h", "HH:MM:SS"),

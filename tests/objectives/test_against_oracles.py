@@ -14,7 +14,6 @@ from tests.support import oracles, tiny
 from tests.support.prepared import chat
 from tests.support.runs import assert_same_curve
 from unbroken.data.dataset import Dataset as Prepared
-from unbroken.data.prepare import Effort
 from unbroken.objectives import MAIN
 from unbroken.training.inputs import build_objective, gather_inputs
 
@@ -91,7 +90,7 @@ def test_mlm_equals_transformers_on_the_same_masks(shop, kind):
     settings = {"model.path": folder, "objective.name": "mlm", "data.train": shop.data("text", tiny.text_rows(70))}
     run = shop.run(settings=IN_ORDER | settings).train("zero3", 2)
     config = run.config()
-    inputs = gather_inputs(config, False, Effort())
+    inputs = gather_inputs(config, weights=False)
     objective, dataset = (
         build_objective(config, inputs.sources.starting_model(config)),
         Prepared(*inputs.data["data.train"]),

@@ -27,7 +27,10 @@ def job(shop, objective, **model):
 
 
 def figures_of(run):
-    return sorted({name for line in run.lines() for name in line} - {"loss", "grad_norm", "step_seconds"})
+    measured = ("tflops", "_seconds", "_second", "_gib", "_percent")
+    return sorted(
+        {name for line in run.lines() for name in line if not name.endswith(measured)} - {"loss", "grad_norm"}
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])

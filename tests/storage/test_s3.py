@@ -8,12 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.support import tiny
 from tests.support.bucket import s3_server
 from tests.support.faults import before
+from tests.support.prepared import prepared_rows, source_of
 from tests.support.runs import assert_identical
 from unbroken import Outcome, UserError
 from unbroken.resilience.control import Control
-from unbroken.storage import Location, StorageError, mirror, s3, transfers, writing_folder
+from unbroken.storage import Location, StorageError, location, mirror, s3, transfers, writing_folder
 from unbroken.training.step import Stepper
 
 
@@ -64,6 +66,16 @@ def test_an_outage_is_waited_for_but_not_for_ever_and_is_never_taken_for_absence
     monkeypatch.setattr(bucket, "down", True)
     with pytest.raises(StorageError, match="Cannot reach s3://runs/"):
         file.exists()
+
+
+def test_raw_data_streams_from_the_store_through_an_outage(bucket, tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(location, "_BYTES_PER_READ", 1000)
+    expected, url = prepared_rows(tmp_path, tiny.completion_rows(50), tokenizer), "s3://runs/raw"
+    (Location.of(url) / "rows.jsonl").write_bytes((tmp_path / "rows.jsonl").read_bytes())
+    source = source_of(f"{url}/*.jsonl", tmp_path / "cache")
+    bucket.down = True
+    threading.Thread(target=bucket.outage, args=(3,)).start()
+    assert len(list(source.records(source.files))) == len(expected)
 
 
 def test_a_folder_is_replaced_only_once_its_successor_is_whole(bucket):

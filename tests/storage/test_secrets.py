@@ -12,6 +12,8 @@ from unbroken.errors import without_secrets
     ("text", "shown"),
     [
         ("sftp://me:hun/ter@2@host/run", "sftp://***@host/run"),
+        ("ftp://me:p@s s/@host/run", "ftp://***@host/run"),
+        ("https://host/my file.jsonl?TOKEN", "https://host/my file.jsonl?***"),
         ("see https://token@host/a.", "see https://***@host/a."),
         ("'https://host/a.jsonl?X-Amz-Signature=abc&b=c' is gone", "'https://host/a.jsonl?***' is gone"),
         ("hf://datasets/a/b@main/part-?.jsonl", "hf://datasets/a/b@main/part-?.jsonl"),

@@ -9,6 +9,7 @@ import typer
 from unbroken.cli import clusters, runs
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.cli.drill import drill
+from unbroken.cli.plan import plan
 from unbroken.cli.prepare import prepare
 from unbroken.cli.status import status
 from unbroken.errors import RankError, RunFailed, UserError
@@ -47,7 +48,7 @@ def train(
 
 app.command()(prepare)
 app.command(context_settings={"ignore_unknown_options": True})(clusters.slurm)
-for command in (clusters.slurm_job, clusters.ray, status, runs.save, runs.stop, runs.abort, runs.verify, drill):
+for command in (plan, clusters.slurm_job, clusters.ray, status, runs.save, runs.stop, runs.abort, runs.verify, drill):
     app.command()(command)
 
 

@@ -3,7 +3,7 @@
 from re import Pattern
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from unbroken.config.data import DataConfig
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
@@ -54,7 +54,7 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     epochs: Positive = 1
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    activation_checkpointing: bool | Literal["auto"] = "auto"
+    activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
     compile: bool = False
 
     @model_validator(mode="after")
@@ -119,6 +119,18 @@ class EvalConfig(Section):
     every_epoch: bool = True
 
 
+class TrackingConfig(Section):
+    peak_tflops: Positive | None = None
+    profile_steps: tuple[Count, Count] | None = None
+
+    @field_validator("profile_steps")
+    @classmethod
+    def _ascending(cls, window: tuple[int, int] | None) -> tuple[int, int] | None:
+        if window and window[1] < window[0]:
+            raise ValueError("it is [first step, last step], so its second number cannot be the smaller")
+        return window
+
+
 class Config(Section):
     run_dir: Name
     seed: int = 0
@@ -131,6 +143,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     resilience: ResilienceConfig = ResilienceConfig()
+    tracking: TrackingConfig = TrackingConfig()
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

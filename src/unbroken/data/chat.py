@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import date
 from typing import Any
 
 import jinja2
@@ -14,6 +15,9 @@ from unbroken.errors import UserError, summarise
 
 # Private-use characters, which no reply is likely to begin or end with.
 _STAND_IN = {"role": "assistant", "content": "\ue000\ue001"}
+# Some templates write today's date, which would make the tokens depend on the day that they were prepared.
+_FIELDS = "".join(f" | replace('%{code}', '{date(2026, 1, 1):%{code}}')" for code in ("-d", *"aAbBdeHImMSyY"))
+_TIMELESS = "{% macro strftime_now(format) %}{{ format" + _FIELDS + " }}{% endmacro %}"
 _NO_PLACE = "the chat template has no place for that (model.chat_template=chatml has)"
 
 
@@ -30,8 +34,10 @@ class ChatTemplate:
                 "this row needs a chat template, and the tokenizer has none. Set model.chat_template: chatml."
             )
         try:
+            template = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            template = _TIMELESS + template if "strftime_now" in template else template
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt, **arguments
+                messages, tokenize=False, add_generation_prompt=generation_prompt, chat_template=template, **arguments
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
             raise UserError(f"the chat template cannot render this row: {summarise(error)}") from error

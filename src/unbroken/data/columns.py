@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from unbroken.config.data import Reading
+from unbroken.config.data import Reading, Shape
 from unbroken.errors import UserError, did_you_mean, some_of
 
 ALIASES = {"conversations": "messages", "conversation": "messages", "kto_tag": "label", "functions": "tools"}
@@ -10,12 +10,28 @@ ALIASES |= {"chosen_messages": "chosen", "rejected_messages": "rejected"}
 ALIASES |= {"preferred_output": "chosen", "non_preferred_output": "rejected"}
 KNOWN = {"text", "prompt", "completion", "instruction", "input", "output", "system", "history", "chat_template_kwargs"}
 KNOWN |= {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", *ALIASES, *ALIASES.values()}
+SHAPES: dict[Shape, set[str]] = {
+    "text": {"text"},
+    "completion": {"prompt", "completion"},
+    "alpaca": {"instruction", "output"},
+    "messages": {"messages"},
+    "pairs": {"chosen", "rejected"},
+    "votes": {"label"},
+    "token_ids": {"input_ids"},
+}
 
 Columns = dict[str, Any]
 
 
 def normal(name: object) -> str:
     return str(name).strip().strip("\ufeff").lower()
+
+
+def is_complete(names: list[str], reading: Reading) -> bool:
+    """Whether these columns are enough to train on."""
+    theirs = {normal(name): normal(ours) for ours, name in reading.columns.items()}
+    ours = {ALIASES.get(name, name) for name in (theirs.get(name, name) for name in names)}
+    return any(columns <= ours for shape, columns in SHAPES.items() if shape != "votes")
 
 
 def check_mapping(reading: Reading, key: str) -> None:

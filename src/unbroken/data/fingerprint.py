@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.errors import UserError, without_secrets
+from unbroken.errors import UserError
 from unbroken.storage import Location, in_parallel
 
 _RATIO = 0x9E3779B97F4A7C15
+# The parts of a signed link that differ each time it is made.
+_SIGNATURE = re.compile(
+    r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|sig|se|st|token)=[^&]*&?", re.IGNORECASE
+)
 _HUB_COMMIT = re.compile(r"hf://.*@[0-9a-f]{40}/")
 
 
@@ -47,7 +51,7 @@ def fingerprint_files(files: list[Location], cache: Location) -> str:
 
 def _stamp(file: Location) -> list[str] | None:
     """What changes when the file does; None if its file system tells no more than its size."""
-    name = without_secrets(str(file))
+    name = _SIGNATURE.sub("", str(file))  # it is only ever stored as a hash
     if _HUB_COMMIT.match(name):
         return [name]
     return [name, *stamp] if len(stamp := file.stamp()) > 1 else None

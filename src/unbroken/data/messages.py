@@ -2,10 +2,12 @@
 
 import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from unbroken.data.columns import normal
+from unbroken.data.read.records import check_cells
 from unbroken.errors import UserError
 
 Message = dict[str, Any]
@@ -15,6 +17,11 @@ _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "function_
 _ROLES |= {"observation": "tool", "function": "tool", "function_response": "tool", "tool_response": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking")
+_FIRST_KEY = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_SAID = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
+# What other tools mark a reply with to leave it untrained.
+_UNTRAINED = {"masked": "true", "train": "false", "training": "false", "loss_mask": "0"}
 
 
 def messages_of(cell: Any, column: str, lost: set[str]) -> list[Message]:
@@ -43,11 +50,22 @@ def structured(cell: Any, column: str) -> Any:
     """A cell that must be a list or an object, which tables and some datasets keep as text."""
     if not isinstance(cell, str):
         return cell
-    with suppress(ValueError, RecursionError):
-        return json.loads(cell)
-    with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-        return json.loads(json.dumps(ast.literal_eval(cell)))
+    for parse in (json.loads, _python_notation):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            value = parse(cell)
+            check_cells(value)
+            return value
     raise UserError(f"{column} must be a list or an object, or JSON text that holds one, not {preview(cell)}.")
+
+
+def spells_messages(text: str) -> bool:
+    """Whether a text is messages written out, as a table must hold them, rather than something to train on."""
+    return bool(_FIRST_KEY.match(text) and _SPEAKER.search(text) and _SAID.search(text))
+
+
+def _python_notation(text: str) -> Any:
+    """As pandas writes it. For a column that came from Arrow, that is without the commas between the items."""
+    return json.loads(json.dumps(ast.literal_eval(text.strip().replace("}\n {", "}, {"))))
 
 
 def preview(value: Any) -> str:
@@ -76,6 +94,8 @@ def _message(original: dict[str, Any], name: str, lost: set[str]) -> Message:
         message["thinking"] = message["reasoning_content"]  # templates differ in what they call it
     if normal(message.get("weight", 1)) not in ("0", "1", "0.0", "1.0"):
         raise UserError(f"{name} has the weight {preview(message['weight'])}, but only 0 and 1 have a meaning.")
+    if any(normal(message.get(key)) == value for key, value in _UNTRAINED.items()):
+        message["weight"] = 0
     return message | {"role": _ROLES[speaker], "content": content}
 
 

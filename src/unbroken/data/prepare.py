@@ -107,7 +107,7 @@ def prepare(
     if (folder / MANIFEST).exists():
         return folder
 
-    log.info("Preparing %s", source.config)
+    log.info("Preparing %s%s", source.config, f", {len(source.files):,} files" * (len(source.files) > 1))
     renderer, units = Renderer(tokenizer, rendering), source.units()
     progress = _Progress()
     with closing(Workers(partial(tokenise, rows=source.rows, renderer=renderer), effort.workers)) as workers:

@@ -3,23 +3,14 @@
 from typing import Any
 
 from unbroken.config.data import Reading, Shape
-from unbroken.data.columns import ALIASES, Columns, mapped, normal
+from unbroken.data.columns import ALIASES, SHAPES, Columns, mapped, normal
 from unbroken.data.example import Kind
 from unbroken.data.messages import preview
-from unbroken.data.read.records import MAX_NESTING, TOO_DEEP, Document, undecodable
+from unbroken.data.read.records import Document, check_cells
 from unbroken.data.rows import Row
-from unbroken.data.shapes import Builder
+from unbroken.data.shapes import LABELS, Builder
 from unbroken.errors import UserError, some_of
 
-_COLUMNS: dict[Shape, set[str]] = {
-    "text": {"text"},
-    "completion": {"prompt", "completion"},
-    "alpaca": {"instruction", "output"},
-    "messages": {"messages"},
-    "pairs": {"chosen", "rejected"},
-    "votes": {"label"},
-    "token_ids": {"input_ids"},
-}
 _SUITS: dict[Kind, tuple[Shape, ...]] = {
     "causal": ("text", "completion", "alpaca", "messages", "token_ids"),
     "masked": ("text", "token_ids"),
@@ -33,6 +24,8 @@ _ACCEPTED = (
     "beside a prompt and its completion; input_ids. Map other columns with data.columns, as in "
     "data.columns.prompt=question."
 )
+# Columns that would belong in the prompt, if they mean what they usually do.
+_UNUSED = {"completion": ("input", "history", "context"), "alpaca": ("context",), "messages": ("context",)}
 _VOTED: set[Shape] = {"completion", "alpaca", "messages"}
 _MEDIA = {
     "image": "images",
@@ -51,27 +44,28 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
         return "text", value
     if not isinstance(value, dict):
         raise UserError(f"a row must be a JSON object, not {preview(value)}. {_ACCEPTED}")
-    _check_cells(value, 0)
+    check_cells(value)
     row = mapped(value, reading)
     shapes = _shapes(row, kind)
     # The columns that a mapping names say which shape is meant.
     named = {ALIASES.get(normal(ours), normal(ours)) for ours in reading.columns}
-    shape = _choose({shape for shape in shapes if _COLUMNS[shape] & named} or shapes, kind, reading.shape, value)
-    if not _COLUMNS[shape] <= row.keys():
-        raise UserError(f"the shape {shape} needs {' and '.join(sorted(_COLUMNS[shape]))}. {_found(value)}")
+    shape = _choose({shape for shape in shapes if SHAPES[shape] & named} or shapes, kind, reading.shape, value)
+    if not SHAPES[shape] <= row.keys():
+        raise UserError(f"the shape {shape} needs {' and '.join(sorted(SHAPES[shape]))}. {_found(value)}")
     lost.update(what for column, what in _MEDIA.items() if row.get(column))
+    lost.update(f"column {name}, which their shape does not use" for name in _UNUSED.get(shape, ()) if row.get(name))
     sharegpt = shape == "messages" and "conversations" in map(normal, value)
     return "ShareGPT" if sharegpt else _NAMES.get(shape, shape), getattr(Builder(row, lost), shape)()
 
 
 def _shapes(row: Columns, kind: Kind) -> set[Shape]:
-    shapes: set[Shape] = {shape for shape, columns in _COLUMNS.items() if columns <= row.keys()} - {"votes"}
+    shapes: set[Shape] = {shape for shape, columns in SHAPES.items() if columns <= row.keys()} - {"votes"}
     if "token_ids" in shapes and "token_ids" in _SUITS[kind]:
         return {"token_ids"}  # whatever lies beside them is what they were made from
     if "pairs" in shapes and not (isinstance(row["chosen"], list) and len(row["chosen"]) > 1):
         shapes -= {"messages"}  # it is only their prompt
-    # Elsewhere a label may be a class. One that says false is a vote, and must not be trained on as an example.
-    if "label" in row and shapes & _VOTED and (kind == "votes" or normal(row["label"]) in ("true", "false")):
+    # Elsewhere a label may be a class. One that could be a vote against must not be trained on as an example.
+    if "label" in row and shapes & _VOTED and (kind == "votes" or normal(row["label"]) in LABELS):
         return shapes - _VOTED | {"votes"}
     return shapes
 
@@ -89,23 +83,12 @@ def _choose(shapes: set[Shape], kind: Kind, named: Shape | None, value: dict[str
     if not shapes:
         raise UserError(f"cannot tell what to train on. {_found(value)} {_ACCEPTED}")
     objective = "dpo" if "pairs" in shapes else "kto" if "votes" in shapes else "causal"
-    needed = " or ".join(" and ".join(sorted(_COLUMNS[shape])) for shape in _SUITS[kind])
+    needed = " or ".join(" and ".join(sorted(SHAPES[shape])) for shape in _SUITS[kind])
     raise UserError(
         f"this row is for objective.name: {objective}. The run's objective needs rows with {needed}. {_found(value)}"
+        + " If the label is no vote, name the shape, as in data.shape=messages." * ("votes" in shapes)
     )
 
 
 def _found(value: dict[str, Any]) -> str:
     return f"Columns found: {some_of((f'{n} (null)' if c is None else n for n, c in value.items()), 30) or 'none'}."
-
-
-def _check_cells(value: Any, depth: int) -> None:
-    if isinstance(value, str):
-        if not value.isascii() and (problem := undecodable(value)):
-            raise UserError(problem)
-    elif isinstance(value, dict | list):
-        if depth == MAX_NESTING:
-            raise UserError(TOO_DEEP)
-        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
-            if not isinstance(inner, int):
-                _check_cells(inner, depth + 1)

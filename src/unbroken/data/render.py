@@ -65,6 +65,8 @@ class Renderer:
 
     def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
         """A row's examples: one, or two votes from a pair. `notes` gathers what the chat template has no place for."""
+        if _has_empty_reply(row):
+            notes.add("have an empty reply, which teaches the model to say nothing")
         if isinstance(row, Conversation):
             (messages,) = self._chat.fitted([row.messages], row.template_arguments, notes)
             return [self._cut(self._conversation(replace(row, messages=messages)))]
@@ -161,6 +163,16 @@ class Renderer:
         if (mark := next((token for token in marks if token is not None), None)) is None:
             raise UserError("the prompt is empty, and the tokenizer has no BOS or EOS token to stand in for it.")
         return [mark]
+
+
+def _has_empty_reply(row: Conversation | Prompted | TokenIds) -> bool:
+    replies = [row.messages] if isinstance(row, Conversation) else row.completions if isinstance(row, Prompted) else []
+    return any(
+        not reply.strip()
+        if isinstance(reply, str)
+        else any(m["role"] == "assistant" and not (m["content"].strip() or m.get("tool_calls")) for m in reply)
+        for reply in replies
+    )
 
 
 def special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -1,17 +1,20 @@
 """Builds a row of each shape from its columns."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.data.columns import Columns, normal
-from unbroken.data.messages import Message, messages_of, preview, structured, tools_of
+from unbroken.data.columns import KNOWN, Columns, normal
+from unbroken.data.messages import Message, messages_of, preview, spells_messages, structured, tools_of
 from unbroken.data.prefix import shared_length
 from unbroken.data.read.records import Document
 from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
 from unbroken.errors import UserError
 
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
-_LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_NOT_THE_ROWS = {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "conversation"}
+_PROMPT_LIKE = re.compile("question|query|context|problem|task|request|prompt|instruction|human|user")
+LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Builder:
         return Conversation(self._with_system([*self._instruction(), reply]), self._arguments())
 
     def votes(self) -> Prompted:
-        if (label := _LABELS.get(normal(self.row["label"]))) is None:
+        if (label := LABELS.get(normal(self.row["label"]))) is None:
             raise UserError(f"label must be true or false (or 1 or 0, yes or no), not {preview(self.row['label'])}.")
         if "completion" in self.row:
             return self._prompted(self._prompt(), self._text("completion"), label=label)
@@ -56,13 +59,14 @@ class Builder:
             # Back to the end of the last word that is whole in both.
             while cut and not (chosen[cut].isspace() and rejected[cut].isspace() and not chosen[cut - 1].isspace()):
                 cut -= 1
-            others = [
-                name for name, cell in self.row.items() if isinstance(cell, str) and name not in ("chosen", "rejected")
-            ]
-            if others and not cut:
+            others = [name for name, cell in self.row.items() if isinstance(cell, str) and name not in KNOWN]
+            # Two answers that begin alike by chance would otherwise have their first words taken for the prompt.
+            likely = [name for name in others if _PROMPT_LIKE.fullmatch(name) and self.row[name] not in chosen[:cut]]
+            if likely or (others and not cut):
                 raise UserError(
-                    f"chosen and rejected share no start, and there is no prompt column. If one of {', '.join(others)} "
-                    f"is the prompt, say so, as in data.columns.prompt={others[0]}; otherwise add an empty prompt."
+                    f"there is no prompt column, and chosen and rejected do not begin with one. If one of "
+                    f"{', '.join(likely or others)} is the prompt, say so, as in "
+                    f"data.columns.prompt={(likely or others)[0]}; otherwise add an empty prompt."
                 )
         elif not whole:
             raise UserError(
@@ -104,6 +108,8 @@ class Builder:
         arguments, plain = self._arguments(), all(isinstance(part, str) for part in (prompt, *completions))
         if plain and not self.row.get("system") and not arguments["tools"]:
             return Prompted(prompt, completions, label)
+        if any(message.get("weight", 1) == 0 for c in completions if isinstance(c, list) for message in c):
+            raise UserError("a completion is trained on whole. To leave a reply untrained, keep the row as messages.")
         replies = tuple([{"role": "assistant", "content": c}] if isinstance(c, str) else c for c in completions)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         return Prompted(self._with_system(messages), replies, label, arguments)
@@ -121,20 +127,24 @@ class Builder:
         return [{"role": ("user", "assistant")[turn % 2], "content": text} for turn, text in enumerate(texts)]
 
     def _with_system(self, messages: list[Message]) -> list[Message]:
-        if not self.row.get("system") or messages[0]["role"] == "system":
+        if not self.row.get("system") or (messages[0]["role"] == "system" and messages[0]["content"]):
             return messages
+        messages = messages[messages[0]["role"] == "system" :]
         return [{"role": "system", "content": self._string("system")}, *messages]
 
     def _arguments(self) -> dict[str, Any]:
         arguments = structured(self.row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
         if not isinstance(arguments, dict):
             raise UserError(f"chat_template_kwargs must be an object, not {preview(arguments)}.")
+        if own := arguments.keys() & _NOT_THE_ROWS:
+            raise UserError(f"chat_template_kwargs cannot set {min(own)}.")
         request = self.row["input"] if isinstance(self.row.get("input"), dict) else {}
         return arguments | {"tools": tools_of(self.row.get("tools") or request.get("tools") or arguments.get("tools"))}
 
     def _text(self, column: str) -> Text:
         cell = self.row.get(column)
-        return messages_of(cell, column, self.lost) if isinstance(cell, list | dict) else self._string(column)
+        chat = isinstance(cell, list | dict) or (isinstance(cell, str) and spells_messages(cell))
+        return messages_of(cell, column, self.lost) if chat else self._string(column)
 
     def _string(self, column: str) -> str:
         if not isinstance(cell := self.row.get(column), str):

@@ -1,10 +1,12 @@
 """The failure budget, which only failures that follow each other without a new checkpoint can use up."""
 
 import logging
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from unbroken.config import Config
-from unbroken.errors import RunFailed, summarise
+from unbroken.errors import RunFailed, UserError, summarise
+from unbroken.tracking.events import since_last_start
 from unbroken.training.run_dir import RunDir
 
 log = logging.getLogger(__name__)
@@ -20,30 +22,35 @@ class Budget:
     job: str | None = None
     failures: int = 0
     saved_step: int | None = None
+    began: float = field(default_factory=time.time)
+    # What to take for the earlier failures, if they may have gone unrecorded.
+    unrecorded: int = 0
 
     @classmethod
-    def recalled(cls, config: Config, job: str, restarts: int) -> "Budget":
-        """For a job whose launcher does not outlive a restart. Without records, each restart counts as a failure."""
+    def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "Budget":
+        """For a job whose launcher does not outlive a restart."""
         try:
             events = RunDir.of(config.run_dir).events.read()
         except OSError:
             events = []
-        if not events:
-            return cls(config, job, restarts)
         ours = [event for event in events if event["event"] == "failure" and event.get("job") == job]
-        return cls(config, job, ours[-1]["failures"], ours[-1]["saved_step"]) if ours else cls(config, job)
+        failures, saved_step = (ours[-1]["failures"], ours[-1]["saved_step"]) if ours else (0, None)
+        return cls(config, job, failures, saved_step, began, unrecorded=restarts)
 
     def spend(self, cause: str) -> None:
-        """Record a failure, and raise `RunFailed` if it is one too many."""
+        """Record a failure, and raise `RunFailed` if it is one too many, or `UserError` if memory ran out."""
         run_dir, allowed = RunDir.of(self.config.run_dir), self.config.resilience.max_restarts
         try:
-            saved_step = run_dir.newest_step()
+            saved_step, last = run_dir.newest_step(), since_last_start(run_dir.events.read())
+            if "out_of_memory" in last and last["out_of_memory"]["time"] >= self.began:
+                raise UserError(last["out_of_memory"]["message"])
         except OSError as error:
             log.warning("Cannot tell whether the run has got any further: %s", summarise(error))
             saved_step = self.saved_step
         self.failures, self.saved_step = self.failures + 1 if saved_step == self.saved_step else 1, saved_step
         record = {"failures": self.failures, "saved_step": saved_step, "gave_up": self.failures > allowed}
-        run_dir.events.record(None, "failure", message=cause, job=self.job, **record)
+        if not run_dir.events.record(None, "failure", message=cause, job=self.job, **record):
+            self.failures = max(self.failures, self.unrecorded + 1)
         if self.failures > allowed:
             raise RunFailed(f"{cause} Giving up: resilience.max_restarts ({allowed}) brought no new checkpoint.")
 

@@ -128,7 +128,7 @@ def _rank(group: Group, store: str, rank: int, launcher: int, times: tuple[float
         return error
     except Exception as error:
         # A rank whose peer has died fails too. Waiting lets the launcher end it before it adds its own traceback.
-        time.sleep(5 if isinstance(error, RankError) else 0.2)
+        time.sleep(5 if isinstance(error, RankError) and not error.__cause__ else 0.2)
         print(f"Rank {rank}: {without_secrets(traceback.format_exc())}", file=sys.stderr, flush=True)
         os._exit(1)
     finally:

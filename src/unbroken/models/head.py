@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedConfig
 
 # Logits per chunk: what stays near a CPU's cache, and what keeps a GPU busy.
-_CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
 _MIN_CHUNK_ROWS = 256
 # A chunk's weight gradient is summed before any loss scale can shrink it, so fp16 needs room of its own.
 _HEADROOM = 64
@@ -103,7 +103,7 @@ def _chunks(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform
 ) -> Iterator[tuple[slice, torch.Tensor]]:
     """Each chunk's rows, and its logits in fp32."""
-    size = max(_MIN_CHUNK_ROWS, _CHUNK_LOGITS[hidden.device.type] // len(weight))
+    size = max(_MIN_CHUNK_ROWS, CHUNK_LOGITS[hidden.device.type] // len(weight))
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = (hidden[rows] @ weight.T if bias is None else torch.addmm(bias, hidden[rows], weight.T)).float()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
 from unbroken.data.pack import Pack
@@ -51,10 +51,11 @@ class Scorer(nn.Module):
             head.forward = partial(_head_forward, head)
             self._first_position = first_position(model)
 
-    def checkpoint_activations(self) -> None:
+    def checkpoint_activations(self, selective: bool = False) -> None:
         """Recompute each block in backward. Wrapping `forward` keeps the engines' hooks outside, so they fire once."""
+        options = {"context_fn": partial(create_selective_checkpoint_contexts, _keeps_costly)} if selective else {}
         for block in blocks(self.model):
-            block.forward = partial(_checkpointed, block.forward)
+            block.forward = partial(_checkpointed, block.forward, options)
 
     def compile_blocks(self) -> None:
         for block in blocks(self.model):
@@ -109,7 +110,13 @@ def _head_forward(head: nn.Linear, hidden: torch.Tensor, request: Request) -> He
     return score_targets(hidden, head.weight, head.bias, request)
 
 
-def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+def _keeps_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    """Matrix products and attention are nearly all of a block's time, and about half of what it would keep."""
+    costly = any(name in str(operation) for name in ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "_varlen_attn"))
+    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def _checkpointed(forward: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)

@@ -41,7 +41,8 @@ class Context:
 
     Attributes:
         policy: The model being trained. `terms` calls it exactly once, whatever the micro-batch holds.
-        reference: From a view's name to the reference's log-probability of each of its sequences.
+        reference: From a view's name to the reference's log-probability of each of its sequences. Asking
+            again for the same micro-batch costs nothing.
         survey: The means that `Objective.survey` found over the whole global batch.
     """
 
@@ -67,11 +68,13 @@ class Objective(ABC):
     Attributes:
         kind: The rows that it trains on.
         uses_reference: Whether it calls `Context.reference`. If so, the policy runs without dropout.
+        reference_views: The views that it asks the reference about, if not all.
         needs_previous: Whether `views` is given the example before in the global batch.
     """
 
     kind: ClassVar[Kind]
     uses_reference: ClassVar[bool] = False
+    reference_views: tuple[str, ...] | None = None
     needs_previous: bool = False
 
     def __init__(self, job: Job) -> None:

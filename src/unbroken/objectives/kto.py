@@ -14,7 +14,7 @@ from unbroken.objectives.base import MAIN, Context, Job, Objective, Sum, Terms
 
 log = logging.getLogger(__name__)
 
-MISMATCHED = "mismatched"
+MISMATCHED, BOTH = "mismatched", "both"
 _SIDES = {"chosen": True, "rejected": False}
 # The paper advises that the weighted counts of the two labels be within this factor of each other.
 _BALANCE = 4 / 3
@@ -28,6 +28,7 @@ class Kto(Objective):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.needs_previous = self.config.loss == "kto"
+        self.reference_views = (BOTH,)
 
     def check(self, corpus: Corpus, key: str) -> None:
         if self.needs_previous and len(corpus) < 2:
@@ -45,10 +46,10 @@ class Kto(Objective):
 
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
         prompt, completion = example.split()
-        endings = {MAIN: completion} | ({MISMATCHED: previous.split()[1]} if previous else {})
-        return {
-            name: completions(prompt, ending[: self.job.max_length - len(prompt)]) for name, ending in endings.items()
-        }
+        endings = [completion, previous.split()[1]] if previous else [completion]
+        both = completions(prompt, *(ending[: self.job.max_length - len(prompt)] for ending in endings))
+        # The reference takes the prompt once for both. The policy cannot: its loss needs the whole batch's KL first.
+        return {MAIN: both[:1], BOTH: both} | ({MISMATCHED: both[1:]} if previous else {})
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
         labels, owners = _labels(batch), batch.packs[MAIN].owners
@@ -59,12 +60,12 @@ class Kto(Objective):
         if not self.needs_previous:
             return {}
         pack = batch.packs[MISMATCHED]
-        ratios = pack.per_sequence(context.policy(pack).logprobs) - context.reference(MISMATCHED)
+        ratios = pack.per_sequence(context.policy(pack).logprobs) - context.reference(BOTH)[1::2]
         return {"kl": Sum(ratios.sum(), per="examples")}
 
     def terms(self, batch: MicroBatch, context: Context) -> Terms:
         pack, config = batch.packs[MAIN], self.config
-        reference = context.reference(MAIN)
+        reference = context.reference(BOTH).view(pack.sequences, -1)[:, 0]
         scores = context.policy(pack, details=True)
         logps, logits = pack.per_sequence(scores.logprobs), pack.per_sequence(scores.mean_logits)
         desirable = to_device(_labels(batch), logps.device)

@@ -1,6 +1,7 @@
 """A path on any fsspec file system."""
 
 import errno
+import io
 import json
 import os
 import posixpath
@@ -19,7 +20,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from unbroken.errors import UserError, summarise
 from unbroken.storage import disk, s3
-from unbroken.storage.transfers import in_parallel, persistently
+from unbroken.storage.transfers import RangeReader, in_parallel, persistently
 
 R = TypeVar("R")
 
@@ -66,7 +67,7 @@ class Location:
             )
         try:
             fs, path = fsspec.url_to_fs(url, **({"use_listings_cache": False} if scheme in _OBJECT_STORES else {}))
-        except (ImportError, ValueError, OSError) as error:
+        except Exception as error:  # each file system's client raises its own
             hint = " Run: pip install s3fs" if scheme in _S3 else ""
             raise UserError(f"Cannot open {url}: {summarise(error)}.{hint}") from error
         return cls(fs, path.rstrip("/") or path)
@@ -124,7 +125,8 @@ class Location:
     def files(self) -> list[Self]:
         """Every file under this folder, by name."""
         if self.is_local:  # fsspec would leave out the links that a download cache is made of
-            return [type(self)(self.fs, str(path)) for path in sorted(Path(self.path).rglob("*")) if path.is_file()]
+            found = (f"{folder}/{name}" for folder, _, names in os.walk(self.path, followlinks=True) for name in names)
+            return [type(self)(self.fs, path) for path in sorted(found)]
         return [type(self)(self.fs, path) for path in sorted(self._request(self.fs.find))]
 
     def glob(self) -> list[Self]:
@@ -147,8 +149,9 @@ class Location:
         """Open as a stream. A web server need not take byte ranges unless it must be `seekable`."""
         if self.is_local:
             return open(self.path, "rb")
-        streams = "http" in self.fs.protocol and not seekable
-        return self._request(lambda path: self.fs.open(path, "rb", block_size=0 if streams else _BYTES_PER_READ))
+        if "http" in self.fs.protocol and not seekable:
+            return self._request(lambda path: self.fs.open(path, "rb", block_size=0))
+        return io.BufferedReader(RangeReader(self.read_bytes, self.size()), _BYTES_PER_READ)
 
     def read_json(self) -> Any:
         return json.loads(self.read_bytes())

@@ -1,13 +1,14 @@
 """How requests to a remote store are made: several at a time, and again for a while if they fail."""
 
 import errno
+import io
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from unbroken.errors import summarise
 
@@ -48,6 +49,29 @@ def persistently(request: Callable[[], R], where: object) -> R:
                 raise StorageError(f"Cannot reach {where}: {summarise(error)}") from error
         time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # or all ranks would come back at the same moment
         pause = min(_LONGEST_PAUSE, 2 * pause)
+
+
+class RangeReader(io.RawIOBase):
+    """A file that is read by byte ranges, so that a failure costs one request rather than the stream."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size, self._place = read_range, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read_range(self._place, min(self._size, self._place + len(buffer)))
+        buffer[: len(data)] = data
+        self._place += len(data)
+        return len(data)
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], wanted: bool = True) -> list[R]:

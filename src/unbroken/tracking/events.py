@@ -4,6 +4,7 @@ import logging
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,15 +34,23 @@ class Events:
             return FileJournal(Path(self.run.path, "events.jsonl"))
         return SegmentJournal(self.run / "events", f"{time.time_ns()}-{uuid.uuid4().hex[:8]}")
 
-    def record(self, attempt: str | None, event: str, **details: Any) -> None:
-        """Add one event from outside rank 0's recorder, if the run has begun and its storage works."""
+    def record(self, attempt: str | None, event: str, **details: Any) -> bool:
+        """Add one event from outside rank 0's recorder. False if the run has not begun or its storage fails."""
         try:
             if self.exist():
-                journal = self.journal()
-                journal.append(event_line(attempt, event, details))
-                journal.close()
+                with closing(self.journal()) as journal:
+                    journal.append(event_line(attempt, event, details))
+                    journal.sync()
+                return True
         except OSError as error:
             log.warning("Cannot add to the events of %s: %s", self.run, summarise(error))
+        return False
+
+
+def since_last_start(events: list[Line]) -> dict[str, Line]:
+    """The latest event of each kind, from the start of the latest attempt on."""
+    began = max((place for place, event in enumerate(events) if event["event"] == "start"), default=0)
+    return {event["event"]: event for event in events[began:]}
 
 
 def event_line(attempt: str | None, event: str, details: Mapping[str, Any]) -> Line:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+from unbroken.tracking.events import since_last_start
 from unbroken.tracking.goodput import goodput
 from unbroken.tracking.journal import Line
 
@@ -60,8 +61,9 @@ def assess(events: list[Line], recent: list[Line], checkpoint_step: int | None, 
 
 
 def _ending(events: list[Line]) -> tuple[State, str]:
-    began = max((place for place, event in enumerate(events) if event["event"] == "start"), default=0)
-    last = {event["event"]: event for event in events[began:]}
+    last = since_last_start(events)
+    if "out_of_memory" in last:
+        return "failed", last["out_of_memory"]["message"]
     reasons = ", ".join(last["notice"]["reasons"]) if "notice" in last else "a notice"
     outcome = last.get("end", {}).get("outcome")
     if outcome in _ENDINGS:

@@ -13,26 +13,24 @@ import torch
 from unbroken.checkpoint.format import RunState
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.saver import Hooks, Saver
-from unbroken.config.data import EVAL, TRAIN
-from unbroken.data.batches import Batches
-from unbroken.data.corpus import Corpus
-from unbroken.data.deal import Budget
 from unbroken.data.fingerprint import fingerprint
-from unbroken.data.mixture import Blend, Mixture
-from unbroken.data.order import Order
+from unbroken.data.mixture import Blend
 from unbroken.data.skips import Skips
 from unbroken.engines import Setup
-from unbroken.models.fast_path import rope_depends_on_length
+from unbroken.models.flops import Flops
 from unbroken.resilience.control import ABORT, STOP, Control
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
-from unbroken.training import tuning
 from unbroken.training.cadence import Cadence
+from unbroken.training.feeds import Feeds
+from unbroken.training.garbage import collected_by_step
 from unbroken.training.inputs import build_objective
 from unbroken.training.loop import Loop
+from unbroken.training.meter import Meter
 from unbroken.training.placement import Placement
 from unbroken.training.precompute import precompute
 from unbroken.training.preflight import Preflight
+from unbroken.training.profiler import Profiler
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
 from unbroken.training.recovery import StartingPoint
@@ -68,13 +66,9 @@ class Assembly:
         self._objective = build_objective(config, self._start)
         self._placement = Placement(setup, ready.fast)
         skips = Skips([*config.data.skip, *point.skips])
-        corpora = ready.inputs.corpora(config)
-        self._train = self._batches(corpora.pop(TRAIN), skips, training=True)
-        # By what the names of their figures begin with.
-        self._evals = {
-            key.replace(EVAL, "eval", 1).replace(".", "_"): self._batches(corpus, Skips(), training=False)
-            for key, corpus in corpora.items()
-        }
+        model = self._start.architecture.config.get_text_config()
+        feeds = Feeds(config, ready.inputs.corpora(config), self._objective, model, ready.fast, setup.world)
+        self._train, self._evals = feeds.training(point.progress.blend, skips), feeds.evaluations()
         self._plan = Plan.of(config.train, config.batch_size, len(self._train.corpus), point.progress, skips)
 
     @contextmanager
@@ -86,7 +80,10 @@ class Assembly:
         tokens = max(self._train.budget.tokens, config.data.max_length)
         engine, sizes = self._placement.policy(self._start, config.train, tokens)
         saver = Saver(self._run_dir.checkpoints, config.checkpoint, engine, world, self._ready.attempt, services.hooks)
-        with closing(engine), closing(saver):
+        flops = Flops.of(self._start.skeleton(), causal=not self._start.masked)
+        meter = Meter(flops, world, config.tracking.peak_tflops, self._run_dir.root)
+        profiler = Profiler(config.tracking.profile_steps if world.is_leader else None, self._run_dir.root / "profiles")
+        with closing(engine), closing(saver), closing(profiler):
             self._placement.restore(engine, self._start, checkpoint, point.progress.adam_steps)
             world.lead(lambda: self._announce(checkpoint, sizes, began))
             reference = reference or adapter_off_reference(engine)
@@ -103,7 +100,9 @@ class Assembly:
                 progress=point.progress,
                 train_batches=self._train,
                 evaluations=self._evals,
-                stepper=Stepper(engine, self._objective, reference, world, services.watchdog.beat),
+                stepper=Stepper(engine, self._objective, reference, world, services.watchdog.beat, meter.count),
+                meter=meter,
+                profiler=profiler,
                 saver=saver,
                 state_of=self._state,
                 recorder=services.recorder,
@@ -113,28 +112,13 @@ class Assembly:
                 scales_loss=self._setup.dtype == torch.float16,
                 saved_step=point.progress.step if checkpoint else None,
             )
-            with services.recorder.showing(point.progress.step, self._plan.steps):
+            with services.recorder.showing(point.progress.step, self._plan.steps), collected_by_step():
                 yield loop, sizes
-
-    def _batches(self, corpus: Corpus, skips: Skips, training: bool) -> Batches:
-        config, objective, world = self._config, self._objective, self._world
-        blend, shuffle = self._point.progress.blend if training else None, training and config.data.shuffle
-        order = (
-            Mixture(corpus.sizes, blend, config.seed, shuffle) if blend else Order(len(corpus), config.seed, shuffle)
-        )
-        model = self._start.architecture.config.get_text_config()
-        alone = rope_depends_on_length(model, config.data.max_length)  # an example's neighbours would change it
-        budget = Budget(
-            1 if alone else tuning.micro_batch_tokens(config.train, model, self._ready.fast, world.device),
-            not self._ready.fast,
-        )
-        return Batches(
-            corpus, order, objective.views, objective.needs_previous, budget, world.rank, world.size, training, skips
-        )
 
     def _reference(self) -> Reference | None:
         """None if the policy serves as its own. Precomputing comes first, so that two models are never held."""
-        config, mode = self._config, reference_mode(self._config, self._start)
+        config = self._config
+        mode = reference_mode(config, self._start, repeats=self._plan.stop / len(self._train.corpus))
         if mode is None:
             return no_reference
         log.info("Reference mode: %s", mode)
@@ -146,9 +130,8 @@ class Assembly:
         work = [(self._train, self._plan.batches())]
         work += [(each, spans(0, len(each.corpus), self._plan.batch_size, Skips())) for each in self._evals.values()]
         name = reference_fingerprint(config, self._ready.identity, self._setup.dtype)
-        return precompute(
-            work, place, self._run_dir.root / "reference_scores" / name, self._world, self._services.notices.pending
-        )
+        folder, views = self._run_dir.root / "reference_scores" / name, self._objective.reference_views
+        return precompute(work, place, views, folder, self._world, self._services.notices.pending)
 
     def _state(self, progress: Progress) -> RunState:
         settings = self._config.public()

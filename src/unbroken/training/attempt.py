@@ -14,7 +14,7 @@ from unbroken.config import Config
 from unbroken.data.prepare import Effort
 from unbroken.distributed import World
 from unbroken.engines import Setup, check_engine
-from unbroken.errors import Interrupted, summarise
+from unbroken.errors import Interrupted, RankError, UserError, summarise
 from unbroken.resilience.clouds import SECONDS_BETWEEN_POLLS, CloudWatcher
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
@@ -22,7 +22,7 @@ from unbroken.resilience.ownership import Claim, owning
 from unbroken.resilience.repeat import repeating
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.tracking.console import show_log, warn
-from unbroken.training import tuning
+from unbroken.training import memory, tuning
 from unbroken.training.assembly import Assembly, Services
 from unbroken.training.export import export
 from unbroken.training.inputs import follow_inputs
@@ -69,6 +69,8 @@ class Attempt:
                 if outcome in (Outcome.FINISHED, Outcome.ABORTED):
                     self._world.lead(lambda: self._finish(outcome, progress, facts))
             except Exception as error:
+                if memory.is_out_of_memory(error):
+                    self._out_of_memory(error)
                 self._recorder.event("end", outcome=type(error).__name__, message=summarise(error))
                 raise
             self._recorder.event("end", outcome=outcome.value, step=progress.step)
@@ -135,6 +137,12 @@ class Attempt:
         """From whichever rank knows, since rank 0 may be the trouble."""
         warn(message)
         self._run_dir.events.record(self._ready.attempt, event, message=message)
+
+    def _out_of_memory(self, error: Exception) -> None:
+        """Only this rank knows, and the others cannot be reached, so the launcher learns it from the events."""
+        message = memory.advice(error, self._config, self._world.rank)
+        self._run_dir.events.record(self._ready.attempt, "out_of_memory", message=message)
+        raise (UserError if self._world.size == 1 else RankError)(message) from error
 
     def _finish(self, outcome: Outcome, progress: Progress, facts: dict[str, float]) -> None:
         self._may_commit()

@@ -23,6 +23,8 @@ from unbroken.training.sources import Sources, locate_sources
 
 log = logging.getLogger(__name__)
 
+_ALONE = Effort()
+
 
 class PartlyPrepared(Exception):
     """This task has done its share of the preparation, and others have not yet."""
@@ -43,7 +45,7 @@ class Inputs:
         return {key: Corpus.at(self.data[TRAIN], Holdout(fraction, config.seed, key == EVAL)) for key in (TRAIN, EVAL)}
 
 
-def gather_inputs(config: Config, weights: bool, effort: Effort) -> Inputs:
+def gather_inputs(config: Config, weights: bool, effort: Effort = _ALONE) -> Inputs:
     """Cheap checks come first, so that a misspelt file name is not found after a download."""
     pins = RunDir.of(config.run_dir).pins()
     raw = _find_data(config, pins)

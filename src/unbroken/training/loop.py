@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -14,8 +13,11 @@ from unbroken.resilience.control import ABORT, REQUESTS, SAVE, STOP, Control
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
+from unbroken.training import garbage
 from unbroken.training.cadence import Cadence
+from unbroken.training.meter import Meter
 from unbroken.training.outcome import Outcome
+from unbroken.training.profiler import Profiler
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
 from unbroken.training.schedule import Plan, learning_rate
@@ -36,6 +38,8 @@ class Loop:
     train_batches: Batches
     evaluations: dict[str, Batches]
     stepper: Stepper
+    meter: Meter
+    profiler: Profiler
     saver: Saver
     state_of: Callable[[Progress], RunState]
     recorder: Recorder
@@ -50,13 +54,14 @@ class Loop:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
         first_step = self.progress.step
         while not (outcome := self._act(self._agree())):
+            before = self.progress
             self.saver.get_ready()
-            with self.watchdog.watching(_FIRST_TIME_PATIENCE if self.progress.step == first_step else 1):
-                started, before = time.perf_counter(), self.progress
-                position, micro_batches = next(batches)
-                waited = time.perf_counter() - started
-                figures = self._step(position, micro_batches)
-                figures |= {"step_seconds": time.perf_counter() - started, "data_wait_seconds": waited}
+            self.profiler.before(before.step + 1)
+            with self.watchdog.watching(_FIRST_TIME_PATIENCE if before.step == first_step else 1):
+                self.meter.start()
+                figures = self._step(*next(batches))
+                garbage.collect(self.progress.step)
+                figures |= self.meter.figures(figures["tokens"])
             self.progress = self.cadence.noting_lasting(before, self.progress)
             self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
             if not (self.config.train.compile and before.step == first_step):  # compiling says nothing of later steps
@@ -104,6 +109,7 @@ class Loop:
         return outcome
 
     def _step(self, position: int, micro_batches: list[MicroBatch]) -> dict[str, float]:
+        self.meter.got_data()
         before = self.progress
         lr = learning_rate(self.config.optimizer, before.step, self.plan.steps)
         loss_scale = before.loss_scale.value if self.scales_loss else 1.0

@@ -33,10 +33,9 @@ class Placement:
         scorer = Scorer(model, self._fast, self._use_kernel)
         if config.compile:
             scorer.compile_blocks()
-        if tuning.checkpoints_activations(
-            config, model.config.get_text_config(), tokens, setup.dtype, setup.world.device
-        ):
-            scorer.checkpoint_activations()
+        memory = tuning.device_memory(setup.world.device)
+        if how := tuning.recomputes(config, model.config.get_text_config(), tokens, setup.dtype.itemsize, memory):
+            scorer.checkpoint_activations(selective=how == "selective")
         return start_engine(scorer, setup), sizes
 
     def restore(self, engine: Engine, start: StartingModel, checkpoint: Checkpoint | None, adam_steps: int) -> None:

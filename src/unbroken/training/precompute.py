@@ -5,6 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ Columns = dict[str, NDArray[Any]]
 def precompute(
     work: list[tuple[Batches, Iterator[tuple[int, int]]]],
     place_model: Callable[[], Frozen],
+    views: tuple[str, ...] | None,
     folder: Location,
     world: World,
     interrupted: Callable[[], bool],
@@ -47,19 +49,25 @@ def precompute(
         if missing := world.each(partial(table.missing, draws)):
             log.info("Computing the reference's scores for %d examples; %d are stored", len(missing), len(table))
             model = model or place_model()
-            _score(model, batches, missing, table, world, interrupted)
+            _score(model, batches, missing, views, table, world, interrupted)
     if model:
         del model
         gc.collect()  # its modules and hooks refer to each other
         torch.cuda.empty_cache()
     for table in tables.values():
         world.each(table.load)
+    return StoredScores(tables, world.device)
 
-    def look_up(batch: MicroBatch, view: str) -> torch.Tensor:
-        scores = tables[batch.corpus].scores(batch.draws, view)
-        return to_device(torch.from_numpy(scores).flatten(), world.device)
 
-    return look_up
+@dataclass(frozen=True)
+class StoredScores:
+    """A `Reference` that only looks up. `tables` is by the fingerprint of the data."""
+
+    tables: dict[str, "Table"]
+    device: torch.device
+
+    def __call__(self, batch: MicroBatch, view: str) -> torch.Tensor:
+        return to_device(torch.from_numpy(self.tables[batch.corpus].scores(batch.draws, view)).flatten(), self.device)
 
 
 class Table:
@@ -93,7 +101,13 @@ class Table:
 
 
 def _score(
-    model: Frozen, batches: Batches, draws: list[Draw], table: Table, world: World, interrupted: Callable[[], bool]
+    model: Frozen,
+    batches: Batches,
+    draws: list[Draw],
+    views: tuple[str, ...] | None,
+    table: Table,
+    world: World,
+    interrupted: Callable[[], bool],
 ) -> None:
     size = _DRAWS_PER_RANK * world.size
     unsaved: list[Columns] = []
@@ -102,7 +116,10 @@ def _score(
     for start, share in zip(starts, prefetched(lambda s: batches.share_of(draws[s : s + size]), starts), strict=True):
         for batch in share:
             on_device = batch.to(world.device)
-            scores = {view: score_sequences(model, on_device, view).view(len(batch.draws), -1) for view in batch.packs}
+            scores = {
+                view: score_sequences(model, on_device, view).view(len(batch.draws), -1)
+                for view in views or batch.packs
+            }
             if not batch.filler:
                 unsaved.append({_KEYS: _keys(batch.draws)} | {view: s.cpu().numpy() for view, s in scores.items()})
         save_due = start == starts[-1] or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES

@@ -47,15 +47,15 @@ def preflight(config: Config, effort: Effort) -> Preflight:
     ]
     for model in models:
         model.check()
-    reference_mode(config, models[0])
+    reference_mode(config, models[0], repeats=1)
     log_data(config, inputs)
-    if reason := _plain_path_reason(config, models):
+    if reason := plain_path_reason(config, models):
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
     writable_folder(config.run_dir, "run_dir")
     return Preflight(uuid.uuid4().hex[:8], config, inputs, now, not reason)
 
 
-def _plain_path_reason(config: Config, models: list[StartingModel]) -> str | None:
+def plain_path_reason(config: Config, models: list[StartingModel]) -> str | None:
     """Policy and reference score the same packs, so both must be fit for the fast path."""
     if not config.model.fast_path:
         return "model.fast_path is off"

@@ -15,8 +15,8 @@ from unbroken.objectives import objective_class
 Reference = Callable[[MicroBatch, str], torch.Tensor]
 
 
-def reference_mode(config: Config, start: StartingModel) -> str | None:
-    """copy, adapter_off or precompute; None for an objective without a reference."""
+def reference_mode(config: Config, start: StartingModel, repeats: float) -> str | None:
+    """copy, adapter_off or precompute; None for an objective without a reference. The run makes `repeats` passes."""
     if not objective_class(config.objective.name).uses_reference:
         return None
     mode, named = getattr(config.objective, "reference_mode", "auto"), getattr(config.objective, "reference", None)
@@ -27,7 +27,12 @@ def reference_mode(config: Config, start: StartingModel) -> str | None:
             "that trains nothing else (no modules_to_save, biases, DoRA or new tokens) "
             "and no objective.reference. Use auto."
         )
-    return ("adapter_off" if can_switch_off else "copy") if mode == "auto" else mode
+    if mode != "auto":
+        return mode
+    # Scores that are stored serve every epoch. KTO's mismatched pairs differ in each, so there little would be saved.
+    if repeats >= 2 and getattr(config.objective, "loss", None) != "kto":
+        return "precompute"
+    return "adapter_off" if can_switch_off else "copy"
 
 
 @torch.no_grad()

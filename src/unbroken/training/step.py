@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -14,31 +14,37 @@ from unbroken.engines import Engine
 from unbroken.models.scorer import Scores
 from unbroken.objectives import MAIN, Context, Objective, Sum, Terms
 from unbroken.seeds import derive_seed
+from unbroken.training.precompute import StoredScores
 from unbroken.training.reference import Reference
 from unbroken.training.schedule import spans
 from unbroken.training.tally import Tally, count
 
+_Scored = Callable[[str], torch.Tensor]
+
 
 @dataclass(frozen=True)
 class Stepper:
+    """`beat` is called as work gets done, and `count` with each pack and whether a backward pass follows."""
+
     engine: Engine
     objective: Objective
     reference: Reference
     world: World
     beat: Callable[[], None]
+    count: Callable[[Pack, bool], None]
 
     def step(
         self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
     ) -> dict[str, float]:
         """Take optimizer step number `step`, and return its figures."""
         self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
-        micro_batches, counts, survey = self._begin(micro_batches)
+        prepared, counts, survey = self._begin(micro_batches)
         tally = Tally()
-        for number, batch in enumerate(micro_batches):
+        for number, (batch, reference) in enumerate(prepared):
             self._seed_dropout(step, number)
             self.engine.begin(last=number == len(micro_batches) - 1)
             balancing: list[Sum] = []
-            terms = self.objective.terms(batch, self._context(batch, survey, balancing))
+            terms = self.objective.terms(batch, self._context(batch, reference, survey, balancing))
             loss = torch.stack([value / max(1.0, counts[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
             self.beat()
@@ -69,33 +75,45 @@ class Stepper:
         ):
             if self.world.any(notice=interrupted()):
                 return None
-            micro_batches, counts, survey = self._begin(on_host)
+            prepared, counts, survey = self._begin(on_host)
             totals.update(counts)
-            for batch in micro_batches:
-                tally.add(batch, self.objective.terms(batch, self._context(batch, survey, [])))
+            for batch, reference in prepared:
+                tally.add(batch, self.objective.terms(batch, self._context(batch, reference, survey, [])))
         figures = tally.means(dict(totals), self.world)
         return figures | self.objective.derived(figures, training=False)
 
     @torch.no_grad()
-    def _begin(self, on_host: list[MicroBatch]) -> tuple[list[MicroBatch], dict[str, float], dict[str, float]]:
-        """The micro-batches on the device, the global batch's denominators, and the objective's survey of it."""
+    def _begin(
+        self, on_host: list[MicroBatch]
+    ) -> tuple[list[tuple[MicroBatch, _Scored]], dict[str, float], dict[str, float]]:
+        """The micro-batches on the device with their references, the denominators, and the objective's survey."""
         counts, tally = count(self.objective, on_host, self.world), Tally()
         micro_batches = [batch.to(self.world.device) for batch in on_host]
-        for batch in micro_batches:
-            tally.add(batch, Terms([], self.objective.survey(batch, self._context(batch, {}, []))))
-        return micro_batches, counts, tally.means(counts, self.world)
+        prepared: list[tuple[MicroBatch, _Scored]] = [(b, cache(partial(self._scored, b))) for b in micro_batches]
+        for batch, reference in prepared:
+            tally.add(batch, Terms([], self.objective.survey(batch, self._context(batch, reference, {}, []))))
+        return prepared, counts, tally.means(counts, self.world)
 
-    def _context(self, batch: MicroBatch, survey: dict[str, float], balancing: list[Sum]) -> Context:
+    def _scored(self, batch: MicroBatch, view: str) -> torch.Tensor:
+        if not batch.filler and not isinstance(self.reference, StoredScores):
+            self.count(batch.packs[view], False)
+        return self.reference(batch, view)
+
+    def _context(
+        self, batch: MicroBatch, reference: _Scored, survey: dict[str, float], balancing: list[Sum]
+    ) -> Context:
         """A mixture of experts' balancing loss goes to `balancing`, weighted by this micro-batch's tokens."""
 
         def policy(pack: Pack, summed: bool = False, details: bool = False) -> Scores:
             scores = self.engine(pack, summed, details)
             self.beat()
+            if not batch.filler:
+                self.count(pack, torch.is_grad_enabled())
             if scores.router_loss is not None:
                 balancing.append(Sum(scores.router_loss * sum(batch.packs[MAIN].lengths), per="tokens"))
             return scores
 
-        return Context(policy, partial(self.reference, batch), survey)
+        return Context(policy, reference, survey)
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
         seed = derive_seed(self.objective.job.seed, "dropout", step, self.world.rank, micro_batch)

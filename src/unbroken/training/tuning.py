@@ -6,9 +6,7 @@ from transformers import PreTrainedConfig
 from unbroken.config.schema import TrainConfig
 from unbroken.errors import UserError
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# What a transformer block keeps for backward, in values for each token and unit of width.
-_ACTIVATIONS_PER_WIDTH = 20
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The plain path holds all its logits, several times over in fp32.
 _PLAIN_PATH_LOGITS = 1 << 29
 
@@ -19,7 +17,7 @@ def precision(config: TrainConfig, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if native_bf16 else torch.float32
     if config.precision == "bf16" and device.type == "cuda" and not native_bf16:
         raise UserError("train.precision: this GPU has no bf16. Use fp16 or fp32.")
-    return _DTYPES[config.precision]
+    return DTYPES[config.precision]
 
 
 def micro_batch_tokens(config: TrainConfig, model: PreTrainedConfig, fast: bool, device: torch.device) -> int:
@@ -32,15 +30,25 @@ def micro_batch_tokens(config: TrainConfig, model: PreTrainedConfig, fast: bool,
     return tokens if fast else min(tokens, _PLAIN_PATH_LOGITS // model.vocab_size)
 
 
-def checkpoints_activations(
-    config: TrainConfig, model: PreTrainedConfig, tokens: int, dtype: torch.dtype, device: torch.device
-) -> bool:
-    """`auto` recomputes when a micro-batch's activations would take over a third of the GPU, or 4 GiB on a CPU."""
+def recomputes(config: TrainConfig, model: PreTrainedConfig, tokens: int, width: int, memory: float) -> bool | str:
+    """`auto` recomputes when a micro-batch's activations, of `width` bytes each, would take a third of `memory`."""
     if config.activation_checkpointing != "auto":
         return config.activation_checkpointing
-    allowance = torch.cuda.get_device_properties(device).total_memory / 3 if device.type == "cuda" else 2**32
-    layers = getattr(model, "num_hidden_layers", 32)
-    return tokens * layers * _width(model) * _ACTIVATIONS_PER_WIDTH * dtype.itemsize > allowance
+    return activation_bytes(model, tokens, width, recompute=False) > memory / 3
+
+
+def device_memory(device: torch.device) -> float:
+    """A CPU counts as 12 GiB."""
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 12 * 2**30
+
+
+def activation_bytes(model: PreTrainedConfig, tokens: int, width: int, recompute: bool | str) -> float:
+    """What the blocks keep for backward, and the one block that is being recomputed."""
+    inner = getattr(model, "intermediate_size", None) or 4 * _width(model)
+    inner *= getattr(model, "num_experts_per_tok", None) or 1
+    whole, selective = 11 * _width(model) + 4 * inner, 6 * _width(model) + 2 * inner
+    kept = selective if recompute == "selective" else _width(model) if recompute else whole
+    return tokens * width * (getattr(model, "num_hidden_layers", 32) * kept + bool(recompute) * whole)
 
 
 def _width(model: PreTrainedConfig) -> int:

@@ -18,12 +18,11 @@ _READERS = {"txt": read_text, "json": read_json, "csv": read_table, "parquet": r
 def read_records(file: File, reading: Reading) -> Iterator[Record]:
     try:
         yield from _READERS[file.format](file, reading)
-    except UserError:
+    except (UserError, StorageError):
         raise
     except UnicodeError as error:
         raise UserError(f"{file}: cannot be decoded ({summarise(error)}). Save it as UTF-8.") from error
-    except Exception as error:  # decompressors, pyarrow and each store's client raise their own
-        # Only a store's trouble can pass. pyarrow reports bad bytes as a bare OSError.
-        if not file.place.is_local and type(error) is not OSError and "pyarrow" not in type(error).__module__:
+    except Exception as error:  # decompressors and pyarrow raise their own
+        if "aiohttp" in type(error).__module__ or isinstance(error, TimeoutError | ConnectionError):  # it may pass
             raise StorageError(f"Cannot read {file}: {summarise(error)}") from error
         raise UserError(f"Cannot read {file} as {file.format}: {summarise(error)}") from error

@@ -3,6 +3,7 @@
 import codecs
 import glob
 import io
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,12 +17,18 @@ from unbroken.config.data import TRAIN, Format, SourceConfig
 from unbroken.errors import UserError, did_you_mean, some_of, without_secrets
 from unbroken.storage import Location, is_url
 
+log = logging.getLogger(__name__)
+
 _FORMATS: dict[str, Format] = {".txt": "txt", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv"}
 _FORMATS |= {".tsv": "csv", ".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
 _ENDING = re.compile(r"(\.\w+?)?(?:\.(?:gz|gzip|zst|zstd))?$")
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_BYTES_TO_PEEK = 1 << 18
 # What lies beside the data in a dataset's folder.
-_NOT_DATA = re.compile(r"(dataset_infos?|state|dataset_dict)\.json|(readme|licen[cs]e)\.txt", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(dataset_infos?|state|dataset_dict)\.json|(readme|licen[cs]e)(\.\w+)?|_success|_(common_)?metadata", re.IGNORECASE
+)
+_HELD_OUT = re.compile(r"[/_.-](test|val|valid|validation|eval|dev)[/_.-]", re.IGNORECASE)
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -53,10 +60,12 @@ class File:
     def bytes(self) -> Iterator[IO[bytes]]:
         """Decompressed, by what the file begins with rather than by its name."""
         with self.place.reading() as raw:
-            stream: Any = io.BufferedReader(pa.PythonFile(raw, "r"))
+            stream: Any = io.BufferedReader(pa.PythonFile(raw, "r"), _BYTES_TO_PEEK)
             start = stream.peek(4)
+            if start.startswith((b"BZh9", b"\xfd7zX", b"PK\x03\x04")):
+                raise UserError(f"{self}: it is packed with bzip2, xz or zip. Only gzip and zstd can be read.")
             if codec := next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None):
-                stream = io.BufferedReader(pa.CompressedInputStream(stream, codec))
+                stream = io.BufferedReader(pa.CompressedInputStream(stream, codec), _BYTES_TO_PEEK)
             yield stream
 
     @contextmanager
@@ -66,11 +75,21 @@ class File:
             assert isinstance(stream, io.BufferedReader)
             start = stream.peek(64)[:64]
             encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
+            if encoding and codecs.lookup(encoding).name.startswith(("cp", "iso")) and _is_utf8(stream.peek()):
+                encoding = "utf-8"  # the setting is for other files of the source
             if not encoding and 0 in start:  # UTF-16 without its mark would pass for UTF-8
                 raise UserError(
                     f"{self}: not UTF-8 text, since it holds zero bytes. If it is UTF-16, set data.encoding=utf-16-le."
                 )
             yield io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
+
+
+def _is_utf8(start: bytes) -> bool:
+    """Text in a one-byte encoding hardly ever happens to be valid UTF-8, unless it is all ASCII."""
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 def format_of(name: str) -> Format | None:
@@ -85,7 +104,7 @@ def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
         if matches := _matching(place):
             return matches
         if is_url(name):
-            raise UserError(f"{key}: no such file: {name}")
+            raise UserError(f"{key}: no such file, or no leave to read it: {name}")
         neighbours = map(str, Path(name).expanduser().parent.glob("*"))
         raise UserError(f"{key}: no such file: {name} (from {Path.cwd()}).{did_you_mean(name, neighbours)}")
     if place.is_folder() and (place / "dataset_dict.json").exists():
@@ -103,10 +122,16 @@ def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
         return [place]
     if (place / "state.json").exists() and (place / "dataset_info.json").exists():  # from save_to_disk
         return [place / entry["filename"] for entry in (place / "state.json").read_json()["_data_files"]]
-    visible = [file for file in place.files() if not re.search(r"/[._]", file.path.removeprefix(place.path))]
-    known = [file for file in visible if (source.format or format_of(file.name)) and not _NOT_DATA.fullmatch(file.name)]
+    visible = [file for file in place.files() if "/." not in file.path.removeprefix(place.path)]
+    others = [file for file in visible if not _NOT_DATA.fullmatch(file.name)]
+    known = [file for file in others if source.format or format_of(file.name)]
     if not known:
         raise UserError(f"{key}: the folder {name} holds no file ending in {', '.join(_FORMATS)}.")
+    if passed_over := [file.name for file in others if not (source.format or format_of(file.name))]:
+        log.warning("%s: passing over %s in %s, for their endings.", key, some_of(passed_over), name)
+    held_out = [file.name for file in known if _HELD_OUT.search(file.path.removeprefix(place.path))]
+    if held_out and key == TRAIN:
+        log.warning("%s: training on all of %s, even %s. A glob can leave files out.", key, name, some_of(held_out))
     return known
 
 

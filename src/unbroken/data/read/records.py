@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from unbroken.errors import UserError
+
 MAX_ROW_CHARACTERS = 1 << 25
 MAX_NESTING = 64
 TOO_LONG = f"the row has over {MAX_ROW_CHARACTERS:,} characters. Split it, or put so long a text in a .txt file."
@@ -49,6 +51,18 @@ def pieces(stretches: Iterator[str]) -> Iterator[Document]:
         yield Document(text[:cut], opens, closes=False)
         text, opens = text[cut:] + more, False
     yield Document(text, opens)
+
+
+def check_cells(value: Any, depth: int = 0) -> None:
+    if isinstance(value, str):
+        if not value.isascii() and (problem := undecodable(value)):
+            raise UserError(problem)
+    elif isinstance(value, dict | list):
+        if depth == MAX_NESTING:
+            raise UserError(TOO_DEEP)
+        for inner in (*value, *value.values()) if isinstance(value, dict) else value:
+            if not isinstance(inner, int):
+                check_cells(inner, depth + 1)
 
 
 def undecodable(text: str) -> str | None:

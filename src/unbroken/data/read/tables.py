@@ -1,19 +1,19 @@
 """CSV and TSV. Every cell stays text, and the delimiter and the header are those under which known columns appear."""
 
-import ast
 import csv
-import json
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 from unbroken.config.data import Reading
-from unbroken.data.columns import KNOWN, normal
+from unbroken.data.columns import KNOWN, is_complete, normal
 from unbroken.data.read import records
 from unbroken.data.read.files import File
 from unbroken.data.read.records import TOO_LONG, Record, Unreadable
 from unbroken.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _LINES_ABOVE_A_HEADER = 30
@@ -36,6 +36,10 @@ def read_table(file: File, reading: Reading) -> Iterator[Record]:
             for cells in rows:
                 if any(cell.strip() for cell in cells) and list(map(normal, cells)) != header:
                     yield Record(f"{file}, line {line}", _row(header, cells, delimiter), sum(map(len, cells)) + 1)
+                if delimiter == "\t" and any(_swallows_rows(cell, len(header)) for cell in cells):
+                    log.warning(
+                        "%s, line %d: a cell that begins with a quote runs on over what look like rows.", file, line
+                    )
                 line = above + 2 + rows.line_num
         except csv.Error as error:
             quoting = f"{error}. A cell that begins with a quote must end with one, and double those inside it."
@@ -50,11 +54,22 @@ def _header(top: list[str], reading: Reading, tabs: bool) -> tuple[int, str, lis
         for above, line in enumerate(top)
         for delimiter in ("\t" * tabs + _DELIMITERS)
     ]
+    if first := [c for c in candidates[: len(_DELIMITERS) + tabs] if is_complete(c[2], reading)]:
+        return max(first, key=lambda candidate: len(candidate[2]))
     named = [candidate for candidate in candidates if known.intersection(candidate[2])]
     if not named:  # the error about unknown columns should list the likeliest ones
         return max(candidates[: 5 * len(_DELIMITERS)], key=lambda candidate: sum(map(bool, candidate[2])))
     # A title may hold a known word, but a header holds more of them; data that holds as many comes later.
     return max(named, key=lambda c: (min(2, len(known.intersection(c[2]))), -c[0], len(c[2])))
+
+
+def _swallows_rows(cell: str, columns: int) -> bool:
+    later = cell.split("\n")[1:]
+    return (
+        columns > 1
+        and len(later) > 1
+        and all(line.count("\t") == columns - 1 and line.split("\t")[0] for line in later)
+    )
 
 
 def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | Unreadable:
@@ -64,15 +79,4 @@ def _row(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any] 
             f"the row has {len(cells)} cells, but the header has {len(header)}. "
             f"A cell that holds {delimiter!r} or a line break must be in quotes."
         )
-    return {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _cell(cell: str) -> Any:
-    """A table cannot nest, so it holds messages as JSON, or as Python's notation if pandas wrote it."""
-    if cell.startswith("[{"):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                value = parse(cell)
-                if all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in value):
-                    return value
-    return cell
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}

@@ -26,9 +26,7 @@ def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
     if not (job := task.job()):
         raise UserError("This command is for a batch script. Submit one with `unbroken slurm`.")
     config, (name, restarts) = load_config(config_file, overrides), job
-    run_dir, saved_before = RunDir.of(config.run_dir), None
-    with suppress(OSError):  # the ranks will say what is wrong
-        saved_before = run_dir.newest_step()
+    saved_before = _newest_step(config.run_dir)
     code = _run_ranks([config_file, *overrides], restarts, notices)
     if code in (0, 2):
         return code
@@ -38,12 +36,12 @@ def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
 
     if code != Outcome.INTERRUPTED.exit_code:
         cause = f"A rank was killed by signal {code - 128}." if code > 128 else f"A rank failed with exit code {code}."
-    elif "SIGUSR1" in notices.received and run_dir.newest_step() == saved_before:
+    elif "SIGUSR1" in notices.received and _newest_step(config.run_dir) == saved_before:
         cause = "The time limit's warning came before the first step; ask for a longer --time."
     else:
         cause = None
     if cause:
-        budget = Budget.recalled(config, name, restarts)
+        budget = Budget.recalled(config, name, restarts, notices.job_started)
         budget.spend(cause)
         warn(f"{cause} Each rank's output is above, after its number. This is {budget}.")
     print("Requeueing.", flush=True)
@@ -51,9 +49,16 @@ def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
     return code
 
 
+def _newest_step(run_dir: str) -> int | None:
+    with suppress(OSError):  # the ranks report an outage
+        return RunDir.of(run_dir).newest_step()
+    return None
+
+
 def _run_ranks(arguments: list[str], restarts: int, notices: Notices) -> int:
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    each = int(os.environ.get("SLURM_NTASKS_PER_NODE") or os.environ.get("SLURM_GPUS_ON_NODE") or 1)
+    counts = (os.environ.get(f"SLURM_{name}") for name in ("NTASKS_PER_NODE", "GPUS_PER_NODE", "GPUS_ON_NODE"))
+    each = int(next(filter(None, counts), "1").rpartition(":")[2])
     print(f"Start {restarts + 1}: {nodes * each} ranks on {os.environ['SLURM_JOB_NODELIST']}", flush=True)
     options = [f"--nodes={nodes}", f"--ntasks={nodes * each}", f"--ntasks-per-node={each}", "--distribution=block"]
     options += ["--label", "--export=ALL", "--kill-on-bad-exit=0", f"--wait={_SECONDS_TO_FOLLOW}"]

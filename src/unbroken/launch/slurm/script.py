@@ -10,6 +10,17 @@ from pathlib import Path
 
 from unbroken.config import Config, load_config
 from unbroken.errors import UserError
+from unbroken.storage import is_url
+
+# sbatch's options whose value may look like an override.
+_TAKE_ASSIGNMENTS = ("--export", "--comment", "--distribution", "-m", "--gpu-freq", "--extra", "--network", "--bb")
+_OURS = {
+    "-t": "--time",
+    "-N": "--nodes",
+    "--signal": "--warning-seconds",
+    "-G": "--gpus-per-node",
+    "--gpus": "--gpus-per-node",
+}
 
 
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
@@ -18,10 +29,10 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
     options: list[list[str]] = []
     awaits_value = False
     for argument in arguments:
-        key, equals, _ = argument.partition("=")
+        equals = "=" in argument
         if argument.startswith("-"):
             options.append([argument])
-        elif awaits_value and not (equals and ("." in key or key in Config.model_fields)):
+        elif awaits_value and (not equals or options[-1][0] in _TAKE_ASSIGNMENTS):
             options[-1].append(argument)
         else:
             overrides.append(argument)
@@ -35,19 +46,23 @@ def batch_script(
     """Raises `UserError` for a wrong config, so that it is not found after hours in the queue."""
     overrides, passed = split_arguments(arguments)
     config = load_config(config_file, overrides)
-    if not re.fullmatch(r"[1-9]\d*(-[1-9]\d*)?", nodes):
+    _check_paths(config)
+    for name in (option[0].partition("=")[0] if option[0].startswith("--") else option[0][:2] for option in passed):
+        if name in _OURS:
+            raise UserError(f"{name}: use {_OURS[name]}, which the rest of the script is fitted to.")
+    if not re.fullmatch(r"[1-9]\d*(-[1-9]\d*)?", nodes) or int(nodes.split("-")[0]) > int(nodes.split("-")[-1]):
         raise UserError(f"--nodes: got {nodes!r}, but it should be a number, or a range such as 2-8.")
     if gpus and not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", gpus):
         raise UserError(f"--gpus-per-node: got {gpus!r}, but it should be a number, or a type and one, as in h100:8.")
     if limit and _seconds(limit) <= warning_seconds + 60:  # Slurm may warn up to a minute early
         raise UserError(f"--time: {limit} leaves no time to train before --warning-seconds ({warning_seconds}).")
-    if not gpus and any(option[0].startswith(("--gpus=", "-G")) or option[0] == "--gpus" for option in passed):
-        raise UserError("--gpus would let the nodes have different numbers of GPUs. Use --gpus-per-node.")
 
     name = re.sub(r"[^\w.-]+", "-", config.run_dir.rstrip("/").rpartition("/")[2]).strip(".-") or "unbroken"
     options = [[f"--job-name={name}"], [f"--nodes={nodes}"]]
     if gpus:
-        options += [[f"--gpus-per-node={gpus}"], [f"--ntasks-per-node={gpus.rpartition(':')[2]}"]]
+        # A count of tasks would hold Slurm to the least number of nodes, so a range takes its CPUs as whole nodes.
+        cpus = "--exclusive" if "-" in nodes else f"--ntasks-per-node={gpus.rpartition(':')[2]}"
+        options += [[f"--gpus-per-node={gpus}"], [cpus]]
     options += [[f"--time={limit}"]] if limit else []
     options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--open-mode=append"], *passed]
     command = [sys.executable, "-m", "unbroken", "slurm-job", "--", config_file, *overrides]
@@ -69,6 +84,20 @@ def submit(script: str) -> tuple[Path, str]:
     if answer.returncode:
         raise UserError(f"Slurm refuses {file}: {answer.stderr.strip()}")
     return file, (answer.stderr + answer.stdout).strip()
+
+
+def _check_paths(config: Config) -> None:
+    """What is on this machine's disks can be checked at once. Stores and the Hub may look different from the nodes."""
+    from unbroken.data.read.files import files_named
+    from unbroken.data.read.hub import names_a_dataset
+
+    if config.model.path.startswith(("/", ".", "~")) and not Path(config.model.path).expanduser().is_dir():
+        raise UserError(f"model.path: {config.model.path} is not a folder (from {Path.cwd()}).")
+    for key, sources in config.data.sources().items():
+        for source in sources:
+            for name in source.paths:
+                if not is_url(name) and not names_a_dataset(name, source):
+                    files_named(name, source, key)
 
 
 def _directive_word(word: str) -> str:

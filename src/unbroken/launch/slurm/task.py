@@ -3,6 +3,7 @@
 import os
 import zlib
 
+from unbroken.errors import UserError
 from unbroken.launch.slurm.control import first_address
 
 # Set by our batch step, under which even a lone task is a rank, since the restarts are then Slurm's.
@@ -28,8 +29,10 @@ def array_share() -> tuple[int, int]:
     """This task's place in its job array, and their number."""
     if "SLURM_ARRAY_TASK_ID" not in os.environ:
         return 0, 1
-    number, first, last = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX"))
-    return number - first, last - first + 1
+    number, first, last, count = (int(os.environ[f"SLURM_ARRAY_TASK_{name}"]) for name in ("ID", "MIN", "MAX", "COUNT"))
+    if count != last - first + 1:
+        raise UserError("--array: the tasks share the work by their numbers, so those must have no gaps, as in 0-31.")
+    return number - first, count
 
 
 def adopt_rank() -> None:

@@ -1,0 +1,83 @@
+"""`unbroken plan`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from unbroken.cli.arguments import ConfigFile, Overrides
+from unbroken.errors import UserError
+from unbroken.training.gpus import GPUS
+
+if TYPE_CHECKING:
+    from unbroken.training.forecast import Cluster, Forecast
+
+_GIB = 2**30
+
+
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="How many, over all nodes.")] = 8,
+    gpu: Annotated[str, typer.Option(help=f"Their kind: {', '.join(GPUS)}.")] = "h100",
+    preemptions_per_day: Annotated[float, typer.Option(min=0.001, help="Of the whole job.")] = 4,
+    storage_gbps: Annotated[float, typer.Option(min=0.001, help="Gigabytes a second, over all nodes.")] = 2,
+    restart_minutes: Annotated[float, typer.Option(min=0, help="From a kill until the ranks run again.")] = 5,
+) -> None:
+    """Work out memory, steps and how often to save, with no GPU and no weights. Exits 1 if the config does not fit."""
+    from unbroken.config import load_config
+
+    settings = load_config(config, overrides or ())
+    if gpu.lower() not in GPUS:
+        raise UserError(f"--gpu: {gpu} is none of {', '.join(GPUS)}.")
+    from unbroken.tracking.console import printable, show_log
+    from unbroken.training.forecast import Cluster, forecast
+
+    show_log(speaks=False)
+    cluster = Cluster(gpus, GPUS[gpu.lower()], preemptions_per_day, storage_gbps * 1e9, 60 * restart_minutes)
+    result = forecast(settings, cluster)
+    print(printable("\n".join([*_memory(result, cluster, gpu), "", *_time(result, cluster)])))
+    raise typer.Exit(int(sum(result.memory[result.engine].values()) > cluster.gpu.memory_gib * _GIB))
+
+
+def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
+    recompute = {True: "on", False: "off"}.get(result.recompute, result.recompute)  # type: ignore[arg-type]
+    lines = [
+        f"{result.size.total:,} parameters, of which {result.size.trained:,} train. "
+        f"Micro-batches of {result.micro_batch_tokens:,} tokens; activation checkpointing is {recompute}.",
+        f"\nGiB on each of {cluster.gpus} x {gpu} ({cluster.gpu.memory_gib:g} GiB). * is this config's engine.",
+        f"{'':<16}" + "".join(f"{name:>12}" for name in (*result.memory[result.engine], "total")),
+    ]
+    for engine, parts in result.memory.items():
+        total = sum(parts.values())
+        verdict = "fits" if total <= cluster.gpu.memory_gib * _GIB else "does not fit"
+        figures = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
+        lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{figures}  {verdict}")
+    return lines
+
+
+def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
+    from unbroken.training.forecast import ASSUMED_MFU
+
+    saving, lines = result.saving, []
+    if result.caveat:
+        lines.append(f"Every example is taken to have data.max_length tokens, because: {result.caveat}")
+    pace = f"At {ASSUMED_MFU:.0%} utilisation a step takes {_duration(result.step_seconds)}"
+    if result.steps and result.tokens:
+        lines.append(f"{result.steps:,} steps over {result.tokens:,.0f} tokens.")
+        pace += f", and the run {_duration(result.steps * result.step_seconds)}"
+    configured = saving.goodput_as_configured
+    return [
+        *lines,
+        f"{pace}.",
+        f"A checkpoint is {result.checkpoint_bytes / _GIB:,.1f} GiB. It stalls training for {_duration(saving.stall)}, "
+        f"takes {_duration(saving.write)} to write, and needs {result.checkpoint_bytes / cluster.gpus / _GIB:,.1f} GiB "
+        "of host memory on each rank.",
+        f"With {cluster.preemptions_per_day:g} kills a day and no notice, checkpoint.every_minutes="
+        f"{saving.interval / 60:.2g} gives the best goodput: {saving.goodput:.1%}. "
+        + (f"This config's gives {configured:.1%}." if configured else "This config makes no routine saves."),
+    ]
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    return next((f"{seconds / size:,.1f} {name}" for name, size in units if seconds >= 2 * size), f"{seconds:.3g} s")

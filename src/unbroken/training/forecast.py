@@ -1,0 +1,146 @@
+"""What `unbroken plan` works out, with no GPU and no weights."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from unbroken.config import Config
+from unbroken.config.data import TRAIN
+from unbroken.data.prepare import Effort
+from unbroken.data.skips import Skips
+from unbroken.engines.zero_config import zero_config
+from unbroken.errors import Interrupted, UserError
+from unbroken.models.flops import Flops
+from unbroken.objectives import objective_class
+from unbroken.training import footprint, tuning
+from unbroken.training.chain import locate_model
+from unbroken.training.gpus import Gpu
+from unbroken.training.inputs import gather_inputs
+from unbroken.training.preflight import plain_path_reason
+from unbroken.training.progress import Progress
+from unbroken.training.reference import reference_mode
+from unbroken.training.schedule import Plan
+from unbroken.training.sources import locate_sources
+
+ASSUMED_MFU = 0.4
+_HOST_COPY_BYTES_PER_SECOND = 10e9
+_SHORTEST_STALL = 0.2
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    gpu: Gpu
+    preemptions_per_day: float
+    storage_bytes_per_second: float
+    restart_seconds: float
+
+
+@dataclass(frozen=True)
+class Saving:
+    """Seconds: that a save stalls training, takes to write, and should be apart; and the goodput that this gives."""
+
+    stall: float
+    write: float
+    interval: float
+    goodput: float
+    goodput_as_configured: float | None
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`memory` has each engine's bytes on one GPU, by part. `caveat` says why `tokens` is only a bound, or unknown."""
+
+    size: footprint.Size
+    engine: str
+    micro_batch_tokens: int
+    recompute: bool | str
+    memory: dict[str, dict[str, float]]
+    steps: int | None
+    tokens: float | None
+    caveat: str | None
+    step_seconds: float
+    checkpoint_bytes: int
+    saving: Saving
+
+
+def forecast(config: Config, cluster: Cluster) -> Forecast:
+    sources = locate_sources(config, locate_model, weights=False, conversations=False)
+    start, width = sources.starting_model(config), 4 if config.train.precision == "fp32" else 2
+    model, fast = start.skeleton(), not plain_path_reason(config, [start])
+    size, text = footprint.Size.of(model), model.config.get_text_config()
+    steps, length, caveat = _extent(config)
+
+    # A pair or a vote is stored as a prompt and up to two answers, and one example always fits.
+    longest = config.data.max_length * (2 if objective_class(config.objective.name).kind == "pairs" else 1)
+    budget = max(longest, tuning.micro_batch_tokens(config.train, text, fast, torch.device("cuda")))
+    tokens = min(budget, math.ceil(config.batch_size / cluster.gpus) * longest)
+    recompute = tuning.recomputes(config.train, text, budget, width, cluster.gpu.memory_gib * 2**30)
+    mode, named = reference_mode(config, start, repeats=config.train.epochs), sources.named_reference(config)
+    reference = (footprint.Size.of(named.skeleton()) if named else size).total if mode == "copy" else 0
+    memory = {}
+    for engine in footprint.ENGINES:
+        parts = footprint.state_bytes(size, engine, cluster.gpus, config.engine.shard_size, width)
+        groups = min(config.engine.shard_size or cluster.gpus, cluster.gpus) if engine == "fsdp" else cluster.gpus
+        parts["reference"] = 4 * reference if engine == "ddp" else width * reference / groups
+        parts |= footprint.working_bytes(model, size, engine, width, tokens, recompute, fast)
+        memory[engine] = parts | {"reserve": footprint.reserve_bytes(parts)}
+
+    flops, batch = Flops.of(model, causal=not start.masked), config.batch_size * length
+    work = (batch, batch, batch * min(length, config.data.max_length) / (1 + flops.causal))
+    forwards = 3 if config.objective.name == "kto" else mode is not None
+    step_flops = flops.total(*work, backward=True) + forwards * flops.total(*work, backward=False)
+    step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
+    saving = _saving(12 * size.trained, step_seconds, config, cluster)
+    return Forecast(
+        size,
+        _engine(config),
+        tokens,
+        recompute,
+        memory,
+        steps,
+        steps and steps * batch,
+        caveat,
+        step_seconds,
+        12 * size.trained,
+        saving,
+    )
+
+
+def _extent(config: Config) -> tuple[int | None, float, str | None]:
+    """The steps and an example's mean length. Data is used if it is prepared or tiny, and otherwise left alone."""
+    try:
+        corpus = gather_inputs(config, False, Effort(interrupted=lambda: True)).corpora(config)[TRAIN]
+    except (Interrupted, UserError) as error:
+        why = str(error) or "`unbroken prepare` has not read the data yet."
+        return config.train.max_steps, config.data.max_length, why
+    plan = Plan.of(config.train, config.batch_size, len(corpus), Progress(), Skips())
+    weights = config.data.weights or list(map(float, corpus.sizes))
+    lengths = [dataset.census.counts["tokens"] / len(dataset) for dataset in corpus.datasets]
+    return plan.steps, sum(w * n for w, n in zip(weights, lengths, strict=True)) / sum(weights), None
+
+
+def _engine(config: Config) -> str:
+    if config.engine.name != "deepspeed":
+        return config.engine.name
+    dtype = tuning.DTYPES.get(config.train.precision, torch.bfloat16)
+    zero = zero_config(config.engine.config, config.optimizer, dtype, config.batch_size)["zero_optimization"]
+    offloads = "offload_param" in zero if zero["stage"] == 3 else zero["stage"] == 2 and "offload_optimizer" in zero
+    return f"zero{zero['stage']}" + "_offload" * offloads
+
+
+def _saving(size: float, step_seconds: float, config: Config, cluster: Cluster) -> Saving:
+    """Young's interval, for kills that come at random and give no notice."""
+    stall = max(_SHORTEST_STALL, size / cluster.gpus / _HOST_COPY_BYTES_PER_SECOND)
+    write, between_kills = size / cluster.storage_bytes_per_second, 86400 / cluster.preemptions_per_day
+    shortest = max(write, step_seconds)
+
+    def goodput(interval: float) -> float:
+        # A kill loses half an interval and whatever came during the write; then comes the restart and the read.
+        lost = interval / 2 + write + cluster.restart_seconds + write
+        return interval / (interval + stall) * math.exp(-lost / between_kills)
+
+    best, saves = max(shortest, math.sqrt(2 * stall * between_kills)), config.checkpoint
+    set_to = min(60 * (saves.every_minutes or math.inf), (saves.every_steps or math.inf) * step_seconds)
+    return Saving(stall, write, best, goodput(best), goodput(max(shortest, set_to)) if set_to < math.inf else None)

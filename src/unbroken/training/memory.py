@@ -1,0 +1,28 @@
+"""Running out of memory, which no restart can cure."""
+
+import torch
+
+from unbroken.config import Config
+from unbroken.errors import summarise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_the_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_the_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def advice(error: BaseException, config: Config, rank: int) -> str:
+    """Only keys that leave the run as it is, and that are not set so already."""
+    remedies = {
+        "a lower train.micro_batch_tokens": True,
+        "train.activation_checkpointing=true": config.train.activation_checkpointing is not True,
+        "engine.name=fsdp": config.engine.name == "ddp",
+        "engine.shard_size=null": config.engine.name == "fsdp" and config.engine.shard_size,
+        "objective.reference_mode=precompute": getattr(config.objective, "reference_mode", None) in ("auto", "copy"),
+        "engine.name=deepspeed engine.config=zero3_offload": config.engine.config != "zero3_offload",
+    }
+    return (
+        f"Rank {rank} ran out of memory ({summarise(error)[:160]}). None of these changes the run: "
+        f"{'; '.join(remedy for remedy, applies in remedies.items() if applies)}; more ranks. "
+        "`unbroken plan` says what fits."
+    )

@@ -1,0 +1,74 @@
+"""How fast a step was, what it cost in memory, and now and then how the machine is doing."""
+
+import os
+import resource
+import shutil
+import tempfile
+import time
+
+import psutil
+import torch
+
+from unbroken.data.pack import Pack
+from unbroken.distributed import World
+from unbroken.models.flops import Flops
+from unbroken.storage import Location
+from unbroken.training.gpus import gpu_named
+
+_GIB = 2**30
+_SECONDS_BETWEEN_SYSTEM_FIGURES = 30
+
+
+class Meter:
+    def __init__(self, flops: Flops, world: World, peak_tflops: float | None, run: Location) -> None:
+        self._flops, self._world, self._on_gpu = flops, world, world.device.type == "cuda"
+        gpu = gpu_named(torch.cuda.get_device_name(world.device)) if self._on_gpu else None
+        self._peak_tflops = peak_tflops or (gpu and gpu.tflops)
+        self._disk = run.path if run.is_local else tempfile.gettempdir()
+        self._system_due = 0.0
+        psutil.cpu_percent()  # each call reports on the time since the last
+        self.start()
+
+    def start(self) -> None:
+        self._done, self._waited, self._began = 0.0, 0.0, time.perf_counter()
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats(self._world.device)
+
+    def got_data(self) -> None:
+        self._waited = time.perf_counter() - self._began
+
+    def count(self, pack: Pack, backward: bool) -> None:
+        self._done += self._flops.of_pack(pack, backward)
+
+    def figures(self, tokens: float) -> dict[str, float]:
+        """Of the step since `start`. Every rank must call this."""
+        world = self._world
+        peak = (
+            torch.cuda.max_memory_allocated()
+            if self._on_gpu
+            else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        )
+        done, memory, waited = world.table([self._done, peak, self._waited]).unbind(1)
+        seconds = time.perf_counter() - self._began
+        tflops = done.mean().item() / seconds / 1e12
+        return {
+            "step_seconds": seconds,
+            "data_wait_seconds": waited.max().item(),
+            "tokens_per_second": tokens / seconds,
+            "tflops": tflops,
+            **({"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}),
+            "peak_memory_gib": memory.max().item() / _GIB,
+            **self._system(),
+        }
+
+    def _system(self) -> dict[str, float]:
+        if not self._world.is_leader or time.monotonic() < self._system_due:
+            return {}
+        self._system_due, host = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_FIGURES, psutil.virtual_memory()
+        figures = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / _GIB}
+        if os.path.isdir(self._disk):
+            figures["free_disk_gib"] = shutil.disk_usage(self._disk).free / _GIB
+        if self._on_gpu:
+            free, total = torch.cuda.mem_get_info(self._world.device)
+            figures["gpu_memory_gib"] = (total - free) / _GIB
+        return {f"system/{name}": value for name, value in figures.items()}

@@ -1,0 +1,92 @@
+import gc
+import re
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.faults import before
+from unbroken.engines.adamw import AdamW
+from unbroken.engines.zero import ZeroEngine
+from unbroken.training.forecast import Cluster, forecast
+from unbroken.training.gpus import GPUS
+
+
+def _measure(file, world):
+    def weigh(*_, **__):
+        """Every live tensor's bytes, once a step's gradients are all there."""
+        tensors = [t for t in gc.get_objects() if type(t) in (torch.Tensor, torch.nn.Parameter) and not t.is_meta]
+        tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        if world.is_leader:
+            file.write_text(str(sum(sizes.values())))
+
+    gc.unfreeze()
+    before(AdamW, "step", weigh)
+    before(ZeroEngine, "step", weigh)
+
+
+@pytest.mark.parametrize(
+    ("engine", "changes"),
+    [
+        *((engine, {}) for engine in ("fsdp", "ddp", "zero1", "zero2", "zero3")),
+        ("fsdp", {"model.lora.r": 8, "train.precision": "bf16"}),
+        ("zero3", {"train.precision": "bf16"}),
+    ],
+    ids=str,
+)
+def test_the_planned_state_is_within_a_tenth_of_a_real_runs(shop, engine, changes):
+    model = tiny.save_model(
+        "llama", shop.folder / "model", hidden_size=64, intermediate_size=1024, num_hidden_layers=12
+    )
+    settings = {"model.path": model, "train.max_steps": 2, "train.batch_size": 2, "train.precision": "fp32"} | changes
+    if engine.startswith("zero"):  # the presets' buckets, which are planned apart, are larger than this model
+        zero = f'{{"stage": {engine[-1]}, "reduce_bucket_size": 9999, "stage3_param_persistence_threshold": 0}}'
+        (shop.folder / "ds.json").write_text(f'{{"zero_optimization": {zero}}}')
+        settings["engine.config"] = shop.folder / "ds.json"
+    run = shop.run().train(engine, 2, settings, patch=partial(_measure, shop.folder / "bytes"))
+    planned = forecast(run.config(settings), Cluster(2, GPUS["h100"], 4, 1e9, 300))
+    state = sum(planned.memory[engine][part] for part in ("weights", "gradients", "optimizer"))
+    assert state == pytest.approx(int((shop.folder / "bytes").read_text()), rel=0.1)
+    stored = sum(file.size() for file in run.dir.latest().folder.children())
+    assert planned.checkpoint_bytes == pytest.approx(stored, rel=0.1)
+
+
+def test_the_command_needs_no_weights_and_says_what_fits(shop):
+    tiny.config("llama", hidden_size=4096, intermediate_size=14336, num_hidden_layers=32).save_pretrained(
+        shop.folder / "big"
+    )
+    overrides = [
+        f"model.path={shop.folder}/big",
+        f"model.tokenizer={shop.model}",
+        "train.max_steps=null",
+        "train.epochs=2",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "unbroken",
+        "plan",
+        shop.file,
+        *overrides,
+        "--gpus=64",
+        "--gpu=h100",
+        "engine.name=ddp",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 1, result.stderr
+    assert re.search(r"^\* ddp .* does not fit$", result.stdout, re.M)
+    assert re.search(r"^  fsdp .*\d  fits$", result.stdout, re.M)
+    assert "\n7 steps over" in result.stdout
+    assert not (shop.folder / "run").exists()
+
+
+def test_the_advised_interval_beats_others(shop):
+    cluster = Cluster(8, GPUS["h100"], 12, 1e9, 300)
+    best = forecast(shop.run().config(), cluster).saving
+    for factor in (0.5, 2):
+        other = forecast(shop.run().config({"checkpoint.every_minutes": factor * best.interval / 60}), cluster).saving
+        assert other.goodput_as_configured < best.goodput < 1 - 300 / 7200 * 0.97
