@@ -3,14 +3,14 @@ DATA ?= data
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-cluster lint bench gpu-check
+.PHONY: setup demo test test-cluster lint bench gpu-check docs
 
 setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP) torch
-	$(PIP) --editable '.[deepspeed,ray,wandb,s3,dev]'
+	$(PIP) --editable '.[deepspeed,ray,wandb,trackio,tensorboard,s3,dev]'
 	touch $@
 
 demo: setup
@@ -24,6 +24,10 @@ bench: setup
 gpu-check:
 	PYTHONPATH=src:$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
+# Rewrites the tables of docs/config.md from the schema.
+docs: setup
+	$(BIN)/python -m tests.config.manual
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -31,7 +35,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
 test-cluster: setup

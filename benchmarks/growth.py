@@ -33,7 +33,7 @@ def phases(job: dict, shared: str) -> dict:
 
     import unbroken
     from unbroken.checkpoint.saver import Saver
-    from unbroken.training import attempt
+    from unbroken.training import ship
     from unbroken.training.placement import Placement
     from unbroken.training.step import Stepper
 
@@ -54,7 +54,7 @@ def phases(job: dict, shared: str) -> dict:
     watch(Placement, "restore", restoring)
     watch(Stepper, "step", "step")
     watch(Saver, "save", "save")
-    watch(attempt, "export", "export")
+    watch(ship, "export", "export")
     with tempfile.TemporaryDirectory() as scratch:
         unbroken.train(sides.our_config(job, scratch, {"run_dir": f"{shared}/run", "data.cache": shared}))
     return {}

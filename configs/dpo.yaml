@@ -1,4 +1,4 @@
-# Align a chat model on pairs of a chosen and a rejected answer. To follow configs/sft.yaml, add model.path=runs/sft.
+# Align a chat model on pairs of a chosen and a rejected answer. To follow sft, add model.path=runs/sft.
 #   unbroken train configs/dpo.yaml data.train=pairs.jsonl
 run_dir: runs/dpo
 model:

@@ -1,8 +1,8 @@
 import re
-from pathlib import Path
 
 import pytest
 
+from tests.config.manual import MANUAL, up_to_date
 from unbroken import Config, UserError, load_config
 from unbroken.config import dump_config
 from unbroken.config.bundled import bundled_configs
@@ -96,7 +96,8 @@ def test_every_shipped_recipe_is_valid():
 
 
 def test_every_key_is_documented():
-    manual = (Path(__file__).parents[2] / "docs/config.md").read_text()
+    manual = MANUAL.read_text()
+    assert manual == up_to_date(manual), "run `make docs`"
     keys = set(keys_of(Config))
     # A source's keys are listed once, for data.train and data.eval alike.
     keys = {re.sub(r"^data\.(train|eval)\.", "", key) for key in keys}

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from tests.support import tiny
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.saver import Saver
-from unbroken.training import attempt
+from unbroken.training import ship
 from unbroken.training.placement import Placement
 
 
@@ -51,7 +51,7 @@ def _measure(folder, world):
 
         setattr(owner, name, watched)
 
-    for owner, name in ((Placement, "policy"), (Placement, "restore"), (Saver, "save"), (attempt, "export")):
+    for owner, name in ((Placement, "policy"), (Placement, "restore"), (Saver, "save"), (ship, "export")):
         watch(owner, name)
 
 

@@ -1,12 +1,13 @@
 """What a checkpoint's folder holds. docs/formats.md describes it for readers in other tools."""
 
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from unbroken.errors import RunFailed, UserError, summarise
 from unbroken.storage import Location
@@ -34,7 +35,7 @@ class ShardFile(BaseModel):
     """One rank's file. Its header lists its pieces with their checksums, and is itself checked from here."""
 
     name: Annotated[str, Field(pattern=r"^[\w-]+\.safetensors$")]
-    header_bytes: int
+    header_bytes: Annotated[int, Field(gt=0, lt=2**31)]
     header_crc32: int
 
 
@@ -45,8 +46,8 @@ class StoredTensor(BaseModel):
     Evenly cut tensors take one or two runs, so the manifest does not grow with tensors times ranks.
     """
 
-    shape: tuple[int, ...]
-    runs: list[tuple[int, int, int]]
+    shape: tuple[NonNegativeInt, ...]
+    runs: list[tuple[NonNegativeInt, PositiveInt, PositiveInt]]
 
     def overlapping(self, start: int, stop: int) -> Iterator[int]:
         """The files that hold any of elements `start` to `stop`."""
@@ -78,6 +79,14 @@ class Manifest(RunState):
     version: int = FORMAT_VERSION
     files: list[ShardFile]
     tensors: dict[str, StoredTensor]
+
+    @model_validator(mode="after")
+    def _runs_fit(self) -> Self:
+        for name, tensor in self.tensors.items():
+            covered = sum(files * length for _, files, length in tensor.runs)
+            if covered != math.prod(tensor.shape) or any(a + n > len(self.files) for a, n, _ in tensor.runs):
+                raise ValueError(f"the runs of {name} do not fit its shape and the files")
+        return self
 
 
 def piece_key(kind: str, name: str, offset: int) -> str:

@@ -2,15 +2,18 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from unbroken.cli import clusters, runs
+from unbroken.cli import clusters, models, runs
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.cli.drill import drill
+from unbroken.cli.init import init
 from unbroken.cli.plan import plan
 from unbroken.cli.prepare import prepare
+from unbroken.cli.report import report
 from unbroken.cli.status import status
 from unbroken.errors import RankError, RunFailed, UserError
 from unbroken.resilience.notices import Notices, ignore_notices
@@ -46,9 +49,14 @@ def train(
     leave(outcome.exit_code)
 
 
-app.command()(prepare)
+command: Callable[..., None]
+for command in (init, prepare, plan):
+    app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(clusters.slurm)
-for command in (plan, clusters.slurm_job, clusters.ray, status, runs.save, runs.stop, runs.abort, runs.verify, drill):
+for command in (clusters.slurm_job, clusters.ray, status, report, runs.save, runs.stop, runs.abort, runs.verify):
+    app.command()(command)
+app.command("eval")(models.evaluate)
+for command in (models.export, models.generate, drill):
     app.command()(command)
 
 

@@ -26,11 +26,17 @@ class Reading(Section):
     """How to read rows. Under `data` these apply to every source that does not set its own."""
 
     format: Format | None = None
+    """For a file whose ending does not tell: `txt`, `json`, `csv`, `parquet` or `arrow`."""
     encoding: Name | None = None
+    """For text that is not Unicode, such as `cp1252`."""
     shape: Shape | None = None
+    """Settles a row that has [two shapes](data.md#rows)."""
     columns: dict[Name, Name] = Field(default_factory=dict)
+    """Our name for a column, and yours: `{prompt: question}`."""
     where: dict[Name, Cell | Annotated[list[Cell], Field(min_length=1)]] = Field(default_factory=dict)
+    """Keep the rows whose column has this value, or one of these: `{language: fr}`."""
     limit: Count | None = None
+    """Read only this many selected rows of a source."""
 
     @field_validator("encoding")
     @classmethod
@@ -44,10 +50,15 @@ class Reading(Section):
 
 class SourceConfig(Reading):
     path: Names
+    """A file, a folder, a glob, a URL, a Hub dataset's id, or a list of them."""
     weight: NonNegative | None = None
+    """Its share of a mixture."""
     config: Name | None = None
+    """A Hub dataset's config."""
     split: Name | None = None
+    """Of a Hub dataset or a `save_to_disk` folder. Training takes `train` by default."""
     revision: Name | None = None
+    """A Hub branch, tag or commit. The first start pins the commit."""
 
     @property
     def paths(self) -> list[str]:
@@ -80,16 +91,27 @@ _Evaluations = Annotated[
 
 class DataConfig(Reading):
     train: Sources
+    """A file, a folder, a glob, a URL, a Hub dataset, a source's section, or a list of them."""
     eval: _Evaluations | None = None
+    """As `data.train`, or several by name."""
     holdout: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    """Instead of `data.eval`: the share of the examples to evaluate on, up to 0.5."""
     cache: Name | None = None
+    """A folder or URL for prepared data. Defaults to `~/.cache/unbroken`, or follows `XDG_CACHE_HOME`."""
     max_length: Annotated[int, Field(ge=2)] = 1024
+    """Tokens in a window, or at most in a row."""
     mask: Mask = "replies"
+    """Or `last_reply`, or `all`."""
     bad_rows: Literal["error", "skip"] = "error"
+    """Or `skip`."""
     workers: Count | None = None
+    """Processes that prepare the data; by default one for each core."""
     shuffle: bool = True
+    """A new order for each epoch."""
     attend_across_documents: bool = False
+    """Treat a window of plain text as one sequence."""
     skip: list[tuple[Natural, Natural]] = Field(default_factory=list)
+    """[Ranges of positions](fault-tolerance.md#divergence) to pass over."""
 
     @field_validator("skip")
     @classmethod

@@ -50,7 +50,7 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         raise UserError(f"{where}{line}: not valid YAML: {error.problem}.") from error
     except yaml.reader.ReaderError as error:
         raise UserError(f"{where}: not UTF-8 text ({error.reason}). Save the file as UTF-8.") from error
-    except (ValueError, RecursionError) as error:
+    except (ValueError, LookupError, AttributeError, TypeError, RecursionError) as error:  # a tag on the wrong value
         raise UserError(f"{where}: not valid YAML: {summarise(error)}.") from error
 
 

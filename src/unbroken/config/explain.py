@@ -46,15 +46,15 @@ def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     """Every dotted key under a section, the sections' own names included."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        for inner in _sections_in(field.annotation):
+        for inner in sections_in(field.annotation):
             yield from keys_of(inner, f"{prefix}{name}.")
 
 
-def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
-        yield from _sections_in(argument)
+        yield from sections_in(argument)
 
 
 def _key(location: tuple[int | str, ...], known: list[str]) -> str:

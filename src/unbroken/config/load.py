@@ -18,7 +18,10 @@ def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] =
     `overrides` holds strings such as "optimizer.lr=3e-4", or maps dotted keys to values.
     Raises `UserError`, naming each wrong key.
     """
-    settings = _read_with_bases(Path(path).expanduser(), ())
+    return config_from(_read_with_bases(Path(path).expanduser(), ()), overrides, str(path))
+
+
+def config_from(settings: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any], where: str) -> Config:
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         for part in reversed(key.split(".")):
@@ -29,7 +32,7 @@ def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] =
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
-        raise UserError(f"{path}: {explain(error)}") from None
+        raise UserError(f"{where}: {explain(error)}") from None
 
 
 def dump_config(config: Config) -> str:

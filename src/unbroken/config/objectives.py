@@ -11,14 +11,19 @@ _BUILT_IN = ("causal", "mlm", "dpo", "kto")
 
 class CausalConfig(Section):
     name: Literal["causal"] = "causal"
+    """`causal`, `mlm`, `dpo`, `kto` or `package.module:Class`."""
 
 
 class MlmConfig(Section):
     name: Literal["mlm"]
     mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """mlm: the share of tokens to predict."""
     mask_token_share: Fraction = 0.8
+    """mlm: of those, the share shown as the mask token."""
     random_token_share: Fraction = 0.1
+    """mlm: the share shown as a random token. The rest stay as they are."""
     whole_word: bool = False
+    """mlm: choose words rather than tokens."""
 
     @model_validator(mode="after")
     def _shares_fit(self) -> Self:
@@ -31,16 +36,23 @@ class ReferenceConfig(Section):
     """The keys of every objective that compares the policy with a frozen model."""
 
     reference: Name | None = None
+    """dpo, kto: anything that `model.path` takes. Defaults to the starting model."""
     reference_mode: Literal["auto", "copy", "adapter_off", "precompute"] = "auto"
+    """dpo, kto: `copy`, `adapter_off` or `precompute`."""
     max_prompt_length: Count | None = None
+    """dpo, kto: keep only this many of a prompt's last tokens."""
 
 
 class DpoConfig(ReferenceConfig):
     name: Literal["dpo"]
     beta: Positive = 0.1
+    """dpo: the higher, the closer the policy stays to the reference."""
     loss: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero"] = "sigmoid"
+    """dpo: TRL's `loss_type`."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """dpo: below 0.5."""
     sft_weight: NonNegative = 0.0
+    """dpo: the weight of a next-token loss on the chosen answer."""
 
     @field_validator("loss", mode="before")
     @classmethod
@@ -59,9 +71,13 @@ class DpoConfig(ReferenceConfig):
 class KtoConfig(ReferenceConfig):
     name: Literal["kto"]
     beta: Positive = 0.1
+    """kto: the higher, the closer the policy stays to the reference."""
     loss: Literal["kto", "apo_zero_unpaired"] = "kto"
+    """kto: TRL's `loss_type`."""
     desirable_weight: Positive = 1.0
+    """kto: the weight of a vote in favour."""
     undesirable_weight: Positive = 1.0
+    """kto: the weight of a vote against."""
 
 
 class CustomConfig(ReferenceConfig):

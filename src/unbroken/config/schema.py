@@ -3,10 +3,11 @@
 from re import Pattern
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from unbroken.config.data import DataConfig
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
+from unbroken.config.outputs import ExportConfig, LibraryConfig, TrackingConfig
 from unbroken.config.section import Beta, Count, Fraction, Name, Names, Natural, NonNegative, Positive, Section
 from unbroken.errors import without_secrets
 
@@ -17,28 +18,45 @@ class LoraConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     r: Count = 16
+    """Setting any `model.lora` key, or `lora: {}`, turns LoRA on."""
     alpha: Positive = 16
     dropout: Beta = 0.0
     target_modules: Names = "all-linear"
+    """Or a list of names, or one regular expression."""
     modules_to_save: list[Name] = []
+    """Modules that train whole beside the adapter."""
 
 
 class ModelConfig(Section):
     path: Name
+    """A Hub id, a folder, another run's directory, or one of its checkpoints."""
     revision: Name | None = None
+    """A Hub branch, tag or commit. The first start pins the commit."""
     init: Literal["pretrained", "scratch"] = "pretrained"
+    """Or `scratch`, for the architecture alone."""
     overrides: dict[str, Any] = {}
+    """Fields of the model's config, such as `num_hidden_layers`."""
     tokenizer: Name | None = None
+    """A Hub id or folder. Defaults to the adapter's, then the model's."""
     chat_template: Name | None = None
+    """A Jinja file, a template's text, or `chatml`."""
     trust_remote_code: bool = False
+    """Run code from the model's repository."""
     fast_path: bool = True
+    """`false` forces the padded path."""
     weights: Name | None = None
+    """Warm-start weights: safetensors, a folder of them, or a `.pt` state dict."""
     allow_mismatch: bool = False
+    """Load the weights that fit, rather than stop at those that do not."""
     lora: LoraConfig | None = None
     adapter: Name | None = None
+    """An adapter to keep training: a Hub id, a folder or a finished run."""
     freeze_embeddings: bool = False
+    """Freeze every embedding table, and a head tied to one."""
     freeze_layers: Natural = 0
+    """Freeze the first N layers."""
     trainable: list[Pattern[str]] = []
+    """Train only the parameters whose names match one of these regular expressions."""
 
     @model_validator(mode="after")
     def _one_adapter(self) -> Self:
@@ -49,13 +67,26 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     batch_size: Count | None = None
+    """Examples in an optimizer step, over all ranks."""
     batch_tokens: Count | None = None
+    """Instead of `batch_size`, for plain text: a multiple of `data.max_length`."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
+    """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
+    512 on a CPU; on a GPU 16,384, or 8,192 for a model wider than 2,048, and on the plain path no more than
+    makes 2 GiB of fp32 logits.
+    """
     max_steps: Count | None = None
+    """Takes precedence over `epochs`."""
     epochs: Positive = 1
+    """May be fractional."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`fp32`, `bf16` or `fp16`. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
+    """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` is on if a
+    micro-batch's activations are estimated at over a third of the GPU's memory, or 4 GiB on a CPU.
+    """
     compile: bool = False
+    """`torch.compile` each block."""
 
     @model_validator(mode="after")
     def _one_batch_size(self) -> Self:
@@ -66,15 +97,21 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     lr: NonNegative = 1e-4
+    """The peak rate."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative | None = 1.0
+    """0 or null turns clipping off."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """`constant`, `linear`, `cosine`, or `wsd` (warm up, stay, then decay by cosine)."""
     warmup_steps: Natural = 0
     warmup_ratio: Fraction = 0.0
+    """Instead of `warmup_steps`: a share of all steps."""
     decay_ratio: Fraction = 0.1
+    """The share of all steps that `wsd` decays over."""
     min_lr_ratio: Fraction = 0.0
+    """Where the decay ends, as a share of `lr`."""
 
     @model_validator(mode="after")
     def _one_warmup(self) -> Self:
@@ -87,53 +124,66 @@ class EngineConfig(Section):
     """Each engine ignores the other's key, so that `engine.name=...` alone moves a run between them."""
 
     name: Literal["fsdp", "deepspeed", "ddp"] = "fsdp"
+    """`fsdp`, `deepspeed` or `ddp`."""
     shard_size: Count | None = None
+    """fsdp: shard within groups of this many ranks, and replicate across the groups."""
     config: Name | None = None
+    """deepspeed: a preset, or your own JSON file."""
 
 
 class CheckpointConfig(Section):
     every_steps: Count | None = None
     every_minutes: Positive | None = 15
+    """Since the last save; null turns it off."""
     keep: Count = 3
+    """How many of the newest checkpoints to keep."""
     keep_every_steps: Count | None = None
+    """Also save and keep every Nth step."""
     keep_every_epoch: bool = False
+    """Also save and keep each step that completes an epoch."""
     keep_best: Name | None = None
+    """Also save and keep the best step by this evaluation figure."""
     retries: Natural = 5
+    """Further tries for a save that fails."""
     retry_seconds: Positive = 2
+    """The first pause between tries, which then doubles."""
     timeout_minutes: Annotated[float, Field(gt=0, le=10**5)] = 60
+    """A save that takes longer counts as a hang."""
 
 
 class ResilienceConfig(Section):
     max_restarts: Natural = 3
+    """Restarts in a row that may bring no new checkpoint."""
     hang_seconds: Positive | None = 300
+    """The longest that one forward or backward may take; null turns the watchdog off."""
     time_limit_minutes: Positive | None = None
+    """Save and exit 75 before the command has run this long."""
     cloud: Literal["aws", "gcp", "azure"] | None = None
+    """Watch for the spot notices of `aws`, `gcp` or `azure`."""
     cloud_address: Annotated[str, Field(pattern="^https?://")] | None = None
+    """The metadata service."""
     spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Skip a step whose gradient norm is this many times the recent average."""
     max_bad_steps: Count = 5
+    """Skipped steps in a row that cause a rollback."""
     max_rollbacks: Natural = 1
+    """Rollbacks before a divergence stops the run."""
 
 
 class EvalConfig(Section):
     every_steps: Count | None = None
     every_epoch: bool = True
-
-
-class TrackingConfig(Section):
-    peak_tflops: Positive | None = None
-    profile_steps: tuple[Count, Count] | None = None
-
-    @field_validator("profile_steps")
-    @classmethod
-    def _ascending(cls, window: tuple[int, int] | None) -> tuple[int, int] | None:
-        if window and window[1] < window[0]:
-            raise ValueError("it is [first step, last step], so its second number cannot be the smaller")
-        return window
+    """After each step that completes an epoch."""
+    prompts: list[Name] = []
+    """To continue at each evaluation, as chats if the data is; under `mlm`, with `[MASK]` to fill."""
+    max_new_tokens: Count = 32
 
 
 class Config(Section):
     run_dir: Name
+    """The [run directory](formats.md#run-directory): a folder or [a URL](object-storage.md)."""
     seed: int = 0
+    """Seeds the order, masks, dropout and fresh weights."""
     model: ModelConfig
     objective: ObjectiveConfig = CausalConfig()
     data: DataConfig
@@ -144,6 +194,8 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     resilience: ResilienceConfig = ResilienceConfig()
     tracking: TrackingConfig = TrackingConfig()
+    export: ExportConfig = ExportConfig()
+    library: LibraryConfig | None = None
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -151,6 +203,8 @@ class Config(Section):
             raise ValueError(f"train.batch_tokens must be a multiple of data.max_length ({self.data.max_length})")
         if self.checkpoint.keep_best and not self.data.evaluates:
             raise ValueError("checkpoint.keep_best needs data.eval or data.holdout")
+        if self.library and not (self.model.lora or self.model.adapter):
+            raise ValueError("library holds adapters, so it needs model.lora")
         return self
 
     @property

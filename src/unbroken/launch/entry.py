@@ -33,23 +33,28 @@ def start(config: Config, nproc: int | None, notices: Notices, supervised: bool)
     from unbroken.launch import local, rank
 
     notices.job = task.job()
-    if not _launched() and task.is_rank():
-        task.adopt_rank()
-        if int(os.environ["LOCAL_WORLD_SIZE"]) < gpus and speaks():
-            warn(f"A node has {gpus} GPUs but fewer tasks, and each task uses one. Add --ntasks-per-node={gpus}.")
-    if _launched():
+    if adopt_scheduler():
+        if task.is_rank() and int(os.environ.get("LOCAL_WORLD_SIZE", gpus)) < gpus and speaks():
+            warn(f"A node has {gpus} GPUs but fewer tasks, and each task uses one.")
         if nproc not in (None, 1):
             raise UserError("--nproc: another launcher has started this process as a rank already. Leave it out.")
-        return rank.run_from_environment(config, notices)
+        return rank.run_here(config, notices, launched=True)
     if nproc is not None and (nproc < 1 or 0 < gpus < nproc):
         raise UserError(f"--nproc: cannot start {nproc} ranks here" + (f", on {gpus} GPUs." if gpus else "."))
     ranks = nproc or gpus or 1
     if ranks == 1 and not supervised:
-        return rank.run_alone(config, notices)
+        return rank.run_here(config, notices, launched=False)
     # Forked ranks share this process's imports, but a fork is safe only before torch has used a GPU or a thread pool.
     group = local.Group(config, ranks, "fork" if untouched and not gpus else "spawn")
     group.warm_up()
     return restarting(lambda: group.run(notices), config, notices)
+
+
+def adopt_scheduler() -> bool:
+    """Whether this process is one of ranks that something else has started."""
+    if not _launched() and task.is_rank():
+        task.adopt_rank()
+    return _launched()
 
 
 def leave(code: int) -> NoReturn:

@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from unbroken.config.data import local_cache
+from unbroken.config.documents import read_document
 from unbroken.errors import UserError, did_you_mean, summarise
 from unbroken.storage import Location, is_url, mirror
 
@@ -64,6 +65,12 @@ def on_this_node(folder: Location, weights: bool) -> Path:
         return Path(folder.path)
     patterns = [*_SMALL_FILES, *(["*.safetensors", "*model*.bin"] if weights else [])]
     return mirror(folder, local_cache() / "models", lambda name: any(fnmatch(name, pattern) for pattern in patterns))
+
+
+def adapters_base(name: str) -> str | None:
+    """The base model that an adapter names, or None for anything that is not an adapter."""
+    file = locate(name, "MODEL").folder / "adapter_config.json"
+    return read_document(file).get("base_model_name_or_path") if file.is_file() else None
 
 
 def has_tokenizer(folder: Path) -> bool:

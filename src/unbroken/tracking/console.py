@@ -7,13 +7,14 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from unbroken.errors import without_secrets
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5.0
+_ROWS_SHOWN = 20
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -40,6 +41,8 @@ def show_log(speaks: bool) -> None:
     ours.propagate = False
     ours.setLevel(logging.INFO if speaks else logging.CRITICAL)
     if not (speaks and sys.stderr.isatty()):
+        if transformers := sys.modules.get("transformers.utils.logging"):
+            transformers.disable_progress_bar()
         from huggingface_hub.utils import disable_progress_bars
 
         disable_progress_bars()
@@ -80,6 +83,14 @@ class Display:
         elif step == self._steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             log.info("step %d/%d  %s", step, self._steps, status)
+
+
+def show_table(step: int, name: str, columns: list[str], rows: list[list[Any]]) -> None:
+    cells = [columns, *([repr(cell) for cell in row] for row in rows[:_ROWS_SHOWN])]
+    widths = [max(len(row[column]) for row in cells) for column in range(len(columns))]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells)
+    more = f"\n  and {len(rows) - _ROWS_SHOWN:,} more, in samples/" if len(rows) > _ROWS_SHOWN else ""
+    log.info("step %d  %s\n  %s%s", step, name, "\n  ".join(lines), more)
 
 
 def show_evaluation(step: int, figures: Mapping[str, float]) -> None:

@@ -37,6 +37,7 @@ from unbroken.training.recovery import StartingPoint
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
 from unbroken.training.resume import recorded_changes, reference_fingerprint
 from unbroken.training.run_dir import RunDir
+from unbroken.training.samples import Sampler
 from unbroken.training.schedule import Plan, passes, spans
 from unbroken.training.step import Stepper
 
@@ -101,6 +102,7 @@ class Assembly:
                 train_batches=self._train,
                 evaluations=self._evals,
                 stepper=Stepper(engine, self._objective, reference, world, services.watchdog.beat, meter.count),
+                sampler=Sampler(engine, self._objective, config.eval, self._start.conversations, world),
                 meter=meter,
                 profiler=profiler,
                 saver=saver,
@@ -148,6 +150,7 @@ class Assembly:
             log.info("That makes %s", passes(self._config, self._train.corpus, blend, self._plan))
         self._services.hooks.may_commit()
         recorder.restored(step)
+        recorder.track(step, sizes)
         if step < self._plan.steps and not {STOP, ABORT} & Control(self._run_dir.root).requested():
             self._run_dir.reopen(evaluates=bool(self._evals))
         if self._config.optimizer.warmup_steps >= self._plan.steps > step:

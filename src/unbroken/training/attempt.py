@@ -24,7 +24,6 @@ from unbroken.resilience.watchdog import Watchdog
 from unbroken.tracking.console import show_log, warn
 from unbroken.training import memory, tuning
 from unbroken.training.assembly import Assembly, Services
-from unbroken.training.export import export
 from unbroken.training.inputs import follow_inputs
 from unbroken.training.outcome import Outcome
 from unbroken.training.preflight import Preflight, preflight
@@ -32,6 +31,7 @@ from unbroken.training.progress import Progress
 from unbroken.training.recorder import LeadRecorder, Recorder
 from unbroken.training.recovery import Recovery
 from unbroken.training.run_dir import RunDir
+from unbroken.training.ship import upload, write_export
 from unbroken.training.visibility import check_shared
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ class Attempt:
         lost = partial(self._notices.warn, "the claim on the run was lost")
         self._claim = stack.enter_context(owning(self._run_dir.root, self._ready.attempt, lost, self._notices.job))
         self._recorder = stack.enter_context(
-            closing(LeadRecorder(self._run_dir, self._ready.attempt, self._claim.holds))
+            closing(LeadRecorder(self._config, self._ready.attempt, self._claim.holds))
         )
         layout = {"ranks": len(processes), "engine": self._config.engine.name, "fast_path": self._ready.fast}
         self._recorder.event("start", began=self._notices.attempt_started, **layout, processes=processes)
@@ -149,5 +149,7 @@ class Attempt:
         last = self._run_dir.latest()
         assert last is not None
         with self._recorder.timing("export", progress.step):
-            export(self._ready.inputs.sources, self._config, last, self._setup.dtype, self._run_dir.export)
-        self._recorder.results(progress, facts | {"aborted_at": progress.step if outcome is Outcome.ABORTED else None})
+            sources, aborted = self._ready.inputs.sources, outcome is Outcome.ABORTED
+            write_export(sources, self._config, last, self._setup.dtype, aborted, self._run_dir.export)
+        self._recorder.results(progress, facts | {"aborted_at": progress.step if aborted else None})
+        upload(self._config.export, self._run_dir.export, progress.step)

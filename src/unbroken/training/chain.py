@@ -7,7 +7,6 @@ depend on the old one, which may go on training, prune that checkpoint, or be de
 import json
 import logging
 import os
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from unbroken.checkpoint.format import MANIFEST
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
+from unbroken.config.load import config_from
 from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError, without_secrets
 from unbroken.models.files import ModelFiles, locate, on_this_node
@@ -48,6 +48,10 @@ def locate_model(config: Config, key: str, name: str, revision: str | None, weig
     if origin.get("files") != wanted["files"]:
         if has_saved:
             raise UserError(f"Cannot continue {config.run_dir}: {key} names another model now. Use a new run_dir.")
+        if copy.is_local and copy.exists() and not origin:
+            raise UserError(
+                f"run_dir: {copy} is not a run's own copy of a model, and would be lost. Name another folder."
+            )
         log.info("%s: copying the model of %s", key, checkpoint.folder)
         theirs, sources = rebuild(checkpoint, config.model.trust_remote_code, key)
         start = sources.starting_model(theirs)
@@ -71,22 +75,28 @@ def checkpoint_at(place: Location, key: str) -> Checkpoint | None:
     return latest
 
 
-def rebuild(checkpoint: Checkpoint, trust_remote_code: bool, key: str) -> tuple[Config, Sources]:
+def saved_config(checkpoint: Checkpoint) -> Config:
+    """Keys that were added since it was saved get their defaults."""
+    return config_from(checkpoint.manifest.config, (), str(checkpoint.folder / MANIFEST))
+
+
+def rebuild(
+    checkpoint: Checkpoint, trust_remote_code: bool, key: str, reference: bool = False
+) -> tuple[Config, Sources]:
     """The config of a checkpoint's run, and what it started from, which must not have changed since."""
-    saved, identity = Config.model_validate(checkpoint.manifest.config), checkpoint.manifest.identity
+    saved, identity = saved_config(checkpoint), checkpoint.manifest.identity
     model = saved.model.model_copy(update={"trust_remote_code": trust_remote_code})
     config = saved.model_copy(update={"model": model})
+    without_reference = config.model_copy(update={"objective": config.objective.model_copy(update={"reference": None})})
 
-    def their_locator(config: Config, their_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
-        copy = checkpoint.folder.parent.parent / _COPIES[their_key]
-        if their_key != "model.path":
-            return ModelFiles(on_this_node(copy, weights=False))
-        return (
-            _copied(copy, weights) if _origin(copy).get("name") == name else locate(name, their_key, revision, weights)
-        )
+    def their_locator(config: Config, its_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
+        copy = checkpoint.folder.parent.parent / _COPIES[its_key]
+        return _copied(copy, weights) if _origin(copy).get("name") == name else locate(name, its_key, revision, weights)
 
     try:
-        sources = replace(locate_sources(config, their_locator, True, identity[CONVERSATIONS]), reference=None)
+        sources = locate_sources(
+            config if reference else without_reference, their_locator, True, identity[CONVERSATIONS]
+        )
         for name, value in sources.identity(config).items():
             if name.startswith("model.") and identity[name] != value:
                 raise UserError(f"{name} no longer holds what it did.")

@@ -23,11 +23,22 @@ class TrainedWeights:
         return source.read(name, start, stop, kind)
 
 
-def export(sources: Sources, config: Config, checkpoint: Checkpoint, dtype: torch.dtype, final: Location) -> None:
+def export(
+    sources: Sources,
+    config: Config,
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    final: Location,
+    merge: bool,
+    files: dict[str, str],
+) -> None:
+    """`merge` folds any adapter into its base. `files` has further texts, by name."""
     start = sources.starting_model(config)
     weights = TrainedWeights(checkpoint, start.weights())
     with writing_folder(final) as folder:
-        if not start.adaptation:
+        for name, text in files.items():
+            (folder.path / name).write_text(text, "utf-8", "backslashreplace")
+        if merge or not start.adaptation:
             start.write_merged(weights, folder, dtype)
             return
         model = config.model

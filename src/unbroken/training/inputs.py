@@ -45,12 +45,15 @@ class Inputs:
         return {key: Corpus.at(self.data[TRAIN], Holdout(fraction, config.seed, key == EVAL)) for key in (TRAIN, EVAL)}
 
 
-def gather_inputs(config: Config, weights: bool, effort: Effort = _ALONE) -> Inputs:
-    """Cheap checks come first, so that a misspelt file name is not found after a download."""
+def gather_inputs(config: Config, weights: bool, effort: Effort = _ALONE, located: Sources | None = None) -> Inputs:
+    """Cheap checks come first, so that a misspelt file name is not found after a download.
+
+    `located` is for a caller that knows where the models are.
+    """
     pins = RunDir.of(config.run_dir).pins()
     raw = _find_data(config, pins)
     conversations = any(source.holds_conversations() for source in raw[TRAIN])
-    sources = locate_sources(config, locate_model, weights, conversations)
+    sources = located or locate_sources(config, locate_model, weights, conversations)
     start = sources.starting_model(config)
     objective = build_objective(config, start)
     longest_prompt = getattr(config.objective, "max_prompt_length", None)
@@ -95,8 +98,10 @@ def labelled_datasets(config: Config, inputs: Inputs) -> list[tuple[str, Dataset
     ]
 
 
-def log_data(config: Config, inputs: Inputs) -> None:
+def log_data(config: Config, inputs: Inputs, trains: bool = True) -> None:
     for label, dataset in labelled_datasets(config, inputs):
+        if label.startswith(TRAIN) and not trains:
+            continue
         log.info("%s: %s", label, report.summary(dataset))
         for warning in report.warnings(dataset.census):
             log.warning("%s: %s", label, warning)

@@ -20,6 +20,7 @@ from unbroken.training.outcome import Outcome
 from unbroken.training.profiler import Profiler
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
+from unbroken.training.samples import Sampler
 from unbroken.training.schedule import Plan, learning_rate
 from unbroken.training.step import Stepper
 
@@ -38,6 +39,7 @@ class Loop:
     train_batches: Batches
     evaluations: dict[str, Batches]
     stepper: Stepper
+    sampler: Sampler
     meter: Meter
     profiler: Profiler
     saver: Saver
@@ -49,6 +51,7 @@ class Loop:
     scales_loss: bool
     saved_step: int | None
     evaluated_step: int | None = None
+    sampled_step: int | None = None
 
     def run(self) -> Outcome:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
@@ -59,13 +62,15 @@ class Loop:
             self.profiler.before(before.step + 1)
             with self.watchdog.watching(_FIRST_TIME_PATIENCE if before.step == first_step else 1):
                 self.meter.start()
-                figures = self._step(*next(batches))
+                position, micro_batches = next(batches)
+                figures = self._step(position, micro_batches)
                 garbage.collect(self.progress.step)
                 figures |= self.meter.figures(figures["tokens"])
             self.progress = self.cadence.noting_lasting(before, self.progress)
             self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
             if not (self.config.train.compile and before.step == first_step):  # compiling says nothing of later steps
                 self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # a save may be in flight
+            self._inspect(micro_batches[0])
             self._check_health()
         return outcome
 
@@ -127,6 +132,11 @@ class Loop:
             | ({} if applied else {"skipped": 1})
         )
 
+    def _inspect(self, batch: MicroBatch) -> None:
+        if (every := self.config.tracking.inspect_every_steps) and self.progress.step % every == 0:
+            with self.watchdog.watching(_FIRST_TIME_PATIENCE):
+                self.recorder.table(self.progress.step, self.sampler.predictions(batch.examples[0]))
+
     def _check_health(self) -> None:
         """At the last step two bad ones are enough, since no later step can show that the weights are sound."""
         now, most = self.progress, self.config.resilience.max_bad_steps
@@ -140,6 +150,10 @@ class Loop:
             patience = _FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
             with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
                 figures = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
+        if (figures or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
+            with self.recorder.timing("evaluation", step), self.watchdog.watching(_FIRST_TIME_PATIENCE):
+                self.recorder.table(step, self.sampler.answers())
+            self.sampled_step = step
         if figures:
             self.progress, self.evaluated_step = self.cadence.noting_best(self.progress, figures), step
         self.progress = replace(self.progress, owes_evaluation=bool(self.evaluations) and not figures)

@@ -52,10 +52,10 @@ class Placement:
         self._setup.world.each(load)
         engine.loaded(adam_steps)
 
-    def frozen(self, start: StartingModel) -> Frozen:
-        """A model that only scores, filled from its own files and never from the policy."""
+    def frozen(self, start: StartingModel, weights: TensorSource | None = None) -> Frozen:
+        """A model that only scores, filled from `weights` or its own files, and never from the policy."""
         placed = start_frozen(Scorer(start.skeleton(), self._fast, self._use_kernel), self._setup)
-        self._setup.world.each(lambda: _fill_frozen(placed, start.weights()))
+        self._setup.world.each(lambda: _fill_frozen(placed, weights or start.weights()))
         return placed
 
     def _kernel_works(self) -> bool:

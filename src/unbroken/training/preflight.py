@@ -12,6 +12,8 @@ from unbroken.data.prepare import Effort
 from unbroken.models.fast_path import objection
 from unbroken.models.start import StartingModel
 from unbroken.storage import writable_folder
+from unbroken.tracking import trackers
+from unbroken.training import hub, library
 from unbroken.training.inputs import Inputs, gather_inputs, log_data
 from unbroken.training.reference import reference_mode
 from unbroken.training.resume import identity, refuse_changes
@@ -35,6 +37,13 @@ def preflight(config: Config, effort: Effort) -> Preflight:
     """Leaves the run directory as it was if anything is wrong."""
     run_dir = RunDir.of(config.run_dir)
     run_dir.check_ours()
+    trackers.chosen(config.tracking)
+    if config.export.push_to:
+        hub.check_token(config.export.push_to, "export.push_to")
+    if config.library:
+        writable_folder(config.library.root, "library.root")
+        library.Shelf(config)
+    config = library.with_parent(config)
     if checkpoint := run_dir.latest():
         refuse_changes(checkpoint, config)
     inputs = gather_inputs(run_dir.pinned(config), True, effort)

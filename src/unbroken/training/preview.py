@@ -15,6 +15,7 @@ from unbroken.data.prepare import Effort
 from unbroken.data.skips import Skips
 from unbroken.tracking.console import show_log
 from unbroken.training.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets
+from unbroken.training.library import with_parent
 from unbroken.training.progress import Progress
 from unbroken.training.run_dir import RunDir
 from unbroken.training.schedule import Plan, passes
@@ -35,7 +36,9 @@ def prepare_share(config: Config, task: int = 0, tasks: int = 1) -> Inputs | Non
     """None if other tasks have yet to do theirs."""
     show_log(speaks=True)
     try:
-        return gather_inputs(RunDir.of(config.run_dir).pinned(config), False, Effort(task, tasks, config.data.workers))
+        return gather_inputs(
+            with_parent(RunDir.of(config.run_dir).pinned(config)), False, Effort(task, tasks, config.data.workers)
+        )
     except PartlyPrepared:
         return None
 

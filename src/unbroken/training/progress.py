@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from unbroken.checkpoint.format import DamagedCheckpoint
 from unbroken.data.mixture import Blend
+from unbroken.errors import summarise
 from unbroken.resilience.divergence import Health
 
 _STEPS_BEFORE_DOUBLING = 1000
@@ -55,7 +57,10 @@ class Progress:
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> Self:
-        return TypeAdapter(cls).validate_python(saved)
+        try:
+            return TypeAdapter(cls).validate_python(saved)
+        except ValidationError as error:
+            raise DamagedCheckpoint(f"A manifest's progress is damaged: {summarise(error)}.") from error
 
     @property
     def pinned(self) -> set[int]:

@@ -1,20 +1,24 @@
-"""Records a run from rank 0: in its directory and on the console. On other ranks it does nothing."""
+"""Records a run from rank 0: in its directory, on the console and with its trackers. On other ranks it does nothing."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
 
+from unbroken.config import Config
 from unbroken.errors import summarise
-from unbroken.tracking.console import Display, show_evaluation
+from unbroken.tracking import trackers
+from unbroken.tracking.console import Display, show_evaluation, show_table
 from unbroken.tracking.events import event_line
 from unbroken.tracking.goodput import goodput
 from unbroken.tracking.journal import finite
 from unbroken.tracking.metrics import Metrics
 from unbroken.training.progress import Progress
 from unbroken.training.run_dir import RunDir
+from unbroken.training.samples import Table
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,10 @@ class Recorder:
     def event(self, name: str, **details: Any) -> None: ...
 
     def restored(self, step: int) -> None: ...
+
+    def track(self, step: int, sizes: Mapping[str, int]) -> None: ...
+
+    def table(self, step: int, table: Table | None) -> None: ...
 
     def step(self, figures: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None: ...
 
@@ -48,13 +56,18 @@ class Recorder:
 
 
 class LeadRecorder(Recorder):
-    def __init__(self, run_dir: RunDir, attempt: str, owns_run: Callable[[], bool]) -> None:
-        self._run_dir, self._attempt, self._owns_run = run_dir, attempt, owns_run
+    def __init__(self, config: Config, attempt: str, owns_run: Callable[[], bool]) -> None:
+        run_dir = self._run_dir = RunDir.of(config.run_dir)
+        self._config, self._attempt, self._owns_run = config, attempt, owns_run
+        self._trackers: list[trackers.Tracker] = []
+        self._state = "failed"
         self._events = run_dir.events.journal()
         self._metrics = Metrics(run_dir.root)
         self._useful_seconds: float | None = None
 
     def event(self, name: str, **details: Any) -> None:
+        if name == "end" and "message" not in details:
+            self._state = details["outcome"]
         useful = {} if self._useful_seconds is None else {"useful_seconds": round(self._useful_seconds, 3)}
         if name not in ("notice", "end") or self._owns_run():  # a stale job's ending is not the run's
             self._events.append(event_line(self._attempt, name, details | useful))
@@ -66,8 +79,30 @@ class LeadRecorder(Recorder):
             self.event("restore", step=step, lost_steps=len(lost), seconds=sum(lost))
             log.info("Continuing from step %d%s", step, f"; {len(lost)} steps will be replayed" if lost else "")
 
+    def track(self, step: int, sizes: Mapping[str, int]) -> None:
+        """Start the trackers, under an id that the run's first start gave it."""
+        if (chosen := trackers.chosen(self._config.tracking)) and not self._trackers:
+            self._events.sync()
+            first = next(event["attempt"] for event in self._run_dir.events.read() if event["event"] == "start")
+            run = {
+                "id": first,
+                "url": self._config.run_dir,
+                "step": step,
+                "config": self._config.public() | dict(sizes),
+            }
+            self._trackers = [trackers.Tracker(name, run | {"settings": settings}) for name, settings in chosen.items()]
+
+    def table(self, step: int, table: Table | None) -> None:
+        if not table:
+            return
+        show_table(step, table.name, table.columns, table.rows)
+        for tracker in self._trackers:
+            tracker.send("table", step=step, **vars(table))
+        self._write_aside(f"samples/{table.name}-{step:08d}.json", {"columns": table.columns, "rows": table.rows})
+
     def step(self, figures: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None:
         self._metrics.append({**figures, **(evaluation or {})})
+        self._send(int(figures["step"]), figures)
         self._useful_seconds = (self._useful_seconds or 0.0) + figures["step_seconds"]
         self._display.step(figures)
         if evaluation:
@@ -111,6 +146,13 @@ class LeadRecorder(Recorder):
     def close(self) -> None:
         self._events.close()
         self._metrics.close()
+        for tracker in self._trackers:
+            tracker.finish(self._state)
+        # On a notice there is little time, and a restart should not wait for a tracker either.
+        patience = trackers.SECONDS_TO_FINISH / (1 if self._state in ("finished", "aborted", "paused") else 3)
+        deadline = time.monotonic() + patience
+        for tracker in self._trackers:
+            tracker.wait(max(0.0, deadline - time.monotonic()))
 
     @contextmanager
     def showing(self, step: int, steps: int) -> Iterator[None]:
@@ -119,8 +161,17 @@ class LeadRecorder(Recorder):
 
     def _evaluated(self, step: int, figures: Mapping[str, float]) -> None:
         show_evaluation(step, figures)
+        self._send(step, figures)
+        self._write_aside("eval_results.json", finite({"step": step, **figures}))
+
+    def _send(self, step: int, figures: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker.send("log", step=step, figures={name: v for name, v in figures.items() if math.isfinite(v)})
+
+    def _write_aside(self, name: str, content: Any) -> None:
+        """For a file that the run can do without."""
         try:
             if self._owns_run():
-                (self._run_dir.root / "eval_results.json").write_json(finite({"step": step, **figures}))
+                (self._run_dir.root / name).write_json(content)
         except OSError as error:
-            log.warning("Cannot write eval_results.json (%s); the figures go to metrics.jsonl too.", summarise(error))
+            log.warning("Cannot write %s: %s", name, summarise(error))

@@ -9,6 +9,7 @@ from unbroken.config.data import TRAIN
 from unbroken.config.documents import flatten
 from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import UserError
+from unbroken.training.chain import saved_config
 from unbroken.training.inputs import Inputs
 
 _REFUSED = (
@@ -64,13 +65,12 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
 def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """The changes that apply from here on, each with its old and its new value."""
     changes = {key: (old, new) for key, old, new in _changes(checkpoint, config, _RECORDED)}
-    weights = Config.model_validate(checkpoint.manifest.config).data.weights, config.data.weights
+    weights = saved_config(checkpoint).data.weights, config.data.weights
     return changes | ({"data.train's weights": weights} if weights[0] != weights[1] else {})
 
 
 def _changes(checkpoint: Checkpoint, config: Config, watched: tuple[str, ...]) -> Iterator[tuple[str, Any, Any]]:
-    # Validating the old config gives keys that were added since their defaults.
-    old, new = (dict(flatten(c.public())) for c in (Config.model_validate(checkpoint.manifest.config), config))
+    old, new = (dict(flatten(c.public())) for c in (saved_config(checkpoint), config))
     for key in old | new:
         if old.get(key) != new.get(key) and _is_one_of(key, watched):
             yield key, old.get(key), new.get(key)

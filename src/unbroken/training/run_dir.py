@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from unbroken.checkpoint.format import DamagedCheckpoint, committed, step_of
 from unbroken.config import Config
 from unbroken.config.documents import dump_yaml, parse_yaml
-from unbroken.errors import UserError
+from unbroken.errors import UserError, without_secrets
 from unbroken.resilience.ownership import recent_owner
 from unbroken.storage import Location, move_folder
 from unbroken.tracking.events import Events
@@ -16,8 +16,17 @@ from unbroken.tracking.status import Status, assess
 
 if TYPE_CHECKING:
     from unbroken.checkpoint.read import Checkpoint
+    from unbroken.tracking.report import RunRecord
 
-_OURS = ("config.yaml", "metrics.jsonl", "export", "checkpoints", "train_results.json", "eval_results.json")
+_OURS: tuple[str, ...] = (
+    "config.yaml",
+    "metrics.jsonl",
+    "export",
+    "checkpoints",
+    "train_results.json",
+    "eval_results.json",
+)
+_OURS += ("export.earlier", "metrics", "datasets.json", "rollbacks.json")
 _LINES_IN_A_STATUS = 240
 
 
@@ -67,6 +76,16 @@ class RunDir:
         recent = Metrics(self.root).recent(_LINES_IN_A_STATUS)
         return assess(self.events.read(), recent, self.newest_step(), owner["host"] if owner else None)
 
+    def record(self, name: str) -> "RunRecord":
+        """All that a report shows."""
+        from unbroken.tracking.report import RunRecord
+        from unbroken.tracking.report.curves import curves
+
+        config = file.read_bytes().decode(errors="replace") if (file := self.root / "config.yaml").exists() else ""
+        return RunRecord(
+            without_secrets(name), self.status(), curves(Metrics(self.root).read()), self.events.read(), config
+        )
+
     def check_ours(self) -> None:
         """Refuse a folder in which a run would overwrite files that no run wrote."""
         try:
@@ -76,11 +95,15 @@ class RunDir:
         if taken:
             raise UserError(f"run_dir: {self.root} is not a run, yet holds {', '.join(taken)}. Name another folder.")
 
+    def first_model(self) -> dict[str, Any] | None:
+        """The `model` section as the run's first start resolved it, if there has been one."""
+        file = self.root / "config.yaml"
+        return parse_yaml(file.read_bytes(), str(file))["model"] if file.exists() and self.has_begun() else None
+
     def pinned(self, config: Config) -> Config:
         """The config with the Hub revision that this run's first start found, unless it names its own."""
-        if config.model.revision or not (file := self.root / "config.yaml").exists():
+        if config.model.revision or not (earlier := self.first_model()):
             return config
-        earlier = parse_yaml(file.read_bytes(), str(file))["model"]
         return config.with_revision(earlier["revision"]) if earlier["path"] == config.model.path else config
 
     def reopen(self, evaluates: bool) -> None:

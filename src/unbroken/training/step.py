@@ -10,7 +10,7 @@ import torch
 from unbroken.data.batches import Batches, MicroBatch, prefetched
 from unbroken.data.pack import Pack
 from unbroken.distributed import World
-from unbroken.engines import Engine
+from unbroken.engines import Engine, Frozen
 from unbroken.models.scorer import Scores
 from unbroken.objectives import MAIN, Context, Objective, Sum, Terms
 from unbroken.seeds import derive_seed
@@ -23,36 +23,15 @@ _Scored = Callable[[str], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Stepper:
+class Evaluator:
     """`beat` is called as work gets done, and `count` with each pack and whether a backward pass follows."""
 
-    engine: Engine
+    engine: Frozen
     objective: Objective
     reference: Reference
     world: World
     beat: Callable[[], None]
     count: Callable[[Pack, bool], None]
-
-    def step(
-        self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
-    ) -> dict[str, float]:
-        """Take optimizer step number `step`, and return its figures."""
-        self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
-        prepared, counts, survey = self._begin(micro_batches)
-        tally = Tally()
-        for number, (batch, reference) in enumerate(prepared):
-            self._seed_dropout(step, number)
-            self.engine.begin(last=number == len(micro_batches) - 1)
-            balancing: list[Sum] = []
-            terms = self.objective.terms(batch, self._context(batch, reference, survey, balancing))
-            loss = torch.stack([value / max(1.0, counts[per]) for value, per in (*terms.loss, *balancing)]).sum()
-            self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
-            self.beat()
-            tally.add(batch, Terms(terms.loss, terms.figures | ({"router_loss": balancing[0]} if balancing else {})))
-        grad_norm = self.engine.step(lr, loss_scale, norm_limit)
-        figures = tally.means(counts, self.world)
-        sizes = {"tokens": int(counts["tokens"]), "examples": int(counts["examples"])}
-        return figures | self.objective.derived(figures, training=True) | {"grad_norm": grad_norm, "lr": lr} | sizes
 
     def evaluate(
         self, sets: dict[str, Batches], batch_size: int, interrupted: Callable[[], bool]
@@ -114,6 +93,32 @@ class Stepper:
             return scores
 
         return Context(policy, reference, survey)
+
+
+@dataclass(frozen=True)
+class Stepper(Evaluator):
+    engine: Engine
+
+    def step(
+        self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
+    ) -> dict[str, float]:
+        """Take optimizer step number `step`, and return its figures."""
+        self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
+        prepared, counts, survey = self._begin(micro_batches)
+        tally = Tally()
+        for number, (batch, reference) in enumerate(prepared):
+            self._seed_dropout(step, number)
+            self.engine.begin(last=number == len(micro_batches) - 1)
+            balancing: list[Sum] = []
+            terms = self.objective.terms(batch, self._context(batch, reference, survey, balancing))
+            loss = torch.stack([value / max(1.0, counts[per]) for value, per in (*terms.loss, *balancing)]).sum()
+            self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
+            self.beat()
+            tally.add(batch, Terms(terms.loss, terms.figures | ({"router_loss": balancing[0]} if balancing else {})))
+        grad_norm = self.engine.step(lr, loss_scale, norm_limit)
+        figures = tally.means(counts, self.world)
+        sizes = {"tokens": int(counts["tokens"]), "examples": int(counts["examples"])}
+        return figures | self.objective.derived(figures, training=True) | {"grad_norm": grad_norm, "lr": lr} | sizes
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
         seed = derive_seed(self.objective.job.seed, "dropout", step, self.world.rank, micro_batch)

@@ -1,0 +1,23 @@
+"""`unbroken init`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def init(
+    recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Leave it out to list them.")] = None,
+) -> None:
+    """Write a commented RECIPE.yaml to start from, and a schema for editors. `demo` needs no download."""
+    from unbroken.recipes import SCHEMA, recipes, write_recipe
+
+    if recipe is None:
+        print("\n".join(f"{name:<20}{summary}" for name, summary in recipes().items()))
+        return
+    file = write_recipe(recipe, Path())
+    print(
+        f"Wrote {file} and {SCHEMA}. "
+        + ("Now run" if file.stem == "demo" else "Name your data in it, then run")
+        + f": unbroken train {file}"
+    )

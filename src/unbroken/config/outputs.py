@@ -1,0 +1,73 @@
+"""The sections that say where a run's figures and its model go."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from unbroken.config.section import Count, Name, Positive, Section
+
+Repository = Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")]
+
+
+class WandbConfig(Section):
+    project: Name = "unbroken"
+    """Setting any `tracking.wandb` key, or `wandb: {}`, turns Weights & Biases on."""
+    entity: Name | None = None
+    group: Name | None = None
+    name: Name | None = None
+    """Defaults to the name of `run_dir`."""
+    tags: list[Name] = Field(default_factory=list)
+    mode: Literal["online", "offline"] | None = None
+    """Defaults to `WANDB_MODE`."""
+
+
+class TrackioConfig(Section):
+    project: Name = "unbroken"
+    """Setting any `tracking.trackio` key, or `trackio: {}`, turns Trackio on."""
+    group: Name | None = None
+    name: Name | None = None
+    """Defaults to the name of `run_dir` and the run's id. Runs with one name are one run."""
+    space_id: Name | None = None
+    """A Space to show the metrics in."""
+    dataset_id: Name | None = None
+    """A Hub dataset for that Space to keep them in."""
+
+
+class TrackingConfig(Section):
+    wandb: WandbConfig | None = None
+    trackio: TrackioConfig | None = None
+    tensorboard: bool = False
+    """Write TensorBoard's files to `tensorboard/` in the run directory."""
+    inspect_every_steps: Count | None = None
+    """Show one example's targets beside the model's predictions."""
+    peak_tflops: Positive | None = None
+    """One device's peak, for `mfu`. The common GPUs' are known."""
+    profile_steps: tuple[Count, Count] | None = None
+    """The first and the last step to profile on rank 0, into `profiles/` in the run directory."""
+
+    @field_validator("profile_steps")
+    @classmethod
+    def _ascending(cls, window: tuple[int, int] | None) -> tuple[int, int] | None:
+        if window and window[1] < window[0]:
+            raise ValueError("it is [first step, last step], so its second number cannot be the smaller")
+        return window
+
+
+class ExportConfig(Section):
+    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    """Defaults to the training precision."""
+    merge: bool = False
+    """Fold an adapter into its base."""
+    push_to: Repository | None = None
+    """A Hub repository to upload the export to."""
+    private: bool = True
+    """For a repository that does not exist yet."""
+
+
+class LibraryConfig(Section):
+    root: Name
+    """A folder or URL to file finished adapters under."""
+    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")] | None = None
+    """Defaults to the values of `data.where`, such as a language."""
+    start_from_latest: bool = True
+    """Go on from the name's latest version, if it has one."""

@@ -1,0 +1,26 @@
+"""A user's prompt as the tokens that the model is given."""
+
+from transformers import PreTrainedTokenizerBase
+
+from unbroken.errors import UserError
+
+
+def prompt_tokens(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool, system: str | None = None) -> list[int]:
+    """To be continued: as the user's turn of a chat, or as text without any token that would end it."""
+    if chat:
+        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
+        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+    tokens = list(tokenizer(text)["input_ids"])
+    if tokens[-1:] == [tokenizer.eos_token_id]:
+        tokens.pop()
+    if not (tokens := tokens or [t for t in (tokenizer.bos_token_id, tokenizer.eos_token_id) if t is not None][:1]):
+        raise UserError("The prompt is empty, and the tokenizer has no token to stand in for it.")
+    return tokens
+
+
+def masked_tokens(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], list[int]]:
+    """The tokens, and where the masks are. `[MASK]` does for any tokenizer's own."""
+    tokens = list(tokenizer(text.replace("[MASK]", tokenizer.mask_token))["input_ids"])
+    if not (places := [place for place, token in enumerate(tokens) if token == tokenizer.mask_token_id]):
+        raise UserError(f"This model fills masks, and the prompt {text!r} has no [MASK].")
+    return tokens, places

@@ -1,0 +1,34 @@
+"""The bundled recipes, and `unbroken init`, which copies one out."""
+
+import json
+from pathlib import Path
+
+from unbroken.config.bundled import bundled_configs
+from unbroken.config.describe import json_schema
+from unbroken.errors import UserError, did_you_mean
+
+SCHEMA = "unbroken.schema.json"
+
+
+def recipes() -> dict[str, str]:
+    """Each one's name, and the first line of its comment."""
+    files = sorted(bundled_configs().glob("*.yaml"))
+    return {file.stem: file.read_text("utf-8").partition("\n")[0].removeprefix("# ") for file in files}
+
+
+def write_recipe(name: str, folder: Path) -> Path:
+    """Beside a schema, which its first line points editors to."""
+    name = name.removesuffix(".yaml")
+    if name not in recipes():
+        raise UserError(f"{name} is none of the recipes: {', '.join(recipes())}.{did_you_mean(name, recipes())}")
+    file = folder / f"{name}.yaml"
+    for taken in filter(Path.exists, [file, folder / "demo"] if name == "demo" else [file]):
+        raise UserError(f"{taken} exists already. Move it away, or run this in another folder.")
+    if name == "demo":
+        from unbroken.recipes.demo import make_inputs
+
+        make_inputs(folder / "demo")
+    text = (bundled_configs() / file.name).read_text("utf-8").replace(f"configs/{file.name}", file.name)
+    (folder / SCHEMA).write_text(json.dumps(json_schema(), indent=2))
+    file.write_text(f"# yaml-language-server: $schema={SCHEMA}\n{text}", "utf-8")
+    return file

@@ -1,0 +1,105 @@
+"""Draws the charts with plotly, and fills in the page."""
+
+from dataclasses import dataclass
+from html import escape
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import numpy as np
+from plotly import graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from unbroken.tracking.goodput import goodput
+from unbroken.tracking.journal import Line
+from unbroken.tracking.report.curves import Curve
+from unbroken.tracking.report.timeline import ACTIVITIES, timeline
+from unbroken.tracking.status import Status
+
+_COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
+_PAINTS = dict(
+    zip(ACTIVITIES, ("#e2e8f0", "#22c55e", "#ef4444", "#f59e0b", "#3b82f6", "#a855f7", "#334155"), strict=True)
+)
+_FIRST = {"loss": "Loss", "eval_loss": "Evaluation loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_FIRST |= {"tokens_per_second": "Tokens per second"}
+_LAST = ("mfu", "peak_memory_gib", "data_wait_seconds", "system/")
+_MOST_MARKS = 300
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    status: Status
+    curves: dict[str, Curve]
+    events: list[Line]
+    config: str
+
+
+def page(runs: list[RunRecord]) -> str:
+    names = dict.fromkeys(name for run in runs for name in run.curves)
+    ordered = [
+        *(n for n in _FIRST if n in names),
+        *sorted(names.keys() - _FIRST.keys(), key=lambda n: (n.startswith(_LAST), n)),
+    ]
+    template = jinja2.Environment(autoescape=True).from_string(
+        files(__package__).joinpath("page.html").read_text("utf-8")
+    )
+    return template.render(
+        runs=[(run, _colour(number), goodput(run.events)) for number, run in enumerate(runs)],
+        charts=[(_FIRST.get(name, name), _chart(name, runs)) for name in ordered],
+        timeline=_timeline(runs),
+        library=get_plotlyjs(),
+    )
+
+
+def _chart(name: str, runs: list[RunRecord]) -> Any:
+    figure = go.Figure()
+    for number, run in enumerate(runs):
+        if name not in run.curves:
+            continue
+        (steps, values), colour = run.curves[name], _colour(number)
+        mode = "lines+markers" if len(steps) < 30 else "lines"
+        # plotly reads a name as HTML of its own kind.
+        figure.add_scatter(x=steps, y=values, name=escape(run.name), mode=mode, line={"color": colour, "width": 1.5})
+        for event, label, symbol, size in (("save", "save", "circle-open", 7), ("restore", "restart", "x", 10)):
+            at = [line["step"] for line in run.events if line["event"] == event] if name == "loss" else []
+            if at := at[:: -(-len(at) // _MOST_MARKS) or 1]:
+                marker = {"symbol": symbol, "size": size, "color": colour if event == "save" else "#dc2626"}
+                figure.add_scatter(x=at, y=np.interp(at, steps, values), name=label, mode="markers", marker=marker)
+    return _finished(figure, xaxis_title="step", showlegend=False, hovermode="closest")
+
+
+def _timeline(runs: list[RunRecord]) -> Any:
+    figure, lines = go.Figure(), [timeline(run.events) for run in runs]
+    longest = max((length for line in lines for _, length in line.get("waiting", [])), default=0)
+    unit, seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+    for activity in ACTIVITIES:
+        if bars := [(row, *stretch) for row, line in enumerate(lines) for stretch in line.get(activity, [])]:
+            rows, starts, lengths = np.array(bars).T
+            paint = {"color": _PAINTS[activity], "line": {"width": 0}}
+            figure.add_bar(
+                y=rows,
+                base=starts / seconds,
+                x=lengths / seconds,
+                orientation="h",
+                name=activity,
+                marker=paint,
+                width=0.7,
+            )
+    axis = {"tickvals": list(range(len(runs))), "ticktext": [escape(run.name) for run in runs], "autorange": "reversed"}
+    legend = {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
+    return _finished(
+        figure, barmode="overlay", xaxis_title=unit, yaxis=axis, legend=legend, height=110 + 40 * len(runs)
+    )
+
+
+def _finished(figure: Any, **layout: Any) -> Any:
+    axis = {"gridcolor": "#eef2f6", "zeroline": False, "automargin": True}
+    figure.update_layout(
+        template="none", margin={"l": 10, "r": 10, "t": 10, "b": 10}, xaxis=axis, yaxis=axis, height=240
+    )
+    return jinja2.utils.htmlsafe_json_dumps(figure.update_layout(**layout).to_json())
+
+
+def _colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]

@@ -1,0 +1,83 @@
+"""A library of adapters, `<root>/<base model>/<name>/version_<time>/`, for learning from feedback round after round."""
+
+import logging
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from unbroken.checkpoint.read import Checkpoint
+from unbroken.config import Config
+from unbroken.config.data import TRAIN
+from unbroken.data.columns import wanted_values
+from unbroken.errors import UserError, without_secrets
+from unbroken.storage import Location
+from unbroken.training.run_dir import RunDir
+
+log = logging.getLogger(__name__)
+
+METADATA = "metadata.json"
+_VERSION = "version_%Y%m%d_%H%M%S"
+
+
+class Shelf:
+    """The versions of one name, for one base model."""
+
+    def __init__(self, config: Config) -> None:
+        assert config.library is not None
+        self._config, path = config, without_secrets(config.model.path).rstrip("/")
+        values = [value for listed in wanted_values(config.data).values() for value in listed]
+        if not (name := config.library.name or _file_name("-".join(values))):
+            raise UserError("library.name: give the adapter a name, or select its rows with data.where.")
+        on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Location.of(path).exists()
+        base = path.replace("/", "--") if on_the_hub else Location.of(config.model.path).name
+        self.name, self.folder = name, Location.of(config.library.root) / _file_name(base) / name
+
+    def versions(self) -> list[Location]:
+        """The complete ones, oldest first."""
+        named = (folder for folder in self.folder.children() if re.fullmatch(r"version_\d{8}_\d{6}", folder.name))
+        return [
+            folder for folder in named if (folder / METADATA).exists() and (folder / "adapter_config.json").exists()
+        ]
+
+    def place_for(self, checkpoint: Checkpoint, figures: dict[str, Any]) -> tuple[Location, dict[str, Any]] | None:
+        """A new version's folder and metadata, or None if an earlier start has filed this checkpoint."""
+        origin, versions, model = checkpoint.manifest.files[0].model_dump(), self.versions(), self._config.model
+        if any((version / METADATA).read_json().get("checkpoint") == origin for version in versions):
+            return None
+        now = datetime.now(UTC).replace(microsecond=0)
+        if versions:  # whatever this machine's clock says, a version sorts after those before it
+            now = max(now, datetime.strptime(versions[-1].name, _VERSION).replace(tzinfo=UTC) + timedelta(seconds=1))
+        parent = Location.of(model.adapter) if model.adapter else None
+        return self.folder / now.strftime(_VERSION), without_secrets(
+            {
+                "time": now.isoformat(),
+                "base_model": model.path,
+                "base_revision": model.revision,
+                "name": self.name,
+                "parent_version": parent.name if parent and parent.parent == self.folder else model.adapter,
+                "data": [source.model_dump(exclude_defaults=True) for source in self._config.data.sources()[TRAIN]],
+                "figures": figures,
+                "run_dir": self._config.run_dir,
+                "checkpoint": origin,
+            }
+        )
+
+
+def with_parent(config: Config) -> Config:
+    """The config that continues the library's latest version: the latest when the run first started."""
+    if not config.library or not config.library.start_from_latest or config.model.adapter:
+        return config
+    shelf, earlier = Shelf(config), RunDir.of(config.run_dir).first_model()
+    if earlier is None:
+        parent = next(iter(shelf.versions()[::-1]), None)
+    else:
+        parent = earlier["adapter"] and shelf.folder / earlier["adapter"].rpartition("/")[2]
+    if not parent:
+        return config
+    log.info("Continuing the adapter %s, with its own LoRA settings", parent)
+    url = f"{config.library.root.rstrip('/')}/{shelf.folder.parent.name}/{shelf.name}/{parent.name}"
+    return config.model_copy(update={"model": config.model.model_copy(update={"lora": None, "adapter": url})})
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", text).lstrip(".")

@@ -1,0 +1,91 @@
+"""A look at what the model does, while it trains. Every rank runs the same forwards, so it works under sharding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from unbroken.config.schema import EvalConfig
+from unbroken.data.example import Example
+from unbroken.data.pack import IGNORE, Sequence, pack
+from unbroken.distributed import World
+from unbroken.engines import Frozen
+from unbroken.errors import UserError
+from unbroken.models.prompts import masked_tokens, prompt_tokens
+from unbroken.models.scorer import Scores
+from unbroken.objectives import MAIN, Objective
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class Sampler:
+    def __init__(self, model: Frozen, objective: Objective, config: EvalConfig, chat: bool, world: World) -> None:
+        self._model, self._objective, self._config, self._world = model, objective, config, world
+        self._tokenizer, self._masked = objective.job.tokenizer, objective.kind == "masked"
+        self._prompts = [
+            masked_tokens(self._tokenizer, text)[0] if self._masked else prompt_tokens(self._tokenizer, text, chat)
+            for text in config.prompts
+        ]
+        if any(len(tokens) >= objective.job.max_length for tokens in self._prompts):
+            raise UserError(f"eval.prompts: one of them fills all of data.max_length ({objective.job.max_length}).")
+
+    def predictions(self, example: Example) -> Table:
+        """Each target of the example beside the likeliest token."""
+        sequence = self._objective.views(example, None)[MAIN][0].joined()
+        scores, places = self._score([sequence]), np.flatnonzero(sequence.labels != IGNORE)
+        columns = (
+            places.tolist(),
+            sequence.labels[places].tolist(),
+            scores.predictions.tolist(),
+            scores.logprobs.exp().tolist(),
+        )
+        rows = [
+            [place, self._text(sequence.tokens[place]), self._text(target), self._text(predicted), round(chance, 4)]
+            for place, target, predicted, chance in zip(*columns, strict=True)
+        ]
+        return Table("predictions", ["position", "input", "target", "predicted", "probability of the target"], rows)
+
+    def answers(self) -> Table | None:
+        """To the user's prompts."""
+        if not self._prompts:
+            return None
+        texts = self._fills() if self._masked else self._continuations()
+        return Table(
+            "samples", ["prompt", "output"], [list(pair) for pair in zip(self._config.prompts, texts, strict=True)]
+        )
+
+    def _fills(self) -> list[str]:
+        rows, mask = [np.array(tokens) for tokens in self._prompts], self._tokenizer.mask_token_id
+        found = iter(
+            self._score([Sequence(row, np.where(row == mask, 0, IGNORE)) for row in rows]).predictions.tolist()
+        )
+        filled = ([next(found) if token == mask else token for token in tokens] for tokens in self._prompts)
+        return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in filled]
+
+    def _continuations(self) -> list[str]:
+        """Greedy. The scorer keeps no cache, so each token costs a forward over all that is before it."""
+        rows, job = [list(tokens) for tokens in self._prompts], self._objective.job
+        growing = rows
+        for _ in range(self._config.max_new_tokens):
+            asked = [Sequence(np.array(row), np.array([IGNORE] * (len(row) - 1) + [0])) for row in growing or rows[:1]]
+            for row, token in zip(growing, self._score(asked).predictions.tolist(), strict=False):
+                row.append(token)
+            growing = [row for row in growing if row[-1] != self._tokenizer.eos_token_id and len(row) < job.max_length]
+            if not self._world.any(growing=bool(growing)):
+                break
+        news = (row[len(prompt) :] for row, prompt in zip(rows, self._prompts, strict=True))
+        return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in news]
+
+    @torch.no_grad()
+    def _score(self, sequences: list[Sequence]) -> Scores:
+        self._model.scorer.eval()
+        return self._model(pack(sequences, padded=not self._model.scorer.fast).to(self._world.device), False, True)
+
+    def _text(self, token: int) -> str:
+        return self._tokenizer.decode([int(token)])
