@@ -7,6 +7,7 @@ import argparse
 import gc
 import io
 import math
+import os
 import random
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, redirect_stdout, suppress
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -139,24 +141,24 @@ def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
         )
 
     job = shop.job("SFT", "causal", "small", 8, 256)
-    exact = shop.train(job, {"train.precision": "fp32"})
-    yield "fp16 against fp32", lambda: gap(shop.train(job, {"train.precision": "fp16"}), exact), 0.01
-    yield "ddp against fp32", lambda: gap(shop.train(job, {"engine.name": "ddp"}), exact), 0.01
+    exact = cache(lambda: shop.train(job, {"train.precision": "fp32"}))
+    yield "fp16 against fp32", lambda: gap(shop.train(job, {"train.precision": "fp16"}), exact()), 0.01
+    yield "ddp against fp32", lambda: gap(shop.train(job, {"engine.name": "ddp"}), exact()), 0.01
     if find_spec("deepspeed"):
-        yield "ZeRO-3 against fp32", lambda: gap(shop.train(job, {"engine.name": "deepspeed"}), exact), 0.01
+        yield "ZeRO-3 against fp32", lambda: gap(shop.train(job, {"engine.name": "deepspeed"}), exact()), 0.01
     if torch.cuda.device_count() > 1:  # every run above has used NCCL too, in a group of one
-        yield "two ranks over NCCL against fp32", lambda: gap(shop.train(job, {}, nproc=2), exact), 0.01
+        yield "two ranks over NCCL against fp32", lambda: gap(shop.train(job, {}, nproc=2), exact()), 0.01
 
     def resumed() -> float:
         changes = {"train.precision": "fp32", "checkpoint.every_steps": 2}
         (shop.train(job, changes, "resumed").checkpoints / "step-00000004").remove()
         run = shop.train(job, changes, "resumed")
         assert [event["step"] for event in run.events.read() if event["event"] == "restore"] == [2]
-        return max(gap(run, exact), gradient_gap(run, exact))
+        return max(gap(run, exact()), gradient_gap(run, exact()))
 
     yield "resuming from a background save against an unbroken run", resumed, 1e-3
     with_compile = {"train.compile": True, "train.activation_checkpointing": "selective"}
-    yield "compiled and recomputed against fp32", lambda: gap(shop.train(job, with_compile), exact), 0.01
+    yield "compiled and recomputed against fp32", lambda: gap(shop.train(job, with_compile), exact()), 0.01
 
 
 class Timed(Exception):
@@ -197,13 +199,15 @@ def timings(shop: Workshop) -> Iterator[tuple[dict, dict, int]]:
 
 def timed(shop: Workshop, job: dict, changes: dict, micro_batch: int) -> list[str]:
     ours = quietly(lambda: our_turn(shop, job, changes))
-    peers = {"Trainer": {"plain_trainer": True}} if job["name"] in ("Pretraining", "LoRA", "MLM") else {}
+    peers = {"Trainer": {"plain_trainer": True}} if job["objective"] in ("causal", "mlm") else {}
     peers |= {"TRL": {}} if find_spec("trl") and job["objective"] != "mlm" else {}
     size = 2 if shop.tiny else micro_batch
-    ratios = [
-        f"{name} {quietly(lambda o=o: sides.peer(job, size, o))['seconds'] / ours['seconds']:.2f}"
-        for name, o in peers.items()
-    ]
+    ratios = []
+    for name, options in peers.items():
+        try:
+            ratios.append(f"{name} {quietly(partial(sides.peer, job, size, options))['seconds'] / ours['seconds']:.2f}")
+        except torch.OutOfMemoryError:
+            ratios.append(f"{name} ran out of memory")
     mfu = f"{ours['mfu']:.0%}" if ours["mfu"] else ""
     speed = f"{ours['tokens'] / ours['seconds']:,.0f}"
     return [job["name"], speed, mfu, f"{ours['peak']:.1f}", ", ".join(ratios) or "needs TRL", AIMS.get(job["name"], "")]
@@ -213,6 +217,7 @@ def quietly(work: Callable[[], object]):
     with ExitStack() as stack:
         stack.callback(torch.cuda.empty_cache)
         stack.callback(gc.collect)
+        stack.enter_context(patch.dict(os.environ))  # the peer sets RANK, which would pass for a launcher's
         stack.enter_context(redirect_stdout(io.StringIO()))
         return work()
 

@@ -38,7 +38,7 @@ def gradients(value, model):
 @pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
 def test_both_paths_give_the_models_own_values_and_gradients(kind, summed, monkeypatch):
     monkeypatch.setattr(head, "_MIN_CHUNK_ROWS", 16)
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
     model, batch = tiny.model(kind), sequences(kind in tiny.MASKED)
     model.set_attn_implementation("eager")
     expected = own_logprobs(model, batch)

@@ -12,7 +12,7 @@ from tests.support.faults import before
 from unbroken import Outcome
 from unbroken.checkpoint import saver
 from unbroken.objectives.causal import Causal
-from unbroken.training import attempt
+from unbroken.training import ship
 from unbroken.training.placement import Placement
 
 
@@ -45,7 +45,7 @@ def test_a_hang_ends_the_attempt_with_every_stack_and_the_name_of_the_rank_that_
 
 
 def _slow_but_sound(world):
-    for owner, name in ((attempt, "preflight"), (Placement, "restore"), (saver, "commit"), (attempt, "export")):
+    for owner, name in ((attempt, "preflight"), (Placement, "restore"), (saver, "commit"), (ship, "export")):
         before(owner, name, lambda *_: time.sleep(1.6))
     calls = itertools.count()
     before(Causal, "terms", lambda *_: time.sleep(0.2 if next(calls) else 1.6))  # the first compiles

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from tests.support import oracles, tiny
-from tests.support.faults import before
+from tests.support.faults import before, signal_in
 from tests.support.hub import Hub, serving
 from tests.support.prepared import chat
 from tests.support.ranks import on_ranks
@@ -23,6 +23,7 @@ from unbroken.cli.app import app
 from unbroken.data.pack import Sequence
 from unbroken.training.assess import assess
 from unbroken.training.loop import Loop
+from unbroken.training.placement import Placement
 
 ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "dpo": tiny.pair_rows, "kto": tiny.vote_rows}
 PROBE = [1, 40, 41, 5, 300, 77, 12, 2]
@@ -93,8 +94,12 @@ def test_the_best_checkpoint_a_dtype_and_the_card(shop):
     assert f"`eval_loss`: {min(run.curve('eval_loss')):.5g}\n" in (shop.folder / "out/README.md").read_text()
     assert f"`step`: {best}\n" in (shop.folder / "out/README.md").read_text()
     assert {tensor.dtype for tensor in load_file(shop.folder / "out/model.safetensors").values()} == {torch.bfloat16}
-    with pytest.raises(UserError, match="holds something other than an export"):
-        call("export", run.folder, "--output", shop.model)
+    (shop.folder / "out/notes.txt").touch()
+    call("export", run.folder, "--checkpoint=best", "--dtype=bf16", "--output", shop.folder / "out")
+    for folder in (shop.model, shop.folder / "out"):
+        with pytest.raises(UserError, match="holds something other than this export"):
+            call("export", run.folder, "--output", folder)
+    assert (shop.folder / "out/notes.txt").exists()
     with pytest.raises(UserError, match="one of the steps kept"):
         call("export", run.folder, "--checkpoint=77")
 
@@ -156,6 +161,22 @@ def test_two_rounds_of_the_per_language_recipe_leave_two_versions_and_the_second
     # A run keeps the choice of its first start, whatever has been filed since.
     assert early.train().curve("loss") == first.curve("loss")
     assert [each["parent_version"] for each in versions().values()] == [None, folder.name, None]
+
+
+def test_a_library_never_continues_the_adapter_of_another_base_or_forgets_a_names_history(shop):
+    settings = {
+        "model.lora.r": 2,
+        "library": {"root": str(shop.folder / "adapters"), "name": "fr"},
+        "train.max_steps": 1,
+    }
+    bases = [tiny.save_model("llama", shop.folder / side / "model", seed=seed) for seed, side in enumerate("ab")]
+    shop.run("first", settings | {"model.path": bases[0]}).train()
+    with pytest.raises(UserError, match="was trained on another base"):
+        shop.run("other", settings | {"model.path": bases[1]}).train()
+    reused = shop.run("reused", settings | {"model.path": bases[0]})
+    reused.train(changes={"library.name": "en"}, patch=partial(signal_in, Placement, "restore")).train()
+    files = sorted(shop.folder.glob("adapters/model/fr/*/metadata.json"))
+    assert json.loads(files[1].read_text())["parent_version"] == files[0].parent.name
 
 
 def _assess(target, data, overrides, world):

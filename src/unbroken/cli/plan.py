@@ -50,6 +50,8 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
     for engine, parts in result.memory.items():
         total = sum(parts.values())
         verdict = "fits" if total <= cluster.gpu.memory_gib * _GIB else "does not fit"
+        if engine.endswith("offload"):  # fp32 weights, gradients and moments
+            verdict += f", with {16 * result.size.trained / cluster.gpus / _GIB:,.1f} GiB more on the host"
         figures = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
         lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{figures}  {verdict}")
     return lines
@@ -73,7 +75,7 @@ def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
         f"takes {_duration(saving.write)} to write, and needs {result.checkpoint_bytes / cluster.gpus / _GIB:,.1f} GiB "
         "of host memory on each rank.",
         f"With {cluster.preemptions_per_day:g} kills a day and no notice, checkpoint.every_minutes="
-        f"{saving.interval / 60:.2g} gives the best goodput: {saving.goodput:.1%}. "
+        f"{max(0.1, saving.interval / 60):.1f} gives the best goodput: {saving.goodput:.1%}. "
         + (f"This config's gives {configured:.1%}." if configured else "This config makes no routine saves."),
     ]
 

@@ -38,6 +38,11 @@ class Reading(Section):
     limit: Count | None = None
     """Read only this many selected rows of a source."""
 
+    @field_validator("columns", "where", mode="before")
+    @classmethod
+    def _null_clears(cls, mapping: Any) -> Any:
+        return {} if mapping is None else mapping
+
     @field_validator("encoding")
     @classmethod
     def _is_known(cls, encoding: str | None) -> str | None:

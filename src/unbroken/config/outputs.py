@@ -1,8 +1,8 @@
 """The sections that say where a run's figures and its model go."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from unbroken.config.section import Count, Name, Positive, Section
 
@@ -31,6 +31,14 @@ class TrackioConfig(Section):
     """A Space to show the metrics in."""
     dataset_id: Name | None = None
     """A Hub dataset for that Space to keep them in."""
+    bucket_id: Name | None = None
+    """Or a Hub bucket, which newer versions of Trackio prefer."""
+
+    @model_validator(mode="after")
+    def _has_a_space(self) -> Self:
+        if (self.dataset_id or self.bucket_id) and not self.space_id:
+            raise ValueError("dataset_id and bucket_id hold a Space's metrics, so they need space_id")
+        return self
 
 
 class TrackingConfig(Section):

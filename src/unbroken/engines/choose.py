@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
+from unbroken.config.schema import EngineConfig
 from unbroken.engines.ddp import DdpEngine, Replicated
 from unbroken.engines.fsdp import FsdpEngine, Sharded
 from unbroken.engines.protocol import Engine, Frozen, Setup
@@ -14,13 +15,17 @@ from unbroken.models.scorer import Scorer
 
 def check_engine(setup: Setup) -> None:
     """Refuse what cannot start, before anything slow has been done."""
-    config, ranks = setup.config, setup.world.size
-    if config.name == "fsdp" and config.shard_size and config.shard_size < ranks and ranks % config.shard_size:
-        raise UserError(f"engine.shard_size: {ranks} ranks do not divide into groups of {config.shard_size}.")
+    config = setup.config
+    check_groups(config, setup.world.size)
     if config.name == "deepspeed":
         if find_spec("deepspeed") is None:
             raise UserError("engine.name: deepspeed is not installed. Run: pip install 'deepspeed>=0.20.3,<0.21'")
         zero_config(config.config, setup.optimizer, setup.dtype, setup.batch_size)
+
+
+def check_groups(config: EngineConfig, ranks: int) -> None:
+    if config.name == "fsdp" and config.shard_size and config.shard_size < ranks and ranks % config.shard_size:
+        raise UserError(f"engine.shard_size: {ranks} ranks do not divide into groups of {config.shard_size}.")
 
 
 def start_engine(scorer: Scorer, setup: Setup) -> Engine:

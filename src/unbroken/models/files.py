@@ -67,10 +67,15 @@ def on_this_node(folder: Location, weights: bool) -> Path:
     return mirror(folder, local_cache() / "models", lambda name: any(fnmatch(name, pattern) for pattern in patterns))
 
 
-def adapters_base(name: str) -> str | None:
-    """The base model that an adapter names, or None for anything that is not an adapter."""
-    file = locate(name, "MODEL").folder / "adapter_config.json"
-    return read_document(file).get("base_model_name_or_path") if file.is_file() else None
+def adapters_base(name: str) -> tuple[str, str | None] | None:
+    """The base model and the revision that an adapter is for, or None for anything that is not an adapter."""
+    folder = locate(name, "MODEL").folder
+    if not (folder / "adapter_config.json").is_file():
+        return None
+    if (folder / "base/config.json").is_file():  # it came with the export, wherever that has been moved
+        return str(folder / "base"), None
+    settings = read_document(folder / "adapter_config.json")
+    return str(settings.get("base_model_name_or_path")), settings.get("revision")
 
 
 def has_tokenizer(folder: Path) -> bool:

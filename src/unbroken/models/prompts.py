@@ -2,6 +2,7 @@
 
 from transformers import PreTrainedTokenizerBase
 
+from unbroken.data.chat import ChatTemplate
 from unbroken.errors import UserError
 
 
@@ -9,7 +10,8 @@ def prompt_tokens(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool, sys
     """To be continued: as the user's turn of a chat, or as text without any token that would end it."""
     if chat:
         messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
-        return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+        text = ChatTemplate(tokenizer).render(messages, {}, generation_prompt=True)
+        return list(tokenizer(text, add_special_tokens=False)["input_ids"])
     tokens = list(tokenizer(text)["input_ids"])
     if tokens[-1:] == [tokenizer.eos_token_id]:
         tokens.pop()

@@ -83,7 +83,7 @@ def mirror(folder: Location, home: Path, wanted: Callable[[str], bool]) -> Path:
     copy.mkdir(parents=True, exist_ok=True)
     for file in files:
         if wanted(file.name) and not (copy / file.name).exists():
-            _download(file, Location.of(copy / file.name))
+            download(file, Location.of(copy / file.name))
     return copy
 
 
@@ -103,7 +103,7 @@ def writable_folder(url: str, key: str) -> Location:
     return folder
 
 
-def _download(file: Location, copy: Location) -> None:
+def download(file: Location, copy: Location) -> None:
     size, stride = file.size(), _BYTES_PER_REQUEST * PARALLEL_REQUESTS
     with copy.writing() as written:
         for first in range(0, size, stride):

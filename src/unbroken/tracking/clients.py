@@ -84,7 +84,8 @@ class Trackio:
 
         self._trackio, self._step = trackio, run.step
         name = run.settings["name"] or f"{run.folder.name}-{run.id}"
-        trackio.init(**run.settings | {"name": name}, config=run.config, resume="allow", private=True, embed=False)
+        settings = {key: value for key, value in run.settings.items() if value}
+        trackio.init(**settings | {"name": name}, config=run.config, resume="allow", private=True, embed=False)
 
     def log(self, step: int, figures: dict[str, float]) -> None:
         self._step = step

@@ -60,7 +60,7 @@ class Tracker:
         try:
             self._process.wait(seconds)
         except subprocess.TimeoutExpired:
-            log.warning("tracking.%s is taking too long to finish, and is left as it is.", self._name)
+            log.warning("tracking.%s took too long to finish, so it may lack the last figures.", self._name)
             self._process.kill()
             self._process.wait()
 

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from unbroken.config import Config
+from unbroken.config.data import Reading
 from unbroken.config.load import config_from
 from unbroken.distributed import World
 from unbroken.engines import Setup
@@ -29,7 +30,12 @@ def assess(target: str, data: str | None, overrides: list[str], world: World) ->
         raise UserError(f"{fixed[0]}: a run's model is what it is. Export it, and score the export.")
     # A run's own starting model is what its frozen weights, and its reference, come from.
     sources = rebuild(checkpoint, config.model.trust_remote_code, "MODEL", reference=True)[1] if checkpoint else None
-    inputs = world.lead(lambda: gather_inputs(config, weights=True, located=sources))
+    try:
+        inputs = world.lead(lambda: gather_inputs(config, weights=True, located=sources))
+    except UserError as error:
+        inherited = [f"data.{key}=null" for key in Reading.model_fields if checkpoint and getattr(config.data, key)]
+        hint = f" The run's own ways of reading apply, unless you add {' '.join(inherited)}." if inherited else ""
+        raise UserError(f"{error}{hint}") from error
     log_data(config, inputs, trains=False)
     start, named = inputs.sources.starting_model(config), inputs.sources.named_reference(config)
     start.check()
@@ -48,7 +54,7 @@ def assess(target: str, data: str | None, overrides: list[str], world: World) ->
 
 def _settings_for(target: str, data: str | None) -> dict[str, Any]:
     base = adapters_base(target)
-    model = {"path": base, "adapter": target} if base else {"path": target}
+    model = {"path": base[0], "revision": base[1], "adapter": target} if base else {"path": target}
     return {"run_dir": "memory://evaluation", "model": model, "data": {"train": data or "unused"}}
 
 

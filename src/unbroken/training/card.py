@@ -10,8 +10,6 @@ from unbroken.config.documents import dump_yaml
 from unbroken.errors import without_secrets
 from unbroken.tracking.metrics import Metrics
 
-SIGNATURE = "<!-- exported by unbroken -->"
-
 
 def figures_at(checkpoint: Checkpoint) -> dict[str, Any]:
     """What the run had come to by this checkpoint, with its latest evaluation."""
@@ -24,8 +22,9 @@ def figures_at(checkpoint: Checkpoint) -> dict[str, Any]:
     return figures
 
 
-def model_card(config: Config, figures: dict[str, Any], is_adapter: bool, aborted: bool) -> str:
+def model_card(config: Config, figures: dict[str, Any], merged: bool, aborted: bool) -> str:
     model, scratch = config.model, config.model.init == "scratch"
+    is_adapter = (model.lora or model.adapter) and not merged
     header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
     header |= {"pipeline_tag": "fill-mask" if config.objective.name == "mlm" else "text-generation"}
     header |= {"tags": ["unbroken"]} | ({"base_model": model.path} if model.revision and not scratch else {})
@@ -40,7 +39,7 @@ def model_card(config: Config, figures: dict[str, Any], is_adapter: bool, aborte
     fence = _ticks(settings, 3)
     return "\n".join(
         [
-            f"---\n{dump_yaml(header)}---\n{SIGNATURE}\n",
+            f"---\n{dump_yaml(header)}---\n",
             f"# {_code(config.run_dir.rstrip('/').rpartition('/')[2])}\n",
             *(f"- **{name}**: {text}" for name, text in facts.items()),
             "\n## Figures\n",

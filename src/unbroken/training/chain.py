@@ -101,7 +101,8 @@ def rebuild(
             if name.startswith("model.") and identity[name] != value:
                 raise UserError(f"{name} no longer holds what it did.")
     except UserError as error:
-        raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
+        advice = "If that path is relative, run this from the folder where its training was started."
+        raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error} {advice}") from error
     return config, sources
 
 

@@ -9,6 +9,7 @@ from unbroken.config import Config
 from unbroken.config.data import TRAIN
 from unbroken.data.prepare import Effort
 from unbroken.data.skips import Skips
+from unbroken.engines.choose import check_groups
 from unbroken.engines.zero_config import zero_config
 from unbroken.errors import Interrupted, UserError
 from unbroken.models.flops import Flops
@@ -66,6 +67,7 @@ class Forecast:
 
 
 def forecast(config: Config, cluster: Cluster) -> Forecast:
+    check_groups(config.engine, cluster.gpus)
     sources = locate_sources(config, locate_model, weights=False, conversations=False)
     start, width = sources.starting_model(config), 4 if config.train.precision == "fp32" else 2
     model, fast = start.skeleton(), not plain_path_reason(config, [start])

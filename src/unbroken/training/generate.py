@@ -69,7 +69,7 @@ def _as_files(name: str, trust_remote_code: bool) -> Iterator[tuple[Path, bool]]
 
 def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, bool]:
     base = adapters_base(str(folder))
-    weights = locate(base, "the adapter's base model", weights=True).folder if base else folder
+    weights = locate(base[0], "the adapter's base model", base[1], weights=True).folder if base else folder
     config, tokenizer = (
         read_config(weights, "MODEL", {}, trust),
         read_tokenizer(folder if has_tokenizer(folder) else weights, "MODEL", trust),

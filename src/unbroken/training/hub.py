@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, get_token
 
 from unbroken.errors import RunFailed, UserError, summarise
-from unbroken.storage import Location, mirror
+from unbroken.storage import Location, download, is_url
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +36,14 @@ def check_token(repository: str, key: str) -> None:
 
 def push(folder: Location, repository: str, private: bool, step: int) -> str:
     """As one commit, so the repository has all of the export or none. Returns its URL."""
-    api = HfApi()
+    api, adapter = HfApi(), folder / "adapter_config.json"
+    if adapter.exists() and ((base := adapter.read_json()["base_model_name_or_path"]).startswith("/") or is_url(base)):
+        log.warning("This adapter's base is %s, which others cannot load. Merge it to share it.", base)
     try:
         with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-            path = Path(folder.path) if folder.is_local else mirror(folder, Path(scratch), lambda _: True)
+            path = Path(folder.path if folder.is_local else scratch)
+            for file in [] if folder.is_local else folder.files():
+                download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
             made = api.create_repo(repository, private=private, exist_ok=True)
             api.upload_folder(
                 repo_id=made.repo_id, folder_path=path, commit_message=f"Step {step}", delete_patterns=_STALE

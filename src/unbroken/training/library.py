@@ -29,7 +29,7 @@ class Shelf:
         if not (name := config.library.name or _file_name("-".join(values))):
             raise UserError("library.name: give the adapter a name, or select its rows with data.where.")
         on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Location.of(path).exists()
-        base = path.replace("/", "--") if on_the_hub else Location.of(config.model.path).name
+        base = path.replace("/", "--") if on_the_hub else _name_of(Location.of(config.model.path))
         self.name, self.folder = name, Location.of(config.library.root) / _file_name(base) / name
 
     def versions(self) -> list[Location]:
@@ -53,6 +53,7 @@ class Shelf:
                 "time": now.isoformat(),
                 "base_model": model.path,
                 "base_revision": model.revision,
+                "base_fingerprint": checkpoint.manifest.identity["model.path"],
                 "name": self.name,
                 "parent_version": parent.name if parent and parent.parent == self.folder else model.adapter,
                 "data": [source.model_dump(exclude_defaults=True) for source in self._config.data.sources()[TRAIN]],
@@ -67,16 +68,39 @@ def with_parent(config: Config) -> Config:
     """The config that continues the library's latest version: the latest when the run first started."""
     if not config.library or not config.library.start_from_latest or config.model.adapter:
         return config
-    shelf, earlier = Shelf(config), RunDir.of(config.run_dir).first_model()
-    if earlier is None:
+    shelf, earlier = Shelf(config), RunDir.of(config.run_dir).saved_settings()
+    if not earlier or _shelving(earlier) != _shelving(config.public()):
         parent = next(iter(shelf.versions()[::-1]), None)
     else:
-        parent = earlier["adapter"] and shelf.folder / earlier["adapter"].rpartition("/")[2]
+        parent = (chosen := earlier["model"]["adapter"]) and shelf.folder / chosen.rpartition("/")[2]
     if not parent:
         return config
     log.info("Continuing the adapter %s, with its own LoRA settings", parent)
     url = f"{config.library.root.rstrip('/')}/{shelf.folder.parent.name}/{shelf.name}/{parent.name}"
     return config.model_copy(update={"model": config.model.model_copy(update={"lora": None, "adapter": url})})
+
+
+def check_base(config: Config, fingerprint: str) -> None:
+    """Two models may share a name, and an adapter means nothing on the other one."""
+    file = Location.of(config.model.adapter or "") / METADATA
+    if config.library and config.model.adapter and file.exists():
+        parent = file.read_json()
+        if parent.get("base_fingerprint", fingerprint) != fingerprint:
+            then = parent["base_model"] + (f" at {parent['base_revision']}" if parent["base_revision"] else "")
+            raise UserError(
+                f"library: {file.parent} was trained on another base, {then}. Name that in model.path and "
+                "model.revision, or set library.start_from_latest=false."
+            )
+
+
+def _shelving(settings: dict[str, Any]) -> list[Any]:
+    library = settings.get("library") or {}
+    return [library.get("name") or settings["data"].get("where"), library.get("start_from_latest")]
+
+
+def _name_of(folder: Location) -> str:
+    """Every run calls its model the same."""
+    return folder.parent.name if folder.name == "export" else folder.name
 
 
 def _file_name(text: str) -> str:

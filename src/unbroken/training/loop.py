@@ -152,7 +152,7 @@ class Loop:
                 figures = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
         if (figures or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
             with self.recorder.timing("evaluation", step), self.watchdog.watching(_FIRST_TIME_PATIENCE):
-                self.recorder.table(step, self.sampler.answers())
+                self.recorder.table(step, self.sampler.answers(self.notices.pending))
             self.sampled_step = step
         if figures:
             self.progress, self.evaluated_step = self.cadence.noting_best(self.progress, figures), step

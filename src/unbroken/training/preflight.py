@@ -49,6 +49,7 @@ def preflight(config: Config, effort: Effort) -> Preflight:
     inputs = gather_inputs(run_dir.pinned(config), True, effort)
     config = config.with_revision(inputs.sources.model.revision)
     now = identity(config, inputs)
+    library.check_base(config, now["model.path"])
     if checkpoint:
         refuse_changes(checkpoint, config, now)
     models = [

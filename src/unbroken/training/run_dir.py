@@ -95,15 +95,16 @@ class RunDir:
         if taken:
             raise UserError(f"run_dir: {self.root} is not a run, yet holds {', '.join(taken)}. Name another folder.")
 
-    def first_model(self) -> dict[str, Any] | None:
-        """The `model` section as the run's first start resolved it, if there has been one."""
+    def saved_settings(self) -> dict[str, Any] | None:
+        """The config as the last start resolved it, if there has been one."""
         file = self.root / "config.yaml"
-        return parse_yaml(file.read_bytes(), str(file))["model"] if file.exists() and self.has_begun() else None
+        return parse_yaml(file.read_bytes(), str(file)) if file.exists() and self.has_begun() else None
 
     def pinned(self, config: Config) -> Config:
         """The config with the Hub revision that this run's first start found, unless it names its own."""
-        if config.model.revision or not (earlier := self.first_model()):
+        if config.model.revision or not (saved := self.saved_settings()):
             return config
+        earlier = saved["model"]
         return config.with_revision(earlier["revision"]) if earlier["path"] == config.model.path else config
 
     def reopen(self, evaluates: bool) -> None:

@@ -1,5 +1,6 @@
 """A look at what the model does, while it trains. Every rank runs the same forwards, so it works under sharding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,11 +52,11 @@ class Sampler:
         ]
         return Table("predictions", ["position", "input", "target", "predicted", "probability of the target"], rows)
 
-    def answers(self) -> Table | None:
-        """To the user's prompts."""
+    def answers(self, interrupted: Callable[[], bool]) -> Table | None:
+        """To the user's prompts. A notice cuts them short."""
         if not self._prompts:
             return None
-        texts = self._fills() if self._masked else self._continuations()
+        texts = self._fills() if self._masked else self._continuations(interrupted)
         return Table(
             "samples", ["prompt", "output"], [list(pair) for pair in zip(self._config.prompts, texts, strict=True)]
         )
@@ -68,16 +69,17 @@ class Sampler:
         filled = ([next(found) if token == mask else token for token in tokens] for tokens in self._prompts)
         return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in filled]
 
-    def _continuations(self) -> list[str]:
+    def _continuations(self, interrupted: Callable[[], bool]) -> list[str]:
         """Greedy. The scorer keeps no cache, so each token costs a forward over all that is before it."""
         rows, job = [list(tokens) for tokens in self._prompts], self._objective.job
-        growing = rows
+        growing, declared = rows, getattr(self._model.scorer.model.config, "eos_token_id", None)
+        stops = [self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         for _ in range(self._config.max_new_tokens):
             asked = [Sequence(np.array(row), np.array([IGNORE] * (len(row) - 1) + [0])) for row in growing or rows[:1]]
             for row, token in zip(growing, self._score(asked).predictions.tolist(), strict=False):
                 row.append(token)
-            growing = [row for row in growing if row[-1] != self._tokenizer.eos_token_id and len(row) < job.max_length]
-            if not self._world.any(growing=bool(growing)):
+            growing = [row for row in growing if row[-1] not in stops and len(row) < job.max_length]
+            if self._world.any(growing=bool(growing), notice=interrupted()) != {"growing"}:
                 break
         news = (row[len(prompt) :] for row, prompt in zip(rows, self._prompts, strict=True))
         return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in news]

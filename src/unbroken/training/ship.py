@@ -12,7 +12,7 @@ from unbroken.config.outputs import ExportConfig
 from unbroken.errors import UserError, some_of
 from unbroken.storage import Location
 from unbroken.training import hub
-from unbroken.training.card import SIGNATURE, figures_at, model_card
+from unbroken.training.card import figures_at, model_card
 from unbroken.training.chain import checkpoint_at, rebuild
 from unbroken.training.export import export
 from unbroken.training.library import METADATA, Shelf
@@ -22,6 +22,8 @@ from unbroken.training.tuning import DTYPES
 
 log = logging.getLogger(__name__)
 
+_CARD = "README.md"
+
 
 def write_export(
     sources: Sources, config: Config, checkpoint: Checkpoint, trained_in: torch.dtype, aborted: bool, final: Location
@@ -30,8 +32,7 @@ def write_export(
     dtype, figures = DTYPES.get(config.export.dtype or "", trained_in), figures_at(checkpoint)
 
     def write(folder: Location, merge: bool, more: dict[str, str]) -> None:
-        is_adapter = bool(config.model.lora or config.model.adapter) and not merge
-        files = {"README.md": model_card(config, figures, is_adapter, aborted)} | more
+        files = {_CARD: model_card(config, figures, merge, aborted)} | more
         export(sources, config, checkpoint, dtype, folder, merge, files)
 
     write(final, config.export.merge, {})
@@ -50,13 +51,6 @@ def export_run(run: str, which: str, settings: ExportConfig, output: str | None,
     checkpoint = choose_checkpoint(run, which)
     root, step = checkpoint.folder.parent.parent, checkpoint.manifest.step
     final = Location.of(output) if output else root / "exports" / f"step-{step:08d}{'-merged' * settings.merge}"
-    card = final / "README.md"
-    if (
-        final.exists()
-        and (final.children() or not final.is_folder())
-        and not (card.exists() and SIGNATURE.encode() in card.read_bytes())
-    ):
-        raise UserError(f"--output: {final} holds something other than an export, which would be lost. Name another.")
     if settings.push_to:
         hub.check_token(settings.push_to, "--push")
     config, sources = rebuild(checkpoint, trust_remote_code, "RUN")
@@ -64,9 +58,15 @@ def export_run(run: str, which: str, settings: ExportConfig, output: str | None,
     precision = next((event["dtype"] for event in events[::-1] if event["event"] == "ready"), "torch.float32")
     endings = [event["outcome"] for event in events if event["event"] == "end" and event.get("step") == step]
     config = config.model_copy(update={"export": settings, "library": None})
-    write_export(
-        sources, config, checkpoint, getattr(torch, precision.partition(".")[2]), "aborted" in endings[-1:], final
-    )
+    aborted, card = "aborted" in endings[-1:], final / _CARD
+    if not (output and final.exists() and (final.children() or not final.is_folder())):
+        write_export(sources, config, checkpoint, getattr(torch, precision.partition(".")[2]), aborted, final)
+    # The user's folder is never replaced. It may hold this very export, if an upload is being repeated.
+    elif (
+        not card.exists()
+        or card.read_bytes() != model_card(config, figures_at(checkpoint), settings.merge, aborted).encode()
+    ):
+        raise UserError(f"--output: {final} holds something other than this export, which would be lost. Name another.")
     upload(settings, final, step)
     return final
 
