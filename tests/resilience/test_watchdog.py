@@ -12,7 +12,7 @@ from tests.support.faults import before
 from unbroken import Outcome
 from unbroken.checkpoint import saver
 from unbroken.objectives.causal import Causal
-from unbroken.training import ship
+from unbroken.training import attempt, ship
 from unbroken.training.placement import Placement
 
 
