@@ -157,7 +157,9 @@ def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
         return max(gap(run, exact()), gradient_gap(run, exact()))
 
     yield "resuming from a background save against an unbroken run", resumed, 1e-3
-    with_compile = {"train.compile": True, "train.activation_checkpointing": "selective"}
+    selective = {"train.activation_checkpointing": "selective"}
+    yield "selectively recomputed against fp32", lambda: gap(shop.train(job, selective), exact()), 0.01
+    with_compile = {"train.compile": True, "train.activation_checkpointing": True}
     yield "compiled and recomputed against fp32", lambda: gap(shop.train(job, with_compile), exact()), 0.01
 
 

@@ -113,7 +113,7 @@ def _trainer(job: dict, arguments: dict):
     transformers.TrainingArguments.n_gpu = 1 - arguments["use_cpu"]  # or it would spread over every GPU that it sees
     rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(job["model"]), _model(job)
-    if job["objective"] == "mlm" or arguments.pop("plain_trainer", False):
+    if arguments.pop("plain_trainer", False) or job["objective"] == "mlm":
         rows = [row if "input_ids" in row else dict(tokenizer(row["prompt"] + row["completion"])) for row in rows]
         collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=job["objective"] == "mlm")
         return transformers.Trainer(model, transformers.TrainingArguments(**arguments), collator, rows), 0.0
