@@ -120,7 +120,7 @@ def main() -> None:
         files = (
             arguments.data / file for file in ("wikitext2_valid.txt", "openai_dpo.jsonl", "kto_messages_label.json")
         )
-        chosen = [job for job in jobs.build(Path(name), *files) if job["name"] in (arguments.jobs or job["name"])]
+        chosen = [job for job in jobs.build(Path(name), *files) if job["name"] in (arguments.jobs or [job["name"]])]
         tflops = in_process(matmul_rate)["tflops"]
         print(f"Matrix products run at {1000 * tflops:.0f} GFLOP/s.")
         heads = ["Job", "Side", "Seconds", "Relative", "Tokens/s", "Of that rate", "Peak MiB", "Loss gap", "Data wait"]

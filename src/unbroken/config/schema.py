@@ -93,7 +93,9 @@ class TrainConfig(Section):
         if self.batch_size and self.batch_tokens:
             raise ValueError("batch_size and batch_tokens are both set; set one of them to null")
         if self.compile and self.activation_checkpointing == "selective":
-            raise ValueError("compile reuses the memory that selective activation_checkpointing keeps; set that to true")
+            raise ValueError(
+                "compile reuses the memory that selective activation_checkpointing keeps; set that to true"
+            )
         return self
 
 
