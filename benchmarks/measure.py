@@ -7,6 +7,7 @@ import resource
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
@@ -20,15 +21,19 @@ def in_process(function: Callable[..., dict], *arguments: object, ranks: int = 1
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
     group |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": max(1, os.cpu_count() // ranks)}
     processes = []
-    for rank in range(ranks):
-        place = {name: str(value) for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-        environment = os.environ | (place if ranks > 1 else {})
-        processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment))
-    try:
-        outputs = [process.communicate(timeout=1800)[0].decode(errors="replace") for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    with tempfile.TemporaryDirectory() as logs:  # a pipe that nobody is reading yet would stop its rank
+        for rank in range(ranks):
+            place = {name: str(value) for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            environment = os.environ | {"PYTHONWARNINGS": "ignore"} | (place if ranks > 1 else {})
+            with Path(logs, str(rank)).open("wb") as log:
+                processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment))
+        try:
+            for process in processes:
+                process.wait(1800)
+        finally:
+            for process in processes:
+                process.kill()
+        outputs = [Path(logs, str(rank)).read_text(errors="replace") for rank in range(ranks)]
     if any(process.returncode for process in processes):
         raise ChildProcessError(f"{function.__name__}{arguments} failed:\n{outputs[0][-3000:]}")
     results = [json.loads(output.splitlines()[-1]) for output in outputs]
