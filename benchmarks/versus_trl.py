@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -99,7 +100,10 @@ def sharded(job: dict, tflops: float) -> list[list[str]]:
     lines = []
     for engine, (changes, options) in ENGINES.items():
         turns = {"unbroken": [our_turn(job, changes, ranks=2) | {"ranks": 2}]}
-        turns[f"micro-batches of {smallest(job)}"] = [in_process(peer, job, smallest(job), options, ranks=2)]
+        try:
+            turns[f"micro-batches of {smallest(job)}"] = [in_process(peer, job, smallest(job), options, ranks=2)]
+        except ChildProcessError as error:
+            print(f"The peer fails at {job['name']} under {engine}: {str(error).splitlines()[-1]}", file=sys.stderr)
         lines += [[name, f"{side}, {engine}", *rest] for name, side, *rest in rows(job, turns, tflops)]
     return lines
 
