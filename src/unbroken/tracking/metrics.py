@@ -6,6 +6,7 @@ A file on a disk is rewritten at each restore. On an object store each restore b
 
 import math
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +46,11 @@ class Metrics:
         for file, end in self._parts()[::-1]:
             if len(lines) < count and file.exists():
                 tail = file.read_bytes(max(0, file.size() - _TAIL_BYTES)) if end == math.inf else file.read_bytes()
-                lines = [line for line in decode(iter(tail.splitlines())) if line.get("step", end) < end] + lines
+                newest_first = (line for line in decode(reversed(tail.splitlines())) if line.get("step", end) < end)
+                lines = list(islice(newest_first, count - len(lines)))[::-1] + lines
                 if end == math.inf and len(tail) >= _TAIL_BYTES:
                     break
-        return lines[-count:]
+        return lines
 
     def rewind(self, step: int, additions: Mapping[str, Any] | None = None) -> tuple[float, list[float]]:
         """Forget the steps after `step`, which are about to be replayed, and add figures to its own line.

@@ -9,6 +9,7 @@ from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.data import TRAIN
 from unbroken.data.columns import wanted_values
+from unbroken.data.read.hub import HUB_ID
 from unbroken.errors import UserError, without_secrets
 from unbroken.storage import Location
 from unbroken.training.run_dir import RunDir
@@ -28,7 +29,7 @@ class Shelf:
         values = [value for listed in wanted_values(config.data).values() for value in listed]
         if not (name := config.library.name or _file_name("-".join(values))):
             raise UserError("library.name: give the adapter a name, or select its rows with data.where.")
-        on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) and not Location.of(path).exists()
+        on_the_hub = HUB_ID.fullmatch(path) and not Location.of(path).exists()
         base = path.replace("/", "--") if on_the_hub else _name_of(Location.of(config.model.path))
         self.name, self.folder = name, Location.of(config.library.root) / _file_name(base) / name
 

@@ -5,7 +5,7 @@ import glob
 import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,9 +110,7 @@ def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
     if place.is_folder() and (place / "dataset_dict.json").exists():
         splits, split = (place / "dataset_dict.json").read_json()["splits"], source.split or "train"
         if split not in splits or (key != TRAIN and not source.split):
-            raise UserError(
-                f"{key}: name a split of {name} out of {some_of(splits, 20)}, as in {{path: ..., split: ...}}."
-            )
+            raise split_needed(name, splits, key)
         place /= split
     elif source.split or source.revision:
         raise UserError(
@@ -133,6 +131,10 @@ def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
     if held_out and key == TRAIN:
         log.warning("%s: training on all of %s, even %s. A glob can leave files out.", key, name, some_of(held_out))
     return known
+
+
+def split_needed(name: str, splits: Iterable[str], key: str) -> UserError:
+    return UserError(f"{key}: name a split of {name} out of {some_of(splits, 20)}, as in {{path: ..., split: ...}}.")
 
 
 def _matching(pattern: Location) -> list[Location]:

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 from unbroken.config.data import TRAIN, SourceConfig
-from unbroken.data.read.files import format_of
-from unbroken.errors import UserError, some_of, summarise
+from unbroken.data.read.files import format_of, split_needed
+from unbroken.errors import UserError, summarise
+
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def names_a_dataset(name: str, source: SourceConfig) -> bool:
@@ -14,7 +16,7 @@ def names_a_dataset(name: str, source: SourceConfig) -> bool:
     if path.exists():
         picks = bool(source.config or source.split)
         return picks and path.is_dir() and not (path / "dataset_dict.json").exists()
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or format_of(name):
+    if not HUB_ID.fullmatch(name) or format_of(name):
         return False
     return bool(source.config or source.split or source.revision) or not path.parent.exists()
 
@@ -34,5 +36,5 @@ def dataset_files(name: str, source: SourceConfig, key: str) -> list[str]:
     splits = {str(split): files for split, files in builder.config.data_files.items()}
     split = source.split or ("train" if key == TRAIN else next(iter(splits)) if len(splits) == 1 else None)
     if split not in splits:
-        raise UserError(f"{key}: name a split of {name} out of {some_of(splits, 20)}, as in {{path: ..., split: ...}}.")
+        raise split_needed(name, splits, key)
     return [str(file) for file in splits[split]]
