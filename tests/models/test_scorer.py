@@ -3,13 +3,13 @@ import copy
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, Conv1D
 
 from tests.support import tiny
 from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.models import attention, fast_path, head
 from unbroken.models.scorer import Scorer
-from unbroken.models.skeleton import Architecture
+from unbroken.models.skeleton import Architecture, blocks
 
 
 def sequences(masked=False):
@@ -39,6 +39,7 @@ def gradients(value, model):
 def test_both_paths_give_the_models_own_values_and_gradients(kind, summed, monkeypatch):
     monkeypatch.setattr(head, "_MIN_CHUNK_ROWS", 16)
     monkeypatch.setattr(head, "CHUNK_LOGITS", {"cpu": 1})
+    monkeypatch.setattr(head, "KEPT_LOGITS", {"cpu": 32 * tiny.VOCABULARY})  # some chunks are kept, and some not
     model, batch = tiny.model(kind), sequences(kind in tiny.MASKED)
     model.set_attn_implementation("eager")
     expected = own_logprobs(model, batch)
@@ -117,6 +118,33 @@ def test_both_paths_describe_the_logits_alike():
     fast, plain = (Scorer(tiny.model("cohere"), f)(pack(sequences(), not f), details=True) for f in (True, False))
     assert len(fast.predictions) == len(fast.logprobs)
     torch.testing.assert_close(fast[1:3], plain[1:3])
+
+
+@pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
+def test_the_last_feed_forward_layer_runs_at_the_targets_alone(kind):
+    model, packed = tiny.model(kind), pack(sequences(kind in tiny.MASKED), padded=False)
+    *_, block = blocks(model)
+    rows = []
+    last_layer = [module for module in block.modules() if isinstance(module, torch.nn.Linear | Conv1D)][-1]
+    last_layer.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
+    Scorer(model, fast=True)(packed)
+    assert len(packed.labels) < sum(packed.lengths)
+    assert rows == [sum(packed.lengths) if kind == "mixtral" else len(packed.labels)]
+
+
+def test_a_block_that_is_run_several_times_is_not_narrowed():
+    config = AutoConfig.for_model("albert", hidden_size=32, num_attention_heads=4, num_hidden_layers=3)
+    assert fast_path.objection(Architecture(config, masked=True), 64) is None
+
+
+def test_recomputation_finds_its_own_targets_after_another_forward():
+    plain, recomputed = (Scorer(tiny.model("llama"), fast=True) for _ in range(2))
+    recomputed.checkpoint_activations()
+    total = recomputed(pack(sequences(), padded=False), summed=True).logprobs
+    with torch.no_grad():
+        recomputed(pack(sequences()[:2], padded=False))
+    expected = gradients(plain(pack(sequences(), padded=False), summed=True).logprobs, plain)
+    torch.testing.assert_close(gradients(total, recomputed), expected, rtol=0, atol=0)
 
 
 def test_a_shared_prompt_is_laid_out_once():

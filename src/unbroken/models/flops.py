@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unbroken.data.pack import Pack
+from unbroken.models.last_block import last_feed_forward
 
 
 @dataclass(frozen=True)
@@ -23,24 +24,26 @@ class Flops:
     @classmethod
     def of(cls, model: PreTrainedModel, causal: bool) -> Self:
         config, head = model.config.get_text_config(), getattr(model.get_output_embeddings(), "weight", None)
-        tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)} | {head}
+        tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
         experts = next(
             (n for name in ("num_local_experts", "num_experts", "n_routed_experts") if (n := getattr(config, name, 0))),
             1,
         )
         active = (getattr(config, "num_experts_per_tok", None) or 1) / experts
-        body = [
-            (2 * parameter.numel() * (active if ".experts." in name else 1), parameter.requires_grad)
+        costs = {
+            parameter: 2 * parameter.numel() * (active if ".experts." in name else 1)
             for name, parameter in model.named_parameters()
-            if parameter.ndim > 1 and parameter not in tables
-        ]
+            if parameter.ndim > 1 and (parameter is head or parameter not in tables)
+        }
+        late = {head, *(parameter for module in last_feed_forward(model) for parameter in module.parameters())}
+        by_token, by_target = ([p for p in costs if (p in late) == is_late] for is_late in (False, True))
         heads = getattr(config, "num_attention_heads", 0)
         width = heads * (getattr(config, "head_dim", None) or getattr(config, "hidden_size", 0) // max(1, heads))
         return cls(
-            token=sum(flops for flops, _ in body),
-            token_trained=sum(flops for flops, trained in body if trained),
-            target=0 if head is None else 2 * head.numel(),
-            target_trained=2 * head.numel() if head is not None and head.requires_grad else 0,
+            token=sum(costs[p] for p in by_token),
+            token_trained=sum(costs[p] for p in by_token if p.requires_grad),
+            target=sum(costs[p] for p in by_target),
+            target_trained=sum(costs[p] for p in by_target if p.requires_grad),
             pair=4 * width * getattr(config, "num_hidden_layers", 0),
             causal=causal,
         )

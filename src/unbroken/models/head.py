@@ -1,6 +1,5 @@
 """The output head, run on targets only and in chunks, so that the full matrix of logits never exists."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +8,8 @@ from transformers import PreTrainedConfig
 
 # Logits per chunk: what stays near a CPU's cache, and what keeps a GPU busy.
 CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
+# Logits whose gradients are kept for backward rather than worked out again. On a GPU that is one chunk.
+KEPT_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
 _MIN_CHUNK_ROWS = 256
 # A chunk's weight gradient is summed before any loss scale can shrink it, so fp16 needs room of its own.
 _HEADROOM = 64
@@ -61,7 +62,8 @@ def score_targets(
 class _ChunkedHead(torch.autograd.Function):
     """A sum's gradient is known up to one factor, so it is taken in the same pass and scaled in backward.
 
-    Separate log-probabilities each get a factor of their own, so backward computes their logits again.
+    Separate log-probabilities each get a factor of their own. The last rows' slopes wait for it, and backward
+    computes the logits of the others again.
     """
 
     @staticmethod
@@ -71,15 +73,21 @@ class _ChunkedHead(torch.autograd.Function):
         described = len(hidden) if request.details else 0
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         predictions, mean_logits = request.labels.new_empty(described), logprobs.new_empty(described)
-        ctx.request = request
+        ctx.request, ctx.kept = request, {}
         ctx.gradients = _Gradients(hidden, weight, ctx.needs_input_grad) if train and request.summed else None
-        for rows, logits in _chunks(hidden, weight, bias, request.transform):
+        first_kept = len(hidden) - KEPT_LOGITS[hidden.device.type] // len(weight)
+        for rows in _chunks(hidden, weight):
+            logits = _logits(hidden[rows], weight, bias, request.transform)
             distribution = logits.log_softmax(-1)
             logprobs[rows] = distribution.gather(1, request.labels[rows, None]).squeeze(1)
             if request.details:
                 predictions[rows], mean_logits[rows] = logits.argmax(-1), logits.mean(-1)
-            if ctx.gradients:
-                ctx.gradients.add(rows, _slopes(distribution.exp_(), logits, request.labels[rows], request.transform))
+            if ctx.gradients or (train and rows.start >= first_kept):
+                slopes = _slopes(distribution.exp_(), logits, request.labels[rows], request.transform)
+                if ctx.gradients:
+                    ctx.gradients.add(rows, slopes)
+                else:
+                    ctx.kept[rows.start] = slopes
         if not request.summed:
             ctx.save_for_backward(hidden, weight, bias)
         ctx.mark_non_differentiable(predictions, mean_logits)
@@ -93,25 +101,29 @@ class _ChunkedHead(torch.autograd.Function):
             return *gradients.times(-upstream), None, None
         hidden, weight, bias = ctx.saved_tensors
         gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
-        for rows, logits in _chunks(hidden, weight, bias, request.transform):
-            slopes = _slopes(logits.softmax(-1), logits, request.labels[rows], request.transform)
+        for rows in _chunks(hidden, weight)[::-1]:  # which frees what was kept before any more is made
+            if (slopes := ctx.kept.pop(rows.start, None)) is None:
+                logits = _logits(hidden[rows], weight, bias, request.transform)
+                slopes = _slopes(logits.softmax(-1), logits, request.labels[rows], request.transform)
             gradients.add(rows, slopes.mul_(upstream[rows, None]))
         return *gradients.times(upstream.new_full((), -1)), None, None
 
 
-def _chunks(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform
-) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Each chunk's rows, and its logits in fp32."""
+def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
     size = max(_MIN_CHUNK_ROWS, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        logits = (hidden[rows] @ weight.T if bias is None else torch.addmm(bias, hidden[rows], weight.T)).float()
-        if transform.scale != 1:
-            logits.mul_(transform.scale)
-        if transform.softcap:
-            logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
-        yield rows, logits
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _logits(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform
+) -> torch.Tensor:
+    """In fp32."""
+    logits = (hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)).float()
+    if transform.scale != 1:
+        logits.mul_(transform.scale)
+    if transform.softcap:
+        logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
+    return logits
 
 
 def _slopes(

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from unbroken.data.pack import Pack
 from unbroken.models import attention
 from unbroken.models.head import HeadOutput, LogitTransform, Request, score_targets
+from unbroken.models.last_block import TargetsOnly
 from unbroken.models.skeleton import blocks, first_position
 
 
@@ -50,6 +51,7 @@ class Scorer(nn.Module):
             self._head_name = next(name for name, module in model.named_modules() if module is head)
             head.forward = partial(_head_forward, head)
             self._first_position = first_position(model)
+            TargetsOnly().install(model)
 
     def checkpoint_activations(self, selective: bool = False) -> None:
         """Recompute each block in backward. Wrapping `forward` keeps the engines' hooks outside, so they fire once."""
@@ -72,8 +74,9 @@ class Scorer(nn.Module):
     def _fast(self, pack: Pack, request: Request, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
         layout = attention.Layout(pack.lengths, pack.prefixes, pack.tokens.device, self.use_kernel)
         positions = pack.positions + self._first_position
+        options |= {"layout": layout, "target_rows": pack.target_rows}
         with self._head_tapped() as tap:
-            output = self.model(input_ids=pack.tokens, position_ids=positions, layout=layout, **options)
+            output = self.model(input_ids=pack.tokens, position_ids=positions, **options)
         hidden = tap.hidden.flatten(0, 1).index_select(0, pack.target_rows)
         return self.model.get_submodule(self._head_name)(hidden, request), output
 

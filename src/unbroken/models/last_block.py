@@ -1,0 +1,52 @@
+"""After the last attention no token looks at another, so the last feed-forward layer is needed only at the targets."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from unbroken.models.skeleton import blocks
+
+# What the architectures call it. BERT's is two modules, of which the second also takes the residual.
+_NAMES = (("mlp",), ("ffn",), ("feed_forward",), ("intermediate", "output"))
+
+
+def last_feed_forward(model: PreTrainedModel) -> list[nn.Module]:
+    """Its modules in order; none if blocks run more than once, or it has experts, whose router sees every token."""
+    layers = list(blocks(model))
+    if not layers or len(layers) != getattr(model.config.get_text_config(), "num_hidden_layers", None):
+        return []
+    children = dict(layers[-1].named_children())
+    modules = next(([children[name] for name in names] for names in _NAMES if children.keys() >= set(names)), [])
+    return [] if any("expert" in name for module in modules for name, _ in module.named_modules()) else modules
+
+
+class TargetsOnly:
+    """Narrows that layer to the `target_rows` that the model is called with. It gives zeros for the other rows."""
+
+    _rows: torch.Tensor | None = None
+
+    def install(self, model: PreTrainedModel) -> None:
+        if modules := last_feed_forward(model):
+            *_, block = blocks(model)
+            # The rows come with the block's own arguments, so a recomputation in backward finds the same ones.
+            block.forward = partial(self._block, block.forward)
+            for module in modules:
+                module.forward = partial(self._module, module.forward, module is modules[0], module is modules[-1])
+
+    def _block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._rows = kwargs.pop("target_rows", None)
+        return forward(*args, **kwargs)
+
+    def _module(self, forward: Callable[..., Any], first: bool, last: bool, *inputs: Any, **others: Any) -> Any:
+        """Inputs are [1, tokens, width], except that a later module's first is narrow already."""
+        rows = self._rows
+        if rows is None or others or not all(isinstance(x, torch.Tensor) and x.ndim == 3 for x in inputs):
+            return forward(*inputs, **others)
+        output = forward(*(x.index_select(1, rows) if first or place else x for place, x in enumerate(inputs)))
+        if not last:
+            return output
+        return output.new_zeros(1, inputs[-1].shape[1], output.shape[2]).index_copy_(1, rows, output)
