@@ -85,6 +85,14 @@ def _allow_fsdp_on_cpu() -> None:
     AcceleratorState.__init__ = with_fsdp
 
 
+def _fit_for_fsdp(bert) -> dict:
+    """accelerate would shard tied parameters apart: the embeddings, and a second, unused name of the output bias."""
+    del bert.cls.predictions.bias
+    for ties in (bert._tied_weights_keys, bert.all_tied_weights_keys):
+        ties.pop("cls.predictions.decoder.bias")
+    return {"fsdp_config": {"transformer_layer_cls_to_wrap": ["BertLayer"]}}
+
+
 def _arguments(job: dict, micro_batch: int, scratch: str) -> dict:
     import torch
 
@@ -113,6 +121,8 @@ def _trainer(job: dict, arguments: dict):
     transformers.TrainingArguments.n_gpu = 1 - arguments["use_cpu"]  # or it would spread over every GPU that it sees
     rows = [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
     tokenizer, model = transformers.AutoTokenizer.from_pretrained(job["model"]), _model(job)
+    if job["objective"] == "mlm" and arguments.get("fsdp"):
+        arguments |= _fit_for_fsdp(model)
     if arguments.pop("plain_trainer", False) or job["objective"] == "mlm":
         rows = [row if "input_ids" in row else dict(tokenizer(row["prompt"] + row["completion"])) for row in rows]
         collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=job["objective"] == "mlm")
