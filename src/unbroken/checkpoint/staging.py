@@ -1,6 +1,7 @@
 """The host memory that a background save writes from."""
 
 import threading
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -22,7 +23,8 @@ class Staging:
         """Getting fresh pages takes many times longer than the copy, so call this ahead of time, on another thread."""
         with self._lock, torch.cuda.device(self._gpu) if self._gpu else nullcontext():
             if self._buffer is None:
-                self._buffer = torch.zeros(sum(self._sizes), dtype=torch.float32, pin_memory=self._gpu is not None)
+                buffer = torch.zeros(sum(self._sizes), dtype=torch.float32)
+                self._buffer = self._pinned(buffer) if self._gpu else buffer
             return self._buffer
 
     def copy(self, shards: list[Shard]) -> list[Shard]:
@@ -34,3 +36,10 @@ class Staging:
         if self._gpu:
             torch.cuda.current_stream(self._gpu).synchronize()
         return staged
+
+    def _pinned(self, buffer: torch.Tensor) -> torch.Tensor:
+        """In place. torch's own pinned memory comes in powers of two, so it could take twice as much."""
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+        weakref.finalize(self, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False
+        return buffer

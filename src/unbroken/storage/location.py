@@ -141,7 +141,7 @@ class Location:
         try:
             return self._request(lambda path: self.fs.cat_file(path, start=start, end=stop))
         except OSError as error:
-            if error.errno == errno.EINVAL and start is not None:  # S3's answer to a range past the end
+            if error.errno == errno.EINVAL and start is not None:  # a store's answer to a range past the end
                 return b""
             raise
 
@@ -228,11 +228,12 @@ class Location:
     def _committing(self) -> Iterator[IO[bytes]]:
         upload = self._request(lambda path: self.fs.open(path, "wb", autocommit=False))
         try:
-            with upload:
-                yield upload
+            yield upload
         except BaseException:
+            upload.closed = True  # Azure's client publishes on closing, even on the garbage collector's
             upload.discard()
             raise
+        upload.close()
         upload.commit()
 
     @contextmanager

@@ -38,10 +38,10 @@ def persistently(request: Callable[[], R], where: object) -> R:
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError, NotImplementedError):
             raise
         except Exception as error:
-            if isinstance(error, PermissionError) or type(error).__name__ in _REFUSALS:
+            if _is_refusal(error):
                 raise PermissionError(f"{where} refuses access: {summarise(error)}") from error
-            if isinstance(error, OSError) and error.errno == errno.EINVAL:
-                raise
+            if getattr(error, "errno", None) == errno.EINVAL or _http_status(error) == 416:  # a range past the end
+                raise OSError(errno.EINVAL, summarise(error)) from error
             if deadline is None:
                 deadline = time.monotonic() + PATIENCE_SECONDS
                 log.warning("Cannot reach %s (%s). Trying for %g s more.", where, summarise(error), PATIENCE_SECONDS)
@@ -49,6 +49,16 @@ def persistently(request: Callable[[], R], where: object) -> R:
                 raise StorageError(f"Cannot reach {where}: {summarise(error)}") from error
         time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # or all ranks would come back at the same moment
         pause = min(_LONGEST_PAUSE, 2 * pause)
+
+
+def _is_refusal(error: Exception) -> bool:
+    by_name = isinstance(error, PermissionError) or type(error).__name__ in _REFUSALS
+    return by_name or _http_status(error) in (401, 403) or str(error).startswith("Forbidden")  # as gcsfs says it
+
+
+def _http_status(error: Exception) -> object:
+    """Under the names that the clients of Azure, the web and GCS give it."""
+    return next((getattr(error, name) for name in ("status_code", "status", "code") if hasattr(error, name)), None)
 
 
 class RangeReader(io.RawIOBase):
