@@ -26,6 +26,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
+      # A current Deep Learning Base AMI of your region. Ray's default has a GPU driver that is too old for torch.
+      ImageId: &image ami-replace-me
       # A profile of yours that may read and write the run's bucket. The head's must also start instances.
       IamInstanceProfile: {Name: unbroken-head}
       BlockDeviceMappings:
@@ -37,6 +39,7 @@ available_node_types:
     resources: {CPU: 192, GPU: 8}
     node_config:
       InstanceType: p5.48xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       IamInstanceProfile: {Name: unbroken-worker}
       BlockDeviceMappings:

@@ -80,6 +80,7 @@ class Job:
 def slurm_cluster(folder: Path):
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
     (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")  # counted, never used
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2 would ask the host's systemd about our pids
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
     slurm, daemons = Slurm(folder), []

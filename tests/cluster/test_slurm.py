@@ -109,6 +109,25 @@ def test_a_job_array_prepares_the_bytes_that_one_process_does(slurm, shop):
     assert prepared_bytes(shop.folder / "cache") == prepared_bytes(shop.folder / "alone") != {}
 
 
+def test_a_task_of_an_array_requeues_itself_alone_and_may_ask_for_tasks_by_gpu(slurm, shop, clean):
+    script = shop.folder / "sweep.sbatch"
+    script.write_text(
+        "#!/bin/bash\n"
+        '[ "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" ] || exec sleep 600\n'
+        f"exec unbroken slurm-job {shop.file}\n"
+    )
+    options = ["--parsable", "--array=1-2", "--gres=gpu:2", "--ntasks-per-gpu=1", f"--output={shop.folder}/%a.out"]
+    number = slurm.call("sbatch", *options, script).strip()
+    run, (other, job) = shop.run(), (Job(slurm, f"{number}_{n}", shop.folder / f"{n}.out") for n in (1, 2))
+    training(job, run, 1)
+    os.kill(run.events("start")[-1]["processes"][0][1], signal.SIGTERM)
+    training(job, run, 2)
+    (shop.folder / "hurry").touch()
+    assert job.end() == ("COMPLETED", 1)
+    assert (other["JobState"], other["Restarts"]) == ("RUNNING", "0")
+    assert_identical(run, clean)
+
+
 def test_plain_srun_starts_the_ranks_too(slurm, shop, clean):
     (shop.folder / "hurry").touch()
     slurm.call("srun", "--nodes=2", "--ntasks=2", "unbroken", "train", shop.file)

@@ -17,7 +17,7 @@ from ray.runtime_env import RuntimeEnv
 
 from unbroken import RunFailed, UserError, load_config
 from unbroken.launch.budget import Budget
-from unbroken.launch.ray.driver import Workers
+from unbroken.launch.ray.driver import worker_range
 from unbroken.launch.slurm.script import batch_script, split_arguments
 from unbroken.tracking.journal import FileJournal
 
@@ -55,7 +55,7 @@ def test_the_rayjob_has_valid_pods_that_rays_autoscaler_reads_and_time_to_drain(
 @pytest.mark.parametrize("count", ["0", "4:2", "2-4", "two", ":4"])
 def test_a_wrong_worker_count_is_refused(count):
     with pytest.raises(UserError, match="MIN:MAX"):
-        Workers.parse(count, False, 1, 60)
+        worker_range(count)
 
 
 def test_failures_that_cannot_be_recorded_still_use_up_a_requeued_jobs_budget(shop, monkeypatch):

@@ -20,6 +20,7 @@ from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
 from unbroken.errors import RankError
+from unbroken.storage import Location
 
 UNBROKEN = [sys.executable, "-m", "unbroken"]
 TORCHRUN = [
@@ -229,10 +230,31 @@ def test_a_model_is_not_given_more_positions_or_tokens_than_it_has(shop):
         shop.run().train(changes={"data.train": shop.data("ids", [{"input_ids": [1, 331]}])})
 
 
-def test_someone_elses_files_are_not_overwritten(shop):
-    (shop.folder / "run/export").mkdir(parents=True)
-    with pytest.raises(UserError, match="is not a run, yet holds export"):
+@pytest.mark.parametrize(
+    ("names", "reported"),
+    [
+        (["export/notes.txt"], "export"),
+        (["events.jsonl", "config.yaml", "checkpoints/step-00000100/model.pt"], "config.yaml, checkpoints, events.jsonl"),
+        (["events/2026.jsonl"], "events/2026.jsonl"),
+    ],
+)
+def test_someone_elses_files_are_not_overwritten(shop, names, reported):
+    files = [Location.of(shop.folder / "run" / name) for name in names]
+    for file in files:
+        file.write_bytes(b'{"time": 1, "event": "start"}\n')
+    with pytest.raises(UserError, match=f"is not a run, yet holds {reported}. Name another"):
         shop.run().train()
+    assert {file: file.read_bytes() for file in Location.of(shop.folder / "run").files()} == dict.fromkeys(
+        files, b'{"time": 1, "event": "start"}\n'
+    )
+
+
+def test_files_that_a_run_has_no_name_for_stay_beside_it(shop):
+    files = [Location.of(shop.folder / "run" / name) for name in ("notes.txt", "claims/20260101.pdf")]
+    for file in files:
+        file.write_bytes(b"mine")
+    shop.run().train(stop_at=2).train()
+    assert [file.read_bytes() for file in files] == [b"mine"] * 2
 
 
 def _outlast_the_collective_timeout(world):

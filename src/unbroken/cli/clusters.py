@@ -58,10 +58,10 @@ def ray(
 
     notices, settings = Notices().listen(), load_config(config, overrides or ())
     from unbroken.launch.ray.cluster import connect, has_gpus, refuse_temporary
-    from unbroken.launch.ray.driver import Driver, Workers
+    from unbroken.launch.ray.driver import Driver, Workers, worker_range
 
-    Workers.parse(workers, False, cpus_per_worker, grow_after)
+    least, most = worker_range(workers)
     refuse_temporary(settings.run_dir, "run_dir")
     connect(address)
-    wanted = Workers.parse(workers, has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
+    wanted = Workers(least, most, has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
     raise typer.Exit(Driver(settings, wanted, notices.listen()).run().exit_code)

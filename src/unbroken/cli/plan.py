@@ -50,8 +50,8 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
     for engine, parts in result.memory.items():
         total = sum(parts.values())
         verdict = "fits" if total <= cluster.gpu.memory_gib * _GIB else "does not fit"
-        if engine.endswith("offload"):  # fp32 weights, gradients and moments
-            verdict += f", with {16 * result.size.trained / cluster.gpus / _GIB:,.1f} GiB more on the host"
+        if engine in result.offloaded:
+            verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
         figures = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
         lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{figures}  {verdict}")
     return lines

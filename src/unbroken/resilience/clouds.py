@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections.abc import Callable
 from http.client import HTTPException
 from urllib.error import HTTPError
@@ -26,6 +27,7 @@ class CloudWatcher:
         self._opener = build_opener(ProxyHandler({}))  # the service is on this machine's own link
         self._seen: set[str] = set()
         self._failing = False
+        self._awake_by = time.monotonic() + 120 * (cloud == "azure")  # which starts its service at the first request
         self._aws_token: str | None = None
         self._azure_name: str | None = None
 
@@ -33,9 +35,10 @@ class CloudWatcher:
         try:
             notices = {"aws": self._aws, "gcp": self._gcp, "azure": self._azure}[self._cloud]()
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
-            if not self._failing:
+            self._aws_token = None
+            if not self._failing and not (isinstance(error, TimeoutError) and time.monotonic() < self._awake_by):
                 log.warning("Cannot read %s's notices from %s: %s", self._cloud, self._address, summarise(error))
-            self._failing, self._aws_token = True, None
+                self._failing = True
             return
         self._failing = False
         for notice in notices:

@@ -6,6 +6,7 @@ ever overwritten by another attempt, so this needs no atomic create, and one tha
 
 import logging
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -109,7 +110,7 @@ def _top_claim(run: Location) -> dict[str, Any] | None:
 
 
 def _claims(run: Location) -> list[Location]:
-    return [file for file in (run / "claims").children() if file.name[:8].isdigit()]
+    return [file for file in (run / "claims").children() if re.fullmatch(r"\d{8}-\w+\.json", file.name)]
 
 
 def _number(file: Location) -> int:

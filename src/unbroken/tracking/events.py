@@ -1,6 +1,7 @@
 """What has happened to a run, across all its attempts. Several processes may write here at once."""
 
 import logging
+import re
 import time
 import uuid
 from collections.abc import Mapping
@@ -15,17 +16,23 @@ from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal
 
 log = logging.getLogger(__name__)
 
+_BEGINNING = re.compile(rb'{"time": [\d.]+, "attempt": ')
+
 
 @dataclass(frozen=True)
 class Events:
     run: Location
 
     def exist(self) -> bool:
-        return (self.run / "events.jsonl").exists() or bool(segments(self.run / "events"))
+        return any(map(_is_ours, self._files()[:1]))
+
+    def foreign(self) -> list[str]:
+        """The name of a log that lies where ours would, but that another program has written."""
+        return [file.path.removeprefix(f"{self.run.path}/") for file in self._files()[:1] if not _is_ours(file)]
 
     def read(self) -> list[Line]:
         """Oldest first."""
-        files = [self.run / "events.jsonl", *segments(self.run / "events")]
+        files = self._files()
         lines = [line for lines in in_parallel(lambda file: list(read_lines(file)), files) for line in lines]
         return sorted(lines, key=lambda line: line["time"]) if len(files) > 1 else lines
 
@@ -45,6 +52,15 @@ class Events:
         except OSError as error:
             log.warning("Cannot add to the events of %s: %s", self.run, summarise(error))
         return False
+
+    def _files(self) -> list[Location]:
+        return [*filter(Location.exists, [self.run / "events.jsonl"]), *segments(self.run / "events")]
+
+
+def _is_ours(file: Location) -> bool:
+    """By how its first lines begin, unless a kill came before any was written."""
+    start = file.read_bytes(0, 4096)
+    return bool(_BEGINNING.search(start)) or not start.strip(b"\0\n")
 
 
 def since_last_start(events: list[Line]) -> dict[str, Line]:

@@ -44,9 +44,8 @@ class Feeds:
 
     def _batches(self, corpus: Corpus, order: Order | Mixture, training: bool, skips: Skips) -> Batches:
         objective, world = self.objective, self.world
-        alone = rope_depends_on_length(
-            self.model, self.config.data.max_length
-        )  # its neighbours would change an example
+        # Under such a rotary embedding, an example's neighbours would change it.
+        alone = rope_depends_on_length(self.model, self.config.data.max_length)
         tokens = 1 if alone else tuning.micro_batch_tokens(self.config.train, self.model, self.fast, world.device)
         budget = Budget(tokens, padded=not self.fast)
         return Batches(

@@ -10,6 +10,8 @@ from unbroken.models.skeleton import blocks
 from unbroken.training import tuning
 
 ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
+# For each trained parameter, in half precision: weights, moments, gradients and the buffers that they pass through.
+HOST_BYTES = {"zero2_offload": 18, "zero3_offload": 22}
 # The CUDA context, NCCL's buffers, and what the allocator cannot use.
 _RESERVE_BYTES, _FRAGMENTATION = 3 * 2**30, 0.05
 
@@ -50,7 +52,8 @@ def state_bytes(size: Size, engine: str, ranks: int, shard_size: int | None, wid
         engine, width * size.total
     )
     resident = 0 if engine.endswith("offload") else trained / shards
-    gradients = 4 * (trained if engine == "zero1" else resident)
+    # In half precision, stage 2 adds up its share of the gradients on the device even under offload.
+    gradients = 4 * {"zero1": trained, "zero2_offload": trained / shards * (width < 4)}.get(engine, resident)
     return {"weights": working + 4 * resident, "gradients": gradients, "optimizer": 8 * resident}
 
 

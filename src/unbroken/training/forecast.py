@@ -51,13 +51,20 @@ class Saving:
 
 @dataclass(frozen=True)
 class Forecast:
-    """`memory` has each engine's bytes on one GPU, by part. `caveat` says why `tokens` is only a bound, or unknown."""
+    """What a config would need on a cluster.
+
+    Attributes:
+        memory: Each engine's bytes on one GPU, by part.
+        offloaded: For the engines that offload, one rank's bytes on the host.
+        caveat: Why `tokens` is only a bound, or unknown.
+    """
 
     size: footprint.Size
     engine: str
     micro_batch_tokens: int
     recompute: bool | str
     memory: dict[str, dict[str, float]]
+    offloaded: dict[str, float]
     steps: int | None
     tokens: float | None
     caveat: str | None
@@ -94,19 +101,20 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     forwards = 3 if config.objective.name == "kto" else mode is not None
     step_flops = flops.total(*work, backward=True) + forwards * flops.total(*work, backward=False)
     step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
-    saving = _saving(12 * size.trained, step_seconds, config, cluster)
+    checkpoint_bytes = 12 * size.trained
     return Forecast(
-        size,
-        _engine(config),
-        tokens,
-        recompute,
-        memory,
-        steps,
-        steps and steps * batch,
-        caveat,
-        step_seconds,
-        12 * size.trained,
-        saving,
+        size=size,
+        engine=_engine(config),
+        micro_batch_tokens=tokens,
+        recompute=recompute,
+        memory=memory,
+        offloaded={engine: each * size.trained / cluster.gpus for engine, each in footprint.HOST_BYTES.items()},
+        steps=steps,
+        tokens=steps and steps * batch,
+        caveat=caveat,
+        step_seconds=step_seconds,
+        checkpoint_bytes=checkpoint_bytes,
+        saving=_saving(checkpoint_bytes, step_seconds, config, cluster),
     )
 
 

@@ -35,7 +35,7 @@ def check_token(repository: str, key: str) -> None:
 
 
 def push(folder: Location, repository: str, private: bool, step: int) -> str:
-    """As one commit, so the repository has all of the export or none. Returns its URL."""
+    """Returns the repository's URL."""
     api, adapter = HfApi(), folder / "adapter_config.json"
     if adapter.exists() and ((base := adapter.read_json()["base_model_name_or_path"]).startswith("/") or is_url(base)):
         log.warning("This adapter's base is %s, which others cannot load. Merge it to share it.", base)

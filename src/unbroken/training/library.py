@@ -26,8 +26,7 @@ class Shelf:
     def __init__(self, config: Config) -> None:
         assert config.library is not None
         self._config, path = config, without_secrets(config.model.path).rstrip("/")
-        values = [value for listed in wanted_values(config.data).values() for value in listed]
-        if not (name := config.library.name or _file_name("-".join(values))):
+        if not (name := _adapter_name(config)):
             raise UserError("library.name: give the adapter a name, or select its rows with data.where.")
         on_the_hub = HUB_ID.fullmatch(path) and not Location.of(path).exists()
         base = path.replace("/", "--") if on_the_hub else _name_of(Location.of(config.model.path))
@@ -69,11 +68,11 @@ def with_parent(config: Config) -> Config:
     """The config that continues the library's latest version: the latest when the run first started."""
     if not config.library or not config.library.start_from_latest or config.model.adapter:
         return config
-    shelf, earlier = Shelf(config), RunDir.of(config.run_dir).saved_settings()
-    if not earlier or _shelving(earlier) != _shelving(config.public()):
-        parent = next(iter(shelf.versions()[::-1]), None)
+    shelf, earlier = Shelf(config), RunDir.of(config.run_dir).saved_config()
+    if earlier and earlier.library and earlier.library.start_from_latest and _adapter_name(earlier) == shelf.name:
+        parent = shelf.folder / earlier.model.adapter.rpartition("/")[2] if earlier.model.adapter else None
     else:
-        parent = (chosen := earlier["model"]["adapter"]) and shelf.folder / chosen.rpartition("/")[2]
+        parent = next(iter(shelf.versions()[::-1]), None)
     if not parent:
         return config
     log.info("Continuing the adapter %s, with its own LoRA settings", parent)
@@ -94,9 +93,9 @@ def check_base(config: Config, fingerprint: str) -> None:
             )
 
 
-def _shelving(settings: dict[str, Any]) -> list[Any]:
-    library = settings.get("library") or {}
-    return [library.get("name") or settings["data"].get("where"), library.get("start_from_latest")]
+def _adapter_name(config: Config) -> str:
+    values = [value for listed in wanted_values(config.data).values() for value in listed]
+    return (config.library and config.library.name) or _file_name("-".join(values))
 
 
 def _name_of(folder: Location) -> str:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from unbroken.checkpoint.format import RunState
@@ -52,24 +53,17 @@ class Loop:
     saved_step: int | None
     evaluated_step: int | None = None
     sampled_step: int | None = None
+    warm: bool = False
 
     def run(self) -> Outcome:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
-        first_step = self.progress.step
         while not (outcome := self._act(self._agree())):
             before = self.progress
-            self.saver.get_ready()
-            self.profiler.before(before.step + 1)
-            with self.watchdog.watching(_FIRST_TIME_PATIENCE if before.step == first_step else 1):
-                self.meter.start()
+            with self._measured() as figures:
                 position, micro_batches = next(batches)
-                figures = self._step(position, micro_batches)
-                garbage.collect(self.progress.step)
-                figures |= self.meter.figures(figures["tokens"])
+                figures |= self._step(position, micro_batches)
             self.progress = self.cadence.noting_lasting(before, self.progress)
             self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
-            if not (self.config.train.compile and before.step == first_step):  # compiling says nothing of later steps
-                self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # a save may be in flight
             self._inspect(micro_batches[0])
             self._check_health()
         return outcome
@@ -113,6 +107,21 @@ class Loop:
             self.control.answered(due)
         return outcome
 
+    @contextmanager
+    def _measured(self) -> Iterator[dict[str, float]]:
+        """Watch and time the step in the block, and add its speed to the figures that the block gives."""
+        figures: dict[str, float] = {}
+        self.saver.get_ready()
+        self.profiler.before(self.progress.step + 1)
+        with self.watchdog.watching(1 if self.warm else _FIRST_TIME_PATIENCE):
+            self.meter.start()
+            yield figures
+            garbage.collect(self.progress.step)
+            figures |= self.meter.figures(figures["tokens"])
+        if self.warm or not self.config.train.compile:  # compiling says nothing of later steps
+            self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # a save may be in flight
+        self.warm = True
+
     def _step(self, position: int, micro_batches: list[MicroBatch]) -> dict[str, float]:
         self.meter.got_data()
         before = self.progress
@@ -125,12 +134,8 @@ class Loop:
         if now.health.bad_steps > before.health.bad_steps:
             log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, figures["grad_norm"])
         place = {"step": now.step, "epoch": position / self.train_batches.order.size, "position": position}
-        return (
-            place
-            | figures
-            | ({"loss_scale": loss_scale} if self.scales_loss else {})
-            | ({} if applied else {"skipped": 1})
-        )
+        scale, skipped = {"loss_scale": loss_scale} if self.scales_loss else {}, {} if applied else {"skipped": 1}
+        return place | figures | scale | skipped
 
     def _inspect(self, batch: MicroBatch) -> None:
         if (every := self.config.tracking.inspect_every_steps) and self.progress.step % every == 0:

@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 from unbroken.checkpoint.format import DamagedCheckpoint, committed, step_of
 from unbroken.config import Config
 from unbroken.config.documents import dump_yaml, parse_yaml
+from unbroken.config.load import config_from
 from unbroken.errors import UserError, without_secrets
 from unbroken.resilience.ownership import recent_owner
 from unbroken.storage import Location, move_folder
@@ -18,15 +19,9 @@ if TYPE_CHECKING:
     from unbroken.checkpoint.read import Checkpoint
     from unbroken.tracking.report import RunRecord
 
-_OURS: tuple[str, ...] = (
-    "config.yaml",
-    "metrics.jsonl",
-    "export",
-    "checkpoints",
-    "train_results.json",
-    "eval_results.json",
-)
-_OURS += ("export.earlier", "metrics", "datasets.json", "rollbacks.json")
+# What a run replaces or deletes.
+_OURS = ["config.yaml", "metrics.jsonl", "metrics", "checkpoints", "export", "export.earlier", "datasets.json"]
+_OURS += ["rollbacks.json", "train_results.json", "eval_results.json"]
 _LINES_IN_A_STATUS = 240
 
 
@@ -41,7 +36,7 @@ class RunDir:
     @classmethod
     def existing(cls, url: str) -> Self:
         if not (run_dir := cls.of(url)).has_begun():
-            raise UserError(f"{run_dir.root} is not a run directory: it has no events.jsonl.")
+            raise UserError(f"{run_dir.root} is not a run directory: it has no events.jsonl from a run.")
         return run_dir
 
     @property
@@ -89,23 +84,25 @@ class RunDir:
     def check_ours(self) -> None:
         """Refuse a folder in which a run would overwrite files that no run wrote."""
         try:
-            taken = [] if self.has_begun() else [name for name in _OURS if (self.root / name).exists()]
+            if self.has_begun():
+                return
+            taken = [*(name for name in _OURS if (self.root / name).exists()), *self.events.foreign()]
         except PermissionError as error:
             raise UserError(f"run_dir: {error}. Check the credentials and their permissions.") from error
         if taken:
             raise UserError(f"run_dir: {self.root} is not a run, yet holds {', '.join(taken)}. Name another folder.")
 
-    def saved_settings(self) -> dict[str, Any] | None:
-        """The config as the last start resolved it, if there has been one."""
-        file = self.root / "config.yaml"
-        return parse_yaml(file.read_bytes(), str(file)) if file.exists() and self.has_begun() else None
+    def saved_config(self) -> Config | None:
+        """As the last start resolved it, if there has been one."""
+        if not ((file := self.root / "config.yaml").exists() and self.has_begun()):
+            return None
+        return config_from(parse_yaml(file.read_bytes(), str(file)) or {}, (), str(file))
 
     def pinned(self, config: Config) -> Config:
         """The config with the Hub revision that this run's first start found, unless it names its own."""
-        if config.model.revision or not (saved := self.saved_settings()):
+        if config.model.revision or not (saved := self.saved_config()):
             return config
-        earlier = saved["model"]
-        return config.with_revision(earlier["revision"]) if earlier["path"] == config.model.path else config
+        return config.with_revision(saved.model.revision) if saved.model.path == config.model.path else config
 
     def reopen(self, evaluates: bool) -> None:
         """A run that trains on is not finished, so what said that it was must not pass for its result."""

@@ -29,3 +29,9 @@ def refuse_temporary(url: str, key: str) -> None:
             f"{key}: {url} lies in Ray's temporary working directory, of which each node has its own copy and which "
             "is deleted with the job. Name an absolute path that every node mounts, or a URL such as s3://bucket/run."
         )
+
+
+def follow_driver(folder: str) -> None:
+    """Work in the driver's directory, so that relative paths mean the same. Without it, Ray's own copy of it serves."""
+    if os.path.isdir(folder):
+        os.chdir(folder)

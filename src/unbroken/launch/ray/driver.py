@@ -13,7 +13,6 @@ import time
 import uuid
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Self
 
 import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
@@ -33,21 +32,26 @@ _SECONDS_UNTIL_TRAIN_KNOWS = 25
 _SECONDS_BEFORE_ANOTHER_TRY = 1800
 
 
+def worker_range(count: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", count)
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise UserError(f"--workers: got {count!r}, but it should be a number, or MIN:MAX such as 8:32.")
+    return int(match[1]), int(match[2] or match[1])
+
+
 @dataclass(frozen=True)
 class Workers:
     """How many ranks to run and what each needs. They grow once there has been room for `grow_after` seconds."""
 
     least: int
     most: int
-    resources: dict[str, float]
+    gpu: bool
+    cpus: float
     grow_after: float
 
-    @classmethod
-    def parse(cls, count: str, gpu: bool, cpus: float, grow_after: float) -> Self:
-        match = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", count)
-        if not match or int(match[2] or match[1]) < int(match[1]):
-            raise UserError(f"--workers: got {count!r}, but it should be a number, or MIN:MAX such as 8:32.")
-        return cls(int(match[1]), int(match[2] or match[1]), {"CPU": cpus} | ({"GPU": 1} if gpu else {}), grow_after)
+    @property
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": 1} if self.gpu else {})
 
     def room(self) -> int:
         """How many more would fit, if what is free lay well."""
@@ -112,11 +116,17 @@ class Driver:
                     torch_config=TorchConfig(backend="gloo"),
                     scaling_config=ScalingConfig(
                         num_workers=(workers.least, workers.most) if workers.least < workers.most else workers.most,
-                        use_gpu="GPU" in workers.resources,
+                        use_gpu=workers.gpu,
                         resources_per_worker=workers.resources,
                         elastic_resize_monitor_interval_s=math.inf,
                     ),
-                    run_config=RunConfig(self._name, scratch, failure_config=FailureConfig(max_failures=0)),
+                    run_config=RunConfig(
+                        self._name,
+                        scratch,
+                        failure_config=FailureConfig(max_failures=0),
+                        # Ray leaves a node's GPUs in sight of workers that have not reserved any.
+                        worker_runtime_env=None if workers.gpu else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
+                    ),
                 )
                 answer = trainer.fit().return_value
         except WorkerGroupError as error:

@@ -6,7 +6,7 @@ import ray
 
 from unbroken.config import Config
 from unbroken.errors import UserError
-from unbroken.launch.ray.cluster import connect, refuse_temporary
+from unbroken.launch.ray.cluster import connect, follow_driver, refuse_temporary
 
 
 def prepare_on_ray(config: Config, tasks: int) -> None:
@@ -27,8 +27,7 @@ def prepare_on_ray(config: Config, tasks: int) -> None:
 def _prepare(config: Config, task: int, tasks: int, folder: str) -> UserError | None:
     from unbroken.training.preview import prepare_share
 
-    if os.path.isdir(folder):
-        os.chdir(folder)
+    follow_driver(folder)
     try:
         prepare_share(config, task, tasks)
     except UserError as error:

@@ -14,6 +14,7 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from unbroken.config import Config
 from unbroken.errors import RunFailed, UserError
+from unbroken.launch.ray.cluster import follow_driver
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.repeat import repeating
 from unbroken.storage import Location
@@ -42,8 +43,7 @@ def work(assignment: Assignment) -> Outcome | Exception:
 
     context, mailbox = ray.train.get_context(), assignment.mailbox
     rank, ranks = context.get_world_rank(), context.get_world_size()
-    if os.path.isdir(assignment.folder):
-        os.chdir(assignment.folder)
+    follow_driver(assignment.folder)
     notices = Notices(assignment.job_started, assignment.attempt_started)
     if rank == 0:
         starts, restarted = ray.get(mailbox.started.remote(ranks))

@@ -19,6 +19,8 @@ from unbroken.training.run_dir import RunDir
 
 # How long the other ranks may outlive the first to end. `--kill-on-bad-exit` would take exit 75 for a failure.
 _SECONDS_TO_FOLLOW = 30
+# Whatever submitted the job may have been a rank itself; and srun refuses tasks by GPU beside tasks by node.
+_NOT_INHERITED = ("RANK", "WORLD_SIZE", "SLURM_NTASKS_PER_GPU")
 
 
 def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
@@ -45,7 +47,7 @@ def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
         budget.spend(cause)
         warn(f"{cause} Each rank's output is above, after its number. This is {budget}.")
     print("Requeueing.", flush=True)
-    scontrol("requeue", os.environ["SLURM_JOB_ID"])
+    scontrol("requeue", task.own_id())
     return code
 
 
@@ -64,12 +66,13 @@ def _run_ranks(arguments: list[str], restarts: int, notices: Notices) -> int:
     options += ["--label", "--export=ALL", "--kill-on-bad-exit=0", f"--wait={_SECONDS_TO_FOLLOW}"]
     if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # some versions of srun do not inherit it
         options.append(f"--cpus-per-task={cpus}")
+    if os.environ.keys() & {"SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU"}:
+        options.append("--gpu-bind=none")  # NCCL needs to see a rank's neighbours' GPUs
     meeting_point = {
         "MASTER_ADDR": os.environ.get("MASTER_ADDR") or first_address(os.environ["SLURM_JOB_NODELIST"]),
         "MASTER_PORT": os.environ.get("MASTER_PORT") or str(_free_port()),
     }
-    # sbatch hands on the variables of whatever submitted the job, which may have been a rank itself.
-    environment = {key: value for key, value in os.environ.items() if key not in ("RANK", "WORLD_SIZE")}
+    environment = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
     srun = subprocess.Popen(
         ["srun", *options, sys.executable, "-m", "unbroken", "train", "--", *arguments],
         env=environment | meeting_point | {task.OUR_STEP: "1"},
@@ -97,7 +100,7 @@ def _free_port() -> int:
 
 def _why_not_requeue(restarts: int) -> str | None:
     """`scontrol requeue` would revive a cancelled job, and start a requeued one over."""
-    job = show("job", os.environ["SLURM_JOB_ID"])
+    job = show("job", task.own_id())
     if int(job["Restarts"]) != restarts:
         return "Slurm has done that itself"
     if job["Requeue"] == "0":
