@@ -51,31 +51,7 @@ class Workshop:
         if self.tiny:
             size, batch_size, length = "small", 4, 32
         self._tokenizer.save_pretrained(model := self.folder / f"{size}-{objective == 'mlm'}")
-        width, inner, layers, heads, key_heads = (32, 64, 2, 4, 2) if self.tiny else SHAPES[size]
-        vocabulary = 512 if size == "small" else 30522 if objective == "mlm" else 128256
-        if objective == "mlm":
-            shape = (
-                {}
-                if size != "small"
-                else {
-                    "hidden_size": width,
-                    "intermediate_size": inner,
-                    "num_attention_heads": heads,
-                    "num_hidden_layers": layers,
-                }
-            )
-            calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-            BertConfig(vocab_size=vocabulary, **shape, **calm).save_pretrained(model)
-        else:
-            shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-            attention = {
-                "num_attention_heads": heads,
-                "num_key_value_heads": key_heads,
-                "max_position_embeddings": 8192,
-            }
-            LlamaConfig(vocab_size=vocabulary, tie_word_embeddings=size != "8B", **shape, **attention).save_pretrained(
-                model
-            )
+        self._architecture(size, masked=objective == "mlm").save_pretrained(model)
         rows = [self._row(name, objective, length) for _ in range(batch_size * jobs.STEPS)]
         options = {"batch_size": batch_size, "max_length": length, "precision": "bf16"} | settings
         return jobs.write_job(self.folder, name, objective, model, rows, **options)
@@ -86,21 +62,28 @@ class Workshop:
         unbroken.train(sides.our_config(job, scratch, changes), nproc)
         return RunDir.of(f"{scratch}/run")
 
+    def _architecture(self, size: str, masked: bool) -> BertConfig | LlamaConfig:
+        """Any masked model but the small one is BERT-base."""
+        width, inner, layers, heads, key_heads = (32, 64, 2, 4, 2) if self.tiny else SHAPES[size]
+        shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
+        shape |= {"num_attention_heads": heads, "vocab_size": 512 if size == "small" else 128256}
+        if masked:
+            calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+            return BertConfig(**shape if size == "small" else {}, **calm)
+        shape |= {"num_key_value_heads": key_heads, "max_position_embeddings": 8192}
+        return LlamaConfig(tie_word_embeddings=size != "8B", **shape)
+
     def _row(self, name: str, objective: str, length: int) -> dict:
         def part() -> str:
             return self._text(self._rng.randint(length // 16, length // 3))
 
         if name in ("Pretraining", "LoRA", "MLM"):
-            return {
-                "input_ids": self._rng.choices(
-                    range(4, 400), k=self._rng.randint(length // 4 if name == "MLM" else length, length)
-                )
-            }
+            tokens = self._rng.randint(length // 4, length) if name == "MLM" else length
+            return {"input_ids": self._rng.choices(range(4, 400), k=tokens)}
         if objective == "dpo":
             return {"prompt": part(), "chosen": part(), "rejected": part()}
-        return {"prompt": part(), "completion": part()} | (
-            {"label": self._rng.random() < 0.5} if objective == "kto" else {}
-        )
+        vote = {"label": self._rng.random() < 0.5} if objective == "kto" else {}
+        return {"prompt": part(), "completion": part()} | vote
 
     def _text(self, words: int) -> str:
         return "".join(f" {word}" for word in self._rng.choices(WORDS, k=words))

@@ -33,8 +33,8 @@ def phases(job: dict, shared: str) -> dict:
 
     import unbroken
     from unbroken.checkpoint.saver import Saver
-    from unbroken.training import ship
     from unbroken.training.placement import Placement
+    from unbroken.training.shipping import ship
     from unbroken.training.step import Stepper
 
     restoring = "resume" if Path(shared, "run/export").exists() else "load"

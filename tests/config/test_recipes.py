@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 
 import jsonschema
 import pytest
@@ -12,8 +13,8 @@ from unbroken.config.bundled import bundled_configs
 from unbroken.config.describe import json_schema
 from unbroken.config.documents import read_document
 from unbroken.recipes import recipes, write_recipe
-from unbroken.training.forecast import Cluster, forecast
-from unbroken.training.gpus import GPUS
+from unbroken.training.planning.forecast import Cluster, forecast
+from unbroken.training.planning.gpus import GPUS
 
 
 def llama(width, inner, layers, heads, key_heads, vocabulary, tied):
@@ -64,6 +65,12 @@ def test_a_recipe_is_written_out_whole_and_fits_the_schema(tmp_path, name):
         write_recipe(name, tmp_path)
 
 
+def test_the_tutorials_stages_are_valid_and_each_follows_the_last():
+    stages = [load_config(file) for file in sorted(bundled_configs().parent.glob("examples/tutorial/*.yaml"))]
+    assert [stage.objective.name for stage in stages] == ["causal", "causal", "dpo", "kto", "mlm"]
+    assert [stage.model.path for stage in stages[1:3]] == [stage.run_dir for stage in stages[:2]]
+
+
 def test_the_schema_describes_keys_and_rejects_unknown_ones():
     assert "Hub id" in json_schema()["$defs"]["ModelConfig"]["properties"]["path"]["description"]
     with pytest.raises(jsonschema.ValidationError, match="batchsize"):
@@ -87,6 +94,8 @@ def test_the_demo_trains_from_a_wheel_away_from_the_checkout(tmp_path):
         )
 
     assert str(tmp_path) in run("-c", "import unbroken; print(unbroken.__file__)")
+    project = tomllib.loads((bundled_configs().parent / "pyproject.toml").read_text())["project"]
+    assert run("-m", "unbroken", "--version") == f"unbroken {project['version']}\n"
     run("-m", "unbroken", "init", "demo")
     output = run(
         "-m", "unbroken", "train", "demo.yaml", "train.max_steps=3", "engine.name=deepspeed", "engine.config=zero2"

@@ -16,7 +16,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.runtime_env import RuntimeEnv
 
 from unbroken import RunFailed, UserError, load_config
-from unbroken.launch.budget import Budget
+from unbroken.launch.budget import FailureBudget
 from unbroken.launch.ray.driver import worker_range
 from unbroken.launch.slurm.script import batch_script, split_arguments
 from unbroken.tracking.journal import FileJournal
@@ -60,10 +60,10 @@ def test_a_wrong_worker_count_is_refused(count):
 
 def test_failures_that_cannot_be_recorded_still_use_up_a_requeued_jobs_budget(shop, monkeypatch):
     run = shop.run().train(stop_at=1)
-    Budget.recalled(run.config(), "job", restarts=9, began=0).spend("A crash.")  # after nine preemptions
+    FailureBudget.recalled(run.config(), "job", restarts=9, began=0).spend("A crash.")  # after nine preemptions
     monkeypatch.setattr(FileJournal, "_write", lambda self: os.write(-1, b""))
     with pytest.raises(RunFailed, match="Giving up"):
-        Budget.recalled(run.config(), "job", restarts=10, began=0).spend("A full disk.")
+        FailureBudget.recalled(run.config(), "job", restarts=10, began=0).spend("A full disk.")
 
 
 def test_overrides_are_told_from_sbatchs_options():

@@ -234,7 +234,10 @@ def test_a_model_is_not_given_more_positions_or_tokens_than_it_has(shop):
     ("names", "reported"),
     [
         (["export/notes.txt"], "export"),
-        (["events.jsonl", "config.yaml", "checkpoints/step-00000100/model.pt"], "config.yaml, checkpoints, events.jsonl"),
+        (
+            ["events.jsonl", "config.yaml", "checkpoints/step-00000100/model.pt"],
+            "config.yaml, checkpoints, events.jsonl",
+        ),
         (["events/2026.jsonl"], "events/2026.jsonl"),
     ],
 )

@@ -16,7 +16,7 @@ from tests.support import oracles, tiny
 from tests.support.prepared import chat
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
-from unbroken.training.inputs import gather_inputs
+from unbroken.training.startup.inputs import gather_inputs
 
 LORA = {"model.lora": {"r": 3, "alpha": 6}, "optimizer.lr": 1e-2}
 

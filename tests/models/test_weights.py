@@ -20,8 +20,8 @@ from unbroken.models.scratch import ScratchWeights
 from unbroken.models.skeleton import Architecture
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.storage import Draft
-from unbroken.training.inputs import gather_inputs
 from unbroken.training.placement import Placement
+from unbroken.training.startup.inputs import gather_inputs
 
 
 def in_thirds(source, name, like):

@@ -12,8 +12,9 @@ from tests.support.faults import before
 from unbroken import Outcome
 from unbroken.checkpoint import saver
 from unbroken.objectives.causal import Causal
-from unbroken.training import attempt, ship
+from unbroken.training import attempt
 from unbroken.training.placement import Placement
+from unbroken.training.shipping import ship
 
 
 def _stuck_in_a_layer(how, world):

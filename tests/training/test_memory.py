@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support import tiny
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.saver import Saver
-from unbroken.training import ship
 from unbroken.training.placement import Placement
+from unbroken.training.shipping import ship
 
 
 class PeakBytes(TorchDispatchMode):

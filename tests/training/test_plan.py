@@ -11,8 +11,8 @@ from tests.support import tiny
 from tests.support.faults import before
 from unbroken.engines.adamw import AdamW
 from unbroken.engines.zero import ZeroEngine
-from unbroken.training.forecast import Cluster, forecast
-from unbroken.training.gpus import GPUS
+from unbroken.training.planning.forecast import Cluster, forecast
+from unbroken.training.planning.gpus import GPUS
 
 
 def _measure(file, world):

@@ -21,9 +21,9 @@ from tests.support.ranks import on_ranks
 from unbroken import RunFailed, UserError
 from unbroken.cli.app import app
 from unbroken.data.pack import Sequence
-from unbroken.training.assess import assess
 from unbroken.training.loop import Loop
 from unbroken.training.placement import Placement
+from unbroken.training.shipping.assess import assess
 
 ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "dpo": tiny.pair_rows, "kto": tiny.vote_rows}
 PROBE = [1, 40, 41, 5, 300, 77, 12, 2]
@@ -215,7 +215,7 @@ def test_generate_takes_a_run_or_an_adapter_as_a_chat_or_raw_and_fills_masks(sho
         return tokenizer.decode(new, skip_special_tokens=True)
 
     def generated(name, *options):
-        from unbroken.training.generate import Request, generate
+        from unbroken.training.shipping.generate import Request, generate
 
         return generate(str(name), Request("the bird", max_new_tokens=9, **dict(options)))
 

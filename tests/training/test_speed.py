@@ -21,7 +21,7 @@ from unbroken import UserError
 from unbroken.engines.adamw import AdamW
 from unbroken.models.scorer import Scorer
 from unbroken.training import step
-from unbroken.training.gpus import gpu_named
+from unbroken.training.planning.gpus import gpu_named
 
 ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "dpo": tiny.pair_rows, "kto": tiny.vote_rows}
 

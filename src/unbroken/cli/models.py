@@ -43,7 +43,7 @@ def export(
         )
     except ValidationError:
         raise UserError(f"--push: got {push!r}, but it should be a repository's id, such as me/my-model.") from None
-    from unbroken.training.ship import export_run
+    from unbroken.training.shipping.ship import export_run
 
     show_log(speaks=True)
     print(printable(f"Exported to {export_run(run, checkpoint, settings, output, trust_remote_code)}"))
@@ -61,7 +61,7 @@ def evaluate(
     from unbroken.launch.rank import world_here
     from unbroken.tracking.console import printable, show_log
     from unbroken.tracking.journal import finite
-    from unbroken.training.assess import assess
+    from unbroken.training.shipping.assess import assess
 
     with world_here(adopt_scheduler()) as world:
         show_log(speaks=world.is_leader and not as_json)
@@ -88,7 +88,7 @@ def generate(
 ) -> None:
     """Continue a prompt, answer it as a chat, or fill its masks."""
     from unbroken.tracking.console import printable, show_log
-    from unbroken.training import generate as generating
+    from unbroken.training.shipping import generate as generating
 
     show_log(speaks=False)
     request = generating.Request(

@@ -6,10 +6,10 @@ import typer
 
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.errors import UserError
-from unbroken.training.gpus import GPUS
+from unbroken.training.planning.gpus import GPUS
 
 if TYPE_CHECKING:
-    from unbroken.training.forecast import Cluster, Forecast
+    from unbroken.training.planning.forecast import Cluster, Forecast
 
 _GIB = 2**30
 
@@ -30,7 +30,7 @@ def plan(
     if gpu.lower() not in GPUS:
         raise UserError(f"--gpu: {gpu} is none of {', '.join(GPUS)}.")
     from unbroken.tracking.console import printable, show_log
-    from unbroken.training.forecast import Cluster, forecast
+    from unbroken.training.planning.forecast import Cluster, forecast
 
     show_log(speaks=False)
     cluster = Cluster(gpus, GPUS[gpu.lower()], preemptions_per_day, storage_gbps * 1e9, 60 * restart_minutes)
@@ -58,7 +58,7 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
 
 
 def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
-    from unbroken.training.forecast import ASSUMED_MFU
+    from unbroken.training.planning.forecast import ASSUMED_MFU
 
     saving, lines = result.saving, []
     if result.caveat:

@@ -9,7 +9,7 @@ from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.errors import UserError
 
 if TYPE_CHECKING:
-    from unbroken.training.preview import Preview
+    from unbroken.training.startup.preview import Preview
 
 _LONGEST_STRETCH = 400
 
@@ -33,7 +33,7 @@ def prepare(
         from unbroken.launch.ray.prepare import prepare_on_ray
 
         prepare_on_ray(settings, ray)
-    from unbroken.training.preview import outlook, prepare_share, previews
+    from unbroken.training.startup.preview import outlook, prepare_share, previews
 
     if not (inputs := prepare_share(settings, *share)):
         print("This task's share is done. The last task to finish reports on the whole.")

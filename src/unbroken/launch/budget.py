@@ -15,7 +15,7 @@ _LONGEST_PAUSE = 60
 
 
 @dataclass
-class Budget:
+class FailureBudget:
     """`saved_step` is that of the newest checkpoint at the last failure. `job` is a scheduler's name for the job."""
 
     config: Config
@@ -27,7 +27,7 @@ class Budget:
     unrecorded: int = 0
 
     @classmethod
-    def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "Budget":
+    def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "FailureBudget":
         """For a job whose launcher does not outlive a restart."""
         try:
             events = RunDir.of(config.run_dir).events.read()

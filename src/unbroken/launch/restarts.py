@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from unbroken.config import Config
 from unbroken.errors import RankError
-from unbroken.launch.budget import Budget
+from unbroken.launch.budget import FailureBudget
 from unbroken.resilience.notices import Notices
 from unbroken.tracking.console import warn
 from unbroken.training.outcome import Outcome
@@ -13,7 +13,7 @@ from unbroken.training.outcome import Outcome
 
 def restarting(attempt: Callable[[], Outcome], config: Config, notices: Notices) -> Outcome:
     """Only `RankError` is retried: a wrong config never is, and a notice ends the command."""
-    budget = Budget(config)
+    budget = FailureBudget(config)
     while True:
         try:
             return attempt()

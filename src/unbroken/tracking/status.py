@@ -35,7 +35,7 @@ class Status:
     goodput: float
 
 
-def assess(events: list[Line], recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
+def status_from(events: list[Line], recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
     """`recent` holds the last lines of the metrics, and `owner` names the live job's host if there is one."""
     step = recent[-1]["step"] if recent else 0
     steps = next((event.get("steps") for event in events[::-1] if event["event"] == "ready"), None)

@@ -1,1 +1,1 @@
-"""Assembles the parts of a run and drives them: the loop, the step, evaluation, the schedule and the export."""
+"""Assembles the parts of a run and drives them: the loop, the step, evaluation, the schedule and recovery."""

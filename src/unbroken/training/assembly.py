@@ -24,21 +24,21 @@ from unbroken.resilience.watchdog import Watchdog
 from unbroken.training.cadence import Cadence
 from unbroken.training.feeds import Feeds
 from unbroken.training.garbage import collected_by_step
-from unbroken.training.inputs import build_objective
 from unbroken.training.loop import Loop
 from unbroken.training.meter import Meter
 from unbroken.training.placement import Placement
 from unbroken.training.precompute import precompute
-from unbroken.training.preflight import Preflight
 from unbroken.training.profiler import Profiler
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
 from unbroken.training.recovery import StartingPoint
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
-from unbroken.training.resume import recorded_changes, reference_fingerprint
 from unbroken.training.run_dir import RunDir
 from unbroken.training.samples import Sampler
 from unbroken.training.schedule import Plan, passes, spans
+from unbroken.training.startup.inputs import build_objective
+from unbroken.training.startup.preflight import Preflight
+from unbroken.training.startup.resume import recorded_changes, reference_fingerprint
 from unbroken.training.step import Stepper
 
 log = logging.getLogger(__name__)

@@ -24,15 +24,15 @@ from unbroken.resilience.watchdog import Watchdog
 from unbroken.tracking.console import show_log, warn
 from unbroken.training import memory, tuning
 from unbroken.training.assembly import Assembly, Services
-from unbroken.training.inputs import follow_inputs
 from unbroken.training.outcome import Outcome
-from unbroken.training.preflight import Preflight, preflight
 from unbroken.training.progress import Progress
 from unbroken.training.recorder import LeadRecorder, Recorder
 from unbroken.training.recovery import Recovery
 from unbroken.training.run_dir import RunDir
-from unbroken.training.ship import upload, write_export
-from unbroken.training.visibility import check_shared
+from unbroken.training.shipping.ship import upload, write_export
+from unbroken.training.startup.inputs import follow_inputs
+from unbroken.training.startup.preflight import Preflight, preflight
+from unbroken.training.startup.visibility import check_shared
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from unbroken.data.pack import Pack
 from unbroken.distributed import World
 from unbroken.models.flops import Flops
 from unbroken.storage import Location
-from unbroken.training.gpus import gpu_named
+from unbroken.training.planning.gpus import gpu_named
 
 _GIB = 2**30
 _SECONDS_BETWEEN_SYSTEM_FIGURES = 30

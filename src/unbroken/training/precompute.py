@@ -41,7 +41,7 @@ def precompute(
     interrupted: Callable[[], bool],
 ) -> Reference:
     """Score whatever the given batches need that no earlier attempt has. If that is nothing, no model is loaded."""
-    tables = {batches.corpus.fingerprint: Table(folder / batches.corpus.fingerprint) for batches, _ in work}
+    tables = {batches.corpus.fingerprint: ScoreTable(folder / batches.corpus.fingerprint) for batches, _ in work}
     model = None
     for batches, spans in work:
         table = tables[batches.corpus.fingerprint]
@@ -63,14 +63,14 @@ def precompute(
 class StoredScores:
     """A `Reference` that only looks up. `tables` is by the fingerprint of the data."""
 
-    tables: dict[str, "Table"]
+    tables: dict[str, "ScoreTable"]
     device: torch.device
 
     def __call__(self, batch: MicroBatch, view: str) -> torch.Tensor:
         return to_device(torch.from_numpy(self.tables[batch.corpus].scores(batch.draws, view)).flatten(), self.device)
 
 
-class Table:
+class ScoreTable:
     """One dataset's scores, in files that are each written whole and never changed."""
 
     def __init__(self, folder: Location) -> None:
@@ -105,7 +105,7 @@ def _score(
     batches: Batches,
     draws: list[Draw],
     views: tuple[str, ...] | None,
-    table: Table,
+    table: ScoreTable,
     world: World,
     interrupted: Callable[[], bool],
 ) -> None:

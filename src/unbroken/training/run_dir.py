@@ -13,7 +13,7 @@ from unbroken.resilience.ownership import recent_owner
 from unbroken.storage import Location, move_folder
 from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics
-from unbroken.tracking.status import Status, assess
+from unbroken.tracking.status import Status, status_from
 
 if TYPE_CHECKING:
     from unbroken.checkpoint.read import Checkpoint
@@ -69,7 +69,7 @@ class RunDir:
     def status(self) -> Status:
         owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
         recent = Metrics(self.root).recent(_LINES_IN_A_STATUS)
-        return assess(self.events.read(), recent, self.newest_step(), owner["host"] if owner else None)
+        return status_from(self.events.read(), recent, self.newest_step(), owner["host"] if owner else None)
 
     def record(self, name: str) -> "RunRecord":
         """All that a report shows."""

@@ -25,7 +25,7 @@ def prepare_on_ray(config: Config, tasks: int) -> None:
 
 
 def _prepare(config: Config, task: int, tasks: int, folder: str) -> UserError | None:
-    from unbroken.training.preview import prepare_share
+    from unbroken.training.startup.preview import prepare_share
 
     follow_driver(folder)
     try:

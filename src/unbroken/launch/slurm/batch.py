@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from unbroken.config import load_config
 from unbroken.errors import UserError
-from unbroken.launch.budget import Budget
+from unbroken.launch.budget import FailureBudget
 from unbroken.launch.slurm import task
 from unbroken.launch.slurm.control import first_address, scontrol, show
 from unbroken.resilience.notices import Notices
@@ -43,7 +43,7 @@ def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
     else:
         cause = None
     if cause:
-        budget = Budget.recalled(config, name, restarts, notices.job_started)
+        budget = FailureBudget.recalled(config, name, restarts, notices.job_started)
         budget.spend(cause)
         warn(f"{cause} Each rank's output is above, after its number. This is {budget}.")
     print("Requeueing.", flush=True)

@@ -19,9 +19,9 @@ from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError, without_secrets
 from unbroken.models.files import ModelFiles, locate, on_this_node
 from unbroken.storage import Location, writing_folder
-from unbroken.training.export import TrainedWeights
 from unbroken.training.run_dir import RunDir
-from unbroken.training.sources import CONVERSATIONS, Sources, locate_sources
+from unbroken.training.shipping.export import TrainedWeights
+from unbroken.training.startup.sources import CONVERSATIONS, Sources, locate_sources
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from unbroken.models.skeleton import position_limit
 from unbroken.models.start import StartingModel
 from unbroken.objectives import Job, Objective, objective_class
 from unbroken.storage import Location, writable_folder
-from unbroken.training.chain import locate_model
 from unbroken.training.run_dir import RunDir
-from unbroken.training.sources import Sources, locate_sources
+from unbroken.training.startup.chain import locate_model
+from unbroken.training.startup.sources import Sources, locate_sources
 
 log = logging.getLogger(__name__)
 

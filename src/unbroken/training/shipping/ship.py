@@ -11,13 +11,13 @@ from unbroken.config import Config
 from unbroken.config.outputs import ExportConfig
 from unbroken.errors import UserError, some_of
 from unbroken.storage import Location
-from unbroken.training import hub
-from unbroken.training.card import figures_at, model_card
-from unbroken.training.chain import checkpoint_at, rebuild
-from unbroken.training.export import export
-from unbroken.training.library import METADATA, Shelf
 from unbroken.training.run_dir import RunDir
-from unbroken.training.sources import Sources
+from unbroken.training.shipping import hub
+from unbroken.training.shipping.card import figures_at, model_card
+from unbroken.training.shipping.export import export
+from unbroken.training.shipping.library import METADATA, Shelf
+from unbroken.training.startup.chain import checkpoint_at, rebuild
+from unbroken.training.startup.sources import Sources
 from unbroken.training.tuning import DTYPES
 
 log = logging.getLogger(__name__)

@@ -14,11 +14,11 @@ from unbroken.data.mixture import Blend
 from unbroken.data.prepare import Effort
 from unbroken.data.skips import Skips
 from unbroken.tracking.console import show_log
-from unbroken.training.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets
-from unbroken.training.library import with_parent
 from unbroken.training.progress import Progress
 from unbroken.training.run_dir import RunDir
 from unbroken.training.schedule import Plan, passes
+from unbroken.training.shipping.library import with_parent
+from unbroken.training.startup.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from unbroken.config.data import TRAIN
 from unbroken.config.documents import flatten
 from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import UserError
-from unbroken.training.chain import saved_config
-from unbroken.training.inputs import Inputs
+from unbroken.training.startup.chain import saved_config
+from unbroken.training.startup.inputs import Inputs
 
 _REFUSED = (
     "seed",

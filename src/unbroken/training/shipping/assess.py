@@ -12,13 +12,13 @@ from unbroken.errors import UserError
 from unbroken.models.files import adapters_base
 from unbroken.storage import Location
 from unbroken.training import tuning
-from unbroken.training.chain import checkpoint_at, rebuild
-from unbroken.training.export import TrainedWeights
 from unbroken.training.feeds import Feeds
-from unbroken.training.inputs import build_objective, gather_inputs, log_data
 from unbroken.training.placement import Placement
-from unbroken.training.preflight import plain_path_reason
 from unbroken.training.reference import no_reference, score_sequences
+from unbroken.training.shipping.export import TrainedWeights
+from unbroken.training.startup.chain import checkpoint_at, rebuild
+from unbroken.training.startup.inputs import build_objective, gather_inputs, log_data
+from unbroken.training.startup.preflight import plain_path_reason
 from unbroken.training.step import Evaluator
 
 

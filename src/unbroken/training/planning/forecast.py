@@ -14,15 +14,16 @@ from unbroken.engines.zero_config import zero_config
 from unbroken.errors import Interrupted, UserError
 from unbroken.models.flops import Flops
 from unbroken.objectives import objective_class
-from unbroken.training import footprint, tuning
-from unbroken.training.chain import locate_model
-from unbroken.training.gpus import Gpu
-from unbroken.training.inputs import gather_inputs
-from unbroken.training.preflight import plain_path_reason
+from unbroken.training import tuning
+from unbroken.training.planning import footprint
+from unbroken.training.planning.gpus import Gpu
 from unbroken.training.progress import Progress
 from unbroken.training.reference import reference_mode
 from unbroken.training.schedule import Plan
-from unbroken.training.sources import locate_sources
+from unbroken.training.startup.chain import locate_model
+from unbroken.training.startup.inputs import gather_inputs
+from unbroken.training.startup.preflight import plain_path_reason
+from unbroken.training.startup.sources import locate_sources
 
 ASSUMED_MFU = 0.4
 _HOST_COPY_BYTES_PER_SECOND = 10e9
@@ -90,16 +91,11 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     reference = (footprint.Size.of(named.skeleton()) if named else size).total if mode == "copy" else 0
     memory = {}
     for engine in footprint.ENGINES:
-        parts = footprint.state_bytes(size, engine, cluster.gpus, config.engine.shard_size, width)
-        groups = min(config.engine.shard_size or cluster.gpus, cluster.gpus) if engine == "fsdp" else cluster.gpus
-        parts["reference"] = 4 * reference if engine == "ddp" else width * reference / groups
+        parts = footprint.state_bytes(size, engine, cluster.gpus, config.engine.shard_size, width, reference)
         parts |= footprint.working_bytes(model, size, engine, width, tokens, recompute, fast)
         memory[engine] = parts | {"reserve": footprint.reserve_bytes(parts)}
 
-    flops, batch = Flops.of(model, causal=not start.masked), config.batch_size * length
-    work = (batch, batch, batch * min(length, config.data.max_length) / (1 + flops.causal))
-    forwards = 3 if config.objective.name == "kto" else mode is not None
-    step_flops = flops.total(*work, backward=True) + forwards * flops.total(*work, backward=False)
+    step_flops = _step_flops(config, Flops.of(model, causal=not start.masked), length, mode is not None)
     step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
     checkpoint_bytes = 12 * size.trained
     return Forecast(
@@ -110,12 +106,20 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         memory=memory,
         offloaded={engine: each * size.trained / cluster.gpus for engine, each in footprint.HOST_BYTES.items()},
         steps=steps,
-        tokens=steps and steps * batch,
+        tokens=steps and steps * config.batch_size * length,
         caveat=caveat,
         step_seconds=step_seconds,
         checkpoint_bytes=checkpoint_bytes,
         saving=_saving(checkpoint_bytes, step_seconds, config, cluster),
     )
+
+
+def _step_flops(config: Config, flops: Flops, length: float, has_reference: bool) -> float:
+    """For examples of this mean length, all of whose tokens are targets."""
+    tokens = config.batch_size * length
+    work = (tokens, tokens, tokens * min(length, config.data.max_length) / (1 + flops.causal))
+    forwards = 3 if config.objective.name == "kto" else has_reference
+    return flops.total(*work, backward=True) + forwards * flops.total(*work, backward=False)
 
 
 def _extent(config: Config) -> tuple[int | None, float, str | None]:

@@ -13,11 +13,11 @@ from unbroken.models.fast_path import objection
 from unbroken.models.start import StartingModel
 from unbroken.storage import writable_folder
 from unbroken.tracking import trackers
-from unbroken.training import hub, library
-from unbroken.training.inputs import Inputs, gather_inputs, log_data
 from unbroken.training.reference import reference_mode
-from unbroken.training.resume import identity, refuse_changes
 from unbroken.training.run_dir import RunDir
+from unbroken.training.shipping import hub, library
+from unbroken.training.startup.inputs import Inputs, gather_inputs, log_data
+from unbroken.training.startup.resume import identity, refuse_changes
 
 log = logging.getLogger(__name__)
 

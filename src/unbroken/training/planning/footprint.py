@@ -39,18 +39,28 @@ class Size:
         return self.trained + self.frozen
 
 
-def state_bytes(size: Size, engine: str, ranks: int, shard_size: int | None, width: int) -> dict[str, float]:
-    """What stays on the device between steps, and the gradients. `width` is the bytes of a working value."""
-    trained, shards = size.trained, min(shard_size or ranks, ranks) if engine == "fsdp" else ranks
+def state_bytes(
+    size: Size, engine: str, ranks: int, shard_size: int | None, width: int, reference: int
+) -> dict[str, float]:
+    """What stays on the device between steps, and the gradients.
+
+    `width` is the bytes of a working value, and `reference` the parameters of a frozen copy.
+    """
+    shards = min(shard_size or ranks, ranks) if engine == "fsdp" else ranks
+    copy = 4 * reference if engine == "ddp" else width * reference / shards
+    return _policy_bytes(size, engine, shards, width) | {"reference": copy}
+
+
+def _policy_bytes(size: Size, engine: str, shards: int, width: int) -> dict[str, float]:
+    trained = size.trained
     if engine == "ddp":
         return {"weights": 4 * size.total, "gradients": 4 * trained, "optimizer": 8 * trained}
     if engine == "fsdp":
         weights = (4 * trained + width * size.frozen) / shards
         return {"weights": weights, "gradients": 4 * trained / shards, "optimizer": 8 * trained / shards}
     # Stages 1 and 2 keep a working copy beside the master weights, even in fp32.
-    working = {"zero3": width * (size.total if width < 4 else size.frozen) / shards, "zero3_offload": 0}.get(
-        engine, width * size.total
-    )
+    by_stage = {"zero3": width * (size.total if width < 4 else size.frozen) / shards, "zero3_offload": 0}
+    working = by_stage.get(engine, width * size.total)
     resident = 0 if engine.endswith("offload") else trained / shards
     # In half precision, stage 2 adds up its share of the gradients on the device even under offload.
     gradients = 4 * {"zero1": trained, "zero2_offload": trained / shards * (width < 4)}.get(engine, resident)

@@ -20,8 +20,8 @@ from unbroken.models.files import adapters_base, has_tokenizer, locate, read_con
 from unbroken.models.prompts import masked_tokens, prompt_tokens
 from unbroken.models.skeleton import position_limit
 from unbroken.storage import Location
-from unbroken.training.chain import checkpoint_at, rebuild
-from unbroken.training.export import export
+from unbroken.training.shipping.export import export
+from unbroken.training.startup.chain import checkpoint_at, rebuild
 
 _FILLS_SHOWN = 5
 

@@ -8,7 +8,7 @@ from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.shards import WEIGHT, TensorSource
 from unbroken.storage import Location, writing_folder
-from unbroken.training.sources import Sources
+from unbroken.training.startup.sources import Sources
 
 
 @dataclass(frozen=True)
