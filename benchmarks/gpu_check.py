@@ -213,6 +213,8 @@ def main() -> None:
     tiny, began, failures = parser.parse_args().tiny, time.monotonic(), []
     if not (GPU or tiny):
         sys.exit("There is no GPU here. --tiny runs the same steps on a CPU.")
+    if not GPU:  # traced all the same, but a minute of compiling C++ would say nothing about Triton's kernels
+        torch.compiler.set_stance(force_backend="aot_eager")
     print(torch.cuda.get_device_name() if GPU else "CPU", "with torch", torch.__version__)
 
     def checked(name: str, measure: Callable[[], float], bound: float) -> list[str]:

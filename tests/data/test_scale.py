@@ -27,7 +27,8 @@ def build(tmp_path, tokenizer, monkeypatch):
     def build(cache, **effort):
         source = source_of(tmp_path / "raw", tmp_path / cache)
         folder = prepare.prepare(source, tokenizer, Rendering("causal", 256), Effort(**effort))
-        return folder and {file.name: file.read_bytes() for file in Path(folder.path).iterdir()}
+        # Hidden files are writes that another job has under way.
+        return folder and {file.name: file.read_bytes() for file in Path(folder.path).glob("[!.]*")}
 
     return build
 
@@ -49,7 +50,7 @@ def test_two_jobs_may_share_a_cache(build):
     for thread in threads:
         thread.join()
     expected = build("alone", workers=1)
-    assert [{name: result[name] for name in expected} for result in results] == [expected] * 2
+    assert results == [expected] * 2
 
 
 def test_interrupted_preparation_keeps_its_finished_shards(build, monkeypatch):

@@ -36,21 +36,24 @@ class Scores(NamedTuple):
 class Scorer(nn.Module):
     """Wraps a model. The fast path takes packs laid end to end; the plain path takes padded ones."""
 
-    def __init__(self, model: PreTrainedModel, fast: bool, use_kernel: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, fast: bool, use_kernel: bool = False, compiled: bool = False) -> None:
         super().__init__()
         self.model = model
         self.fast, self.use_kernel = fast, use_kernel
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
-        self._router_weight = (
-            getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "output_router_logits") else 0
-        )
+        has_router = hasattr(config, "output_router_logits")
+        self._router_weight = getattr(config, "router_aux_loss_coef", 0) if has_router else 0
         if fast:
             model.set_attn_implementation(attention.NAME)
             head = model.get_output_embeddings()
             self._head_name = next(name for name, module in model.named_modules() if module is head)
             head.forward = partial(_head_forward, head)
             self._first_position = first_position(model)
+        if compiled:
+            for block in blocks(model):
+                block.forward = torch.compile(block.forward, dynamic=True)
+        elif fast:  # a last block that differs from the others would double the time to compile
             TargetsOnly().install(model)
 
     def checkpoint_activations(self, selective: bool = False) -> None:
@@ -58,10 +61,6 @@ class Scorer(nn.Module):
         options = {"context_fn": partial(create_selective_checkpoint_contexts, _keeps_costly)} if selective else {}
         for block in blocks(self.model):
             block.forward = partial(_checkpointed, block.forward, options)
-
-    def compile_blocks(self) -> None:
-        for block in blocks(self.model):
-            block.forward = torch.compile(block.forward, dynamic=True)
 
     def forward(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores:
         request = Request(pack.labels, self._transform, summed, details)

@@ -30,9 +30,7 @@ class Placement:
             "trainable_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
             "total_parameters": sum(p.numel() for p in model.parameters()),
         }
-        scorer = Scorer(model, self._fast, self._use_kernel)
-        if config.compile:
-            scorer.compile_blocks()
+        scorer = Scorer(model, self._fast, self._use_kernel, config.compile)
         memory = tuning.device_memory(setup.world.device)
         if how := tuning.recomputes(config, model.config.get_text_config(), tokens, setup.dtype.itemsize, memory):
             scorer.checkpoint_activations(selective=how == "selective")
