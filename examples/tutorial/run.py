@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +14,7 @@ HELD_OUT = 16
 
 
 def unbroken(*arguments: str) -> subprocess.Popen[bytes]:
-    print(f"\n$ unbroken {' '.join(arguments)}", flush=True)
+    print(f"\n$ unbroken {shlex.join(arguments)}", flush=True)
     return subprocess.Popen([sys.executable, "-m", "unbroken", *arguments])
 
 

@@ -70,6 +70,13 @@ def test_further_spellings_of_a_pair(tmp_path, tokenizer, row):
     assert prepared_rows(tmp_path, [row], tokenizer, "pairs").fingerprint == plain.fingerprint
 
 
+def test_a_column_is_reported_as_unused_unless_the_mapping_reads_inside_it(tmp_path, tokenizer):
+    rows = [{"input": {"question": "a"}, "topic": "b", "completion": "c"}]
+    mappings = ({"prompt": "topic"}, {"prompt": "input.question"})
+    notes = [list(prepared_rows(tmp_path, rows, tokenizer, columns=columns).census.notes) for columns in mappings]
+    assert notes == [["lose their column input, which their shape does not use"], []]
+
+
 def test_an_ambiguous_row_is_refused_until_a_shape_or_a_mapping_settles_it(tmp_path, tokenizer):
     row = ALPACA | {"text": "the hill", "answers": [{"text": " rain"}]}
     with pytest.raises(UserError, match=r"could be text or alpaca.*Columns found: instruction, .*The shapes accepted"):

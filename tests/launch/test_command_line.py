@@ -288,7 +288,7 @@ def test_prepare_shows_counts_and_targets_and_leaves_markup_alone(shop):
         "odd", [{"prompt": "[bold]the\x1b[2J", "completion": " [/red] bird"}, {"prompt": "a " * 99, "completion": "a"}]
     )
     result = call(*UNBROKEN, "prepare", shop.file, f"data.train={data}")
-    assert "data.train: 1 examples from 2 rows (prompt and completion)" in result.stdout
+    assert "data.train: 1 example from 2 rows (prompt and completion)" in result.stdout
     assert "1 dropped with no target within data.max_length" in result.stdout
     assert "<s>[bold]the\\x1b[2J« [/red] bird</s>»" in result.stdout
 

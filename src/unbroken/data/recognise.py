@@ -53,7 +53,8 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
     if not SHAPES[shape] <= row.keys():
         raise UserError(f"the shape {shape} needs {' and '.join(sorted(SHAPES[shape]))}. {_found(value)}")
     lost.update(what for column, what in _MEDIA.items() if row.get(column))
-    lost.update(f"column {name}, which their shape does not use" for name in _UNUSED.get(shape, ()) if row.get(name))
+    unused = set(_UNUSED.get(shape, ())) - {normal(theirs.partition(".")[0]) for theirs in reading.columns.values()}
+    lost.update(f"column {name}, which their shape does not use" for name in unused if row.get(name))
     sharegpt = shape == "messages" and "conversations" in map(normal, value)
     return "ShareGPT" if sharegpt else _NAMES.get(shape, shape), getattr(Builder(row, lost), shape)()
 

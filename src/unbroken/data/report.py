@@ -16,11 +16,11 @@ _LOSSES = {
 
 def summary(dataset: Dataset) -> str:
     census, counts = dataset.census, dataset.census.counts
-    unit, origin = ("windows", "documents") if dataset.windows else ("examples", "rows")
+    unit, origin = ("window", "document") if dataset.windows else ("example", "row")
     several = len(census.shapes) > 1
     shapes = ", ".join(f"{rows:,} {shape}" if several else shape for shape, rows in census.shapes.most_common())
     parts = [
-        f"{len(dataset):,} {unit} from {counts['rows']:,} {origin} ({shapes}), "
+        f"{_counted(len(dataset), unit)} from {_counted(counts['rows'], origin)} ({shapes}), "
         f"{counts['tokens']:,} tokens, {counts['targets']:,} targets"
     ]
     if "votes" in census.shapes or counts["desirable"]:
@@ -48,3 +48,7 @@ def histogram(census: Census) -> list[str]:
         for power in powers
         for count in [counted.get(1 << power, 0)]
     ]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
