@@ -60,12 +60,23 @@ def test_the_self_check_admits_it(kind):
     assert fast_path.objection(Architecture(tiny.config(kind), kind in tiny.MASKED), 64) is None
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "qwen3_moe", "phi3", "opt", "modernbert", "roberta"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "mistral", "gemma2", "qwen3_moe", "phi3", "opt", "modernbert", "roberta", "ernie4_5_moe"]
+)
 def test_the_self_check_shrinks_a_full_size_config(kind):
     config = AutoConfig.for_model(kind)
     small = Architecture(fast_path._shrunk(config, 4096), kind in tiny.MASKED)
     assert sum(parameter.numel() for parameter in small.skeleton().parameters()) < 40e6
     assert fast_path.objection(Architecture(config, kind in tiny.MASKED), 2048) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("gemma3n_text", {}), ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2})],
+)
+def test_sizes_that_differ_between_layers_are_shrunk_too(kind, changes):
+    small = Architecture(fast_path._shrunk(AutoConfig.for_model(kind, **changes), 4096))
+    assert sum(parameter.numel() for parameter in small.skeleton().parameters()) < 100e6
 
 
 @pytest.mark.parametrize(
@@ -78,6 +89,7 @@ def test_the_self_check_shrinks_a_full_size_config(kind):
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 32},
             "rotary",
         ),
+        ("stablelm", {}, "where an example ends"),
         ("bloom", {}, "attention cannot be replaced"),
     ],
 )
@@ -132,8 +144,9 @@ def test_the_last_feed_forward_layer_runs_at_the_targets_alone(kind):
     assert rows == [sum(packed.lengths) if kind == "mixtral" else len(packed.labels)]
 
 
-def test_a_block_that_is_run_several_times_is_not_narrowed():
-    config = AutoConfig.for_model("albert", hidden_size=32, num_attention_heads=4, num_hidden_layers=3)
+@pytest.mark.parametrize(("kind", "changes"), [("albert", {}), ("bert", {"chunk_size_feed_forward": 1})])
+def test_a_layer_that_is_run_again_or_in_chunks_keeps_the_fast_path(kind, changes):
+    config = AutoConfig.for_model(kind, hidden_size=32, num_attention_heads=4, num_hidden_layers=3, **changes)
     assert fast_path.objection(Architecture(config, masked=True), 64) is None
 
 

@@ -132,3 +132,28 @@ def test_other_architectures_train_on_the_plain_path(shop, tokenizer, kind, engi
     assert run.lines("events.jsonl")[0]["fast_path"] is False
     batches = oracles.in_batches([oracles.labelled(tokenizer, row) for row in shop.rows[:14]], 7)
     assert_same_curve(run.lines(), oracles.plain_loop(AutoModelForCausalLM.from_pretrained(folder), batches))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("gemma4_text", {"global_head_dim": 16}), ("gemma3n_text", {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]})],
+)
+def test_architectures_whose_layers_differ_in_size_train(shop, tokenizer, kind, changes):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    inputs = {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 8}
+    folder = tiny.save_model(kind, shop.folder / kind, num_kv_shared_layers=2, **layers, **inputs, **changes)
+    run = shop.run(settings={"model.path": folder, "data.shuffle": False, "train.max_steps": 2}).train(ranks=2)
+    batches = oracles.in_batches([oracles.labelled(tokenizer, row) for row in shop.rows[:14]], 7)
+    assert_same_curve(run.lines(), oracles.plain_loop(AutoModelForCausalLM.from_pretrained(folder), batches))
+
+
+def test_a_block_that_runs_twice_is_recomputed_selectively_under_autocast(shop, tokenizer):
+    tiny.config("albert").save_pretrained(folder := shop.folder / "albert")
+    tokenizer.save_pretrained(folder)
+    settings = {"model.path": folder, "model.init": "scratch", "objective.name": "mlm", "train.precision": "bf16"}
+    settings |= {"data.train": shop.data("text", tiny.text_rows(20)), "train.max_steps": 2}
+    kept, recomputed = (
+        shop.run(str(how), settings | {"train.activation_checkpointing": how}).train("ddp")
+        for how in (False, "selective")
+    )
+    assert_same_curve(recomputed.lines(), kept.lines())

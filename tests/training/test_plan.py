@@ -90,3 +90,9 @@ def test_the_advised_interval_beats_others(shop):
     for factor in (0.5, 2):
         other = forecast(shop.run().config({"checkpoint.every_minutes": factor * best.interval / 60}), cluster).saving
         assert other.goodput_as_configured < best.goodput < 1 - 300 / 7200 * 0.97
+
+
+def test_offloaded_frozen_weights_are_counted_on_the_host(shop):
+    planned = forecast(shop.run().config({"model.lora.r": 1}), Cluster(1, GPUS["h100"], 4, 1e9, 300))
+    assert planned.memory["zero3_offload"]["weights"] == 0
+    assert planned.offloaded["zero3_offload"] > 2 * planned.size.frozen > planned.offloaded["zero2_offload"]

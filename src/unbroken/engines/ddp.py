@@ -29,7 +29,8 @@ class Replicated:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Scores:
         dtype = self._setup.dtype
-        with torch.autocast(self._setup.world.device.type, dtype, enabled=dtype != torch.float32):
+        # With the cache of casts, a block that runs twice would not do in recomputation what it did at first.
+        with torch.autocast(self._setup.world.device.type, dtype, dtype != torch.float32, cache_enabled=False):
             return (self._training_module if torch.is_grad_enabled() else self.scorer)(*args, **kwargs)
 
     def frozen_shards(self) -> list[Shard]:

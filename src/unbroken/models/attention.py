@@ -71,7 +71,7 @@ def packed_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    layout: Layout,
+    layout: Layout | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -80,6 +80,8 @@ def packed_attention(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """[1, heads, total, size] each, to [1, total, heads, size]."""
+    if layout is None:
+        raise NotImplementedError("its blocks do not tell their attention where an example ends")
     if attention_mask is not None or others.get("position_bias") is not None:
         raise NotImplementedError("its attention takes a mask or a bias of the model's own")
     if others.get("s_aux") is not None:

@@ -12,6 +12,7 @@ from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.errors import summarise
 from unbroken.models import attention
 from unbroken.models.scorer import Scorer
+from unbroken.models.settings import largest, per_layer
 from unbroken.models.skeleton import Architecture
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -81,25 +82,33 @@ def kernel_objection(device: torch.device, dtype: torch.dtype) -> str | None:
 def _shrunk(original: PreTrainedConfig, max_length: int) -> PreTrainedConfig:
     whole = copy.deepcopy(original)
     config = whole.get_text_config()
-    changes = {name: ceiling for name, ceiling in _CEILINGS.items() if _number(config, name) > ceiling}
-    if heads := _number(config, "num_attention_heads"):
+    changes = {name: ceiling for name, ceiling in _CEILINGS.items() if largest(config, name) > ceiling}
+    if heads := largest(config, "num_attention_heads"):
         changes |= {"num_attention_heads": 2, "hidden_size": 2 * (config.hidden_size // heads)}
-        if key_heads := _number(config, "num_key_value_heads"):
+        if key_heads := largest(config, "num_key_value_heads"):
             changes["num_key_value_heads"] = 2 if key_heads == heads else 1
-        if _number(config, "word_embed_proj_dim") == config.hidden_size:
+        if largest(config, "word_embed_proj_dim") == config.hidden_size:
             changes["word_embed_proj_dim"] = changes["hidden_size"]
     # A window that real examples outgrow must be one that the probes outgrow.
     for name in ("local_attention" if hasattr(config, "local_attention") else "sliding_window", "attention_chunk_size"):
-        if 0 < _number(config, name) < 2 * max_length:
+        if 0 < largest(config, name) < 2 * max_length:
             changes[name] = _WINDOW
-    for name, value in changes.items():
-        setattr(config, name, value)
+    _change_every_layer(config, changes)
     return whole
 
 
-def _number(config: PreTrainedConfig, name: str) -> int:
-    value = getattr(config, name, None)
-    return value if isinstance(value, int) else 0
+def _change_every_layer(config: PreTrainedConfig, changes: dict[str, int]) -> None:
+    varying = {name: per_layer(config, name) for name in getattr(config, "per_layer_attributes", None) or ()}
+    if varying:
+        config.per_layer_config = None
+    for name, value in changes.items():
+        listed = getattr(config, name, None)
+        setattr(config, name, [value] * len(listed) if isinstance(listed, list) else value)
+    if varying:
+        config.per_layer_config = {
+            layer: {name: values[layer] for name, values in varying.items() if name not in changes}
+            for layer in range(config.num_hidden_layers)
+        }
 
 
 def _compare(small: Architecture) -> str | None:
@@ -111,12 +120,12 @@ def _compare(small: Architecture) -> str | None:
         return "its attention cannot be replaced"
     with torch.no_grad():  # logits large enough for a scale or a soft cap to show
         nn.init.normal_(head.weight, std=2 / head.in_features**0.5)
-    results = []
+    results, trained = [], [parameter for parameter in model.parameters() if parameter.requires_grad]
     for fast in (False, True):
         scorer = Scorer(model, fast)
         logprobs = scorer(pack(_probes(small.masked), padded=not fast)).logprobs
         weighted = (logprobs * torch.linspace(0.5, 1.5, len(logprobs))).sum()
-        results.append([logprobs, *torch.autograd.grad(weighted, list(model.parameters()), materialize_grads=True)])
+        results.append([logprobs, *torch.autograd.grad(weighted, trained, materialize_grads=True)])
     plain, packed = results
     for what, error in (("values", _error(packed[:1], plain[:1])), ("gradients", _error(packed[1:], plain[1:]))):
         if not error < _TOLERANCE:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from unbroken.models.settings import experts, largest
 from unbroken.models.skeleton import blocks
 
 # What the architectures call it. BERT's is two modules, of which the second also takes the residual.
@@ -15,13 +16,14 @@ _NAMES = (("mlp",), ("ffn",), ("feed_forward",), ("intermediate", "output"))
 
 
 def last_feed_forward(model: PreTrainedModel) -> list[nn.Module]:
-    """Its modules in order; none if blocks run more than once, or it has experts, whose router sees every token."""
-    layers = list(blocks(model))
-    if not layers or len(layers) != getattr(model.config.get_text_config(), "num_hidden_layers", None):
+    """Its modules in order; none if it is run again or in chunks, or has experts, whose router sees every token."""
+    config, layers = model.config.get_text_config(), list(blocks(model))
+    if not layers or len(layers) != largest(config, "num_hidden_layers"):
         return []
     children = dict(layers[-1].named_children())
     modules = next(([children[name] for name in names] for names in _NAMES if children.keys() >= set(names)), [])
-    return [] if any("expert" in name for module in modules for name, _ in module.named_modules()) else modules
+    routed = experts(config) or any("expert" in name for module in modules for name, _ in module.named_modules())
+    return [] if routed or largest(config, "chunk_size_feed_forward") else modules
 
 
 class TargetsOnly:

@@ -14,6 +14,7 @@ from unbroken.data.pack import Pack
 from unbroken.models import attention
 from unbroken.models.head import HeadOutput, LogitTransform, Request, score_targets
 from unbroken.models.last_block import TargetsOnly
+from unbroken.models.settings import router_weight
 from unbroken.models.skeleton import blocks, first_position
 
 
@@ -42,8 +43,7 @@ class Scorer(nn.Module):
         self.fast, self.use_kernel = fast, use_kernel
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
-        has_router = hasattr(config, "output_router_logits")
-        self._router_weight = getattr(config, "router_aux_loss_coef", 0) if has_router else 0
+        self._router_weight = router_weight(config)
         if fast:
             model.set_attn_implementation(attention.NAME)
             head = model.get_output_embeddings()

@@ -17,6 +17,7 @@ from transformers import (
 )
 
 from unbroken.errors import UserError, summarise
+from unbroken.models.settings import per_layer
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ class Architecture:
                 f"model.path: {config.model_type} attends in both directions, so it would see the tokens that it is to "
                 "predict. Set objective.name: mlm, or make it a decoder with model.overrides.is_decoder: true."
             )
-        heads, shared = (getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads"))
-        if isinstance(heads, int) and isinstance(shared, int) and heads % max(1, shared):
-            raise UserError(
-                f"model.overrides: num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared})."
-            )
+        counts = (per_layer(config, name) for name in ("num_attention_heads", "num_key_value_heads"))
+        for heads, shared in zip(*counts, strict=False):
+            if heads and shared and heads % shared:
+                problem = f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared})"
+                raise UserError(f"model.overrides: {problem}.")
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:

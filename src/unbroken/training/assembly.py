@@ -18,6 +18,7 @@ from unbroken.data.mixture import Blend
 from unbroken.data.skips import Skips
 from unbroken.engines import Setup
 from unbroken.models.flops import Flops
+from unbroken.models.settings import router_weight
 from unbroken.resilience.control import ABORT, STOP, Control
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
@@ -81,7 +82,7 @@ class Assembly:
         tokens = max(self._train.budget.tokens, config.data.max_length)
         engine, sizes = self._placement.policy(self._start, config.train, tokens)
         saver = Saver(self._run_dir.checkpoints, config.checkpoint, engine, world, self._ready.attempt, services.hooks)
-        flops = Flops.of(self._start.skeleton(), causal=not self._start.masked)
+        flops = Flops(self._start.skeleton(), causal=not self._start.masked)
         meter = Meter(flops, world, config.tracking.peak_tflops, self._run_dir.root)
         profiler = Profiler(config.tracking.profile_steps if world.is_leader else None, self._run_dir.root / "profiles")
         with closing(engine), closing(saver), closing(profiler):
@@ -159,6 +160,6 @@ class Assembly:
             log.info("%s changes from %r to %r from here on", key, old, new)
             recorder.event("change", step=step, key=key, old=old, new=new)
         dropout = not self._objective.uses_reference and self._start.has_dropout()
-        routed = bool(getattr(self._start.architecture.config.get_text_config(), "router_aux_loss_coef", 0))
+        routed = bool(router_weight(self._start.architecture.config.get_text_config()))
         facts = {"steps": self._plan.steps, "dtype": dtype, "layout_matters": dropout or routed}
         recorder.event("ready", seconds=time.time() - began, **facts, **sizes)

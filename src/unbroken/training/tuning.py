@@ -5,6 +5,7 @@ from transformers import PreTrainedConfig
 
 from unbroken.config.schema import TrainConfig
 from unbroken.errors import UserError
+from unbroken.models.settings import largest
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # The plain path holds all its logits, several times over in fp32.
@@ -44,12 +45,12 @@ def device_memory(device: torch.device) -> float:
 
 def activation_bytes(model: PreTrainedConfig, tokens: int, width: int, recompute: bool | str) -> float:
     """What the blocks keep for backward, and the one block that is being recomputed."""
-    inner = getattr(model, "intermediate_size", None) or 4 * _width(model)
-    inner *= getattr(model, "num_experts_per_tok", None) or 1
-    whole, selective = 11 * _width(model) + 4 * inner, 6 * _width(model) + 2 * inner
-    kept = selective if recompute == "selective" else _width(model) if recompute else whole
-    return tokens * width * (getattr(model, "num_hidden_layers", 32) * kept + bool(recompute) * whole)
+    hidden = _width(model)
+    inner = (largest(model, "intermediate_size") or 4 * hidden) * (largest(model, "num_experts_per_tok") or 1)
+    whole, selective = 11 * hidden + 4 * inner, 6 * hidden + 2 * inner
+    kept = selective if recompute == "selective" else hidden if recompute else whole
+    return tokens * width * ((largest(model, "num_hidden_layers") or 32) * kept + bool(recompute) * whole)
 
 
 def _width(model: PreTrainedConfig) -> int:
-    return getattr(model, "hidden_size", 4096)
+    return largest(model, "hidden_size") or 4096

@@ -10,8 +10,6 @@ from unbroken.models.skeleton import blocks
 from unbroken.training import tuning
 
 ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
-# For each trained parameter, in half precision: weights, moments, gradients and the buffers that they pass through.
-HOST_BYTES = {"zero2_offload": 18, "zero3_offload": 22}
 # The CUDA context, NCCL's buffers, and what the allocator cannot use.
 _RESERVE_BYTES, _FRAGMENTATION = 3 * 2**30, 0.05
 
@@ -65,6 +63,14 @@ def _policy_bytes(size: Size, engine: str, shards: int, width: int) -> dict[str,
     # In half precision, stage 2 adds up its share of the gradients on the device even under offload.
     gradients = 4 * {"zero1": trained, "zero2_offload": trained / shards * (width < 4)}.get(engine, resident)
     return {"weights": working + 4 * resident, "gradients": gradients, "optimizer": 8 * resident}
+
+
+def host_bytes(size: Size, ranks: int, width: int) -> dict[str, float]:
+    """One rank's, under the engines that offload: weights, moments, gradients and the buffers they pass through."""
+    return {
+        "zero2_offload": (16 + width) * size.trained / ranks,
+        "zero3_offload": (20 * size.trained + width * size.total) / ranks,
+    }
 
 
 def working_bytes(

@@ -95,7 +95,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         parts |= footprint.working_bytes(model, size, engine, width, tokens, recompute, fast)
         memory[engine] = parts | {"reserve": footprint.reserve_bytes(parts)}
 
-    step_flops = _step_flops(config, Flops.of(model, causal=not start.masked), length, mode is not None)
+    step_flops = _step_flops(config, Flops(model, causal=not start.masked), length, mode is not None)
     step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
     checkpoint_bytes = 12 * size.trained
     return Forecast(
@@ -104,7 +104,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         micro_batch_tokens=tokens,
         recompute=recompute,
         memory=memory,
-        offloaded={engine: each * size.trained / cluster.gpus for engine, each in footprint.HOST_BYTES.items()},
+        offloaded=footprint.host_bytes(size, cluster.gpus, width),
         steps=steps,
         tokens=steps and steps * config.batch_size * length,
         caveat=caveat,
@@ -116,10 +116,9 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
 
 def _step_flops(config: Config, flops: Flops, length: float, has_reference: bool) -> float:
     """For examples of this mean length, all of whose tokens are targets."""
-    tokens = config.batch_size * length
-    work = (tokens, tokens, tokens * min(length, config.data.max_length) / (1 + flops.causal))
-    forwards = 3 if config.objective.name == "kto" else has_reference
-    return flops.total(*work, backward=True) + forwards * flops.total(*work, backward=False)
+    span, forwards = min(length, config.data.max_length), 3 if config.objective.name == "kto" else has_reference
+    trained, scored = (flops.of_spans([(0, span)], span, backward) for backward in (True, False))
+    return config.batch_size * length / span * (trained + forwards * scored)
 
 
 def _extent(config: Config) -> tuple[int | None, float, str | None]:
