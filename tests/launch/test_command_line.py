@@ -238,6 +238,8 @@ def test_a_model_is_not_given_more_positions_or_tokens_than_it_has(shop):
             ["events.jsonl", "config.yaml", "checkpoints/step-00000100/model.pt"],
             "config.yaml, checkpoints, events.jsonl",
         ),
+        (["checkpoints/step-00000001/w.pt", "checkpoints/step-00000002/manifest.json"], "checkpoints"),
+        (["stop/notes.txt", "exports/step-00000006/notes.txt"], "exports, stop"),
         (["events/2026.jsonl"], "events/2026.jsonl"),
     ],
 )
@@ -256,8 +258,11 @@ def test_files_that_a_run_has_no_name_for_stay_beside_it(shop):
     files = [Location.of(shop.folder / "run" / name) for name in ("notes.txt", "claims/20260101.pdf")]
     for file in files:
         file.write_bytes(b"mine")
-    shop.run().train(stop_at=2).train()
-    assert [file.read_bytes() for file in files] == [b"mine"] * 2
+    run = shop.run().train(stop_at=2)
+    files.append(run.dir.root / "stop/notes.txt")  # only a file is a request
+    files[-1].write_bytes(b"mine")
+    run.train()
+    assert [file.read_bytes() for file in files] == [b"mine"] * 3
 
 
 def _outlast_the_collective_timeout(world):

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
@@ -11,7 +12,7 @@ from tests.support.faults import before
 from tests.support.runs import assert_identical
 from unbroken import UserError
 from unbroken.resilience import ownership
-from unbroken.resilience.ownership import owning
+from unbroken.resilience.ownership import owning, recent_owner
 from unbroken.storage import Location
 from unbroken.training.attempt import Attempt
 from unbroken.training.step import Stepper
@@ -39,6 +40,18 @@ def test_a_claim_from_a_lost_machine_expires(tmp_path):
     (tmp_path / "claims/00000007-lost.json").write_text(json.dumps(lost))
     with owning(Location.of(tmp_path), "next") as claim:
         assert claim.file.name == "00000008-next.json"
+
+
+def test_a_killed_owner_is_dead_before_its_parent_has_collected_it(tmp_path):
+    run = Location.of(tmp_path)
+    with subprocess.Popen(["sleep", "60"]) as owner:
+        with owning(run, "first") as claim:
+            record = claim.file.read_json()
+        claim.file.write_json(record | {"pid": owner.pid})
+        assert recent_owner(run)
+        owner.kill()
+        os.waitid(os.P_PID, owner.pid, os.WEXITED | os.WNOWAIT)
+        assert not recent_owner(run)
 
 
 def test_of_jobs_that_start_together_at_most_one_may_commit(tmp_path):

@@ -27,6 +27,10 @@ def test_the_schedules_are_those_of_transformers(ours, name, options):
         theirs.step()
 
 
+def test_a_lone_step_is_not_spent_on_warming_up():
+    assert learning_rate(OptimizerConfig(lr=0.5, warmup_ratio=0.1), 0, 1) == 0.5
+
+
 def test_the_loss_scale_doubles_after_a_thousand_good_steps():
     scale = LossScale().after(float("inf"))
     assert [(scale := scale.after(1.0)).value for _ in range(1000)] == [2.0**15] * 999 + [2.0**16]

@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +106,39 @@ def test_the_best_checkpoint_a_dtype_and_the_card(shop):
         call("export", run.folder, "--checkpoint=77")
 
 
+def test_an_export_keeps_what_the_user_has_done_to_it(shop):
+    run = shop.run().train()
+    folders = [run.folder / "export", Path(call("export", run.folder).split()[-1])]
+    for folder in folders:
+        (folder / "README.md").write_text("Edited.")
+    run.train()
+    call("export", run.folder)
+    assert [(folder / "README.md").read_text() for folder in folders] == ["Edited."] * 2
+
+    run.train(changes={"export.dtype": "bf16"})
+    call("export", run.folder, "--dtype=bf16")
+    for folder in folders:
+        assert {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()} == {torch.bfloat16}
+        assert Path(f"{folder}.earlier/README.md").read_text() == "Edited."
+
+
+def test_a_finished_run_does_not_claim_a_rate_that_it_never_trained_with(shop):
+    run = shop.run().train()
+    shutil.rmtree(run.folder / "export")
+    run.train(changes={"optimizer.lr": 0.5})
+    assert "lr: 0.003\n" in (run.folder / "export/README.md").read_text()
+    assert run.events("change") == []
+
+
+def test_a_run_with_relative_paths_can_be_used_from_another_folder(shop, monkeypatch):
+    shutil.copytree(shop.model, shop.folder / "base")
+    monkeypatch.chdir(shop.folder)
+    run = shop.run(settings={"model.path": "base", "model.tokenizer": "base", "model.lora.r": 2}).train()
+    expected = call("generate", run.folder, "the bird", "--max-new-tokens=4")
+    monkeypatch.chdir(run.folder)
+    assert call("generate", ".", "the bird", "--max-new-tokens=4") == expected
+
+
 def _use_hub(url, token, world=None, set_value=setattr):
     os.environ["HF_TOKEN"] = token
     set_value(constants, "ENDPOINT", url)
@@ -124,13 +159,16 @@ def test_a_push_is_private_checked_before_training_and_can_be_repeated(shop, mon
             run.train(patch=connect)
         hub.refuses_commits = False
         run.train(patch=connect)
-        files = {file.name: file.read_bytes() for file in (run.folder / "export").iterdir()}
+        files = {file.name: file.read_bytes() for file in (run.folder / "export").glob("[!.]*")}
         assert (hub.repos["me/birds"][-1], hub.private["me/birds"]) == (files, True)
 
         monkeypatch.setenv("HF_TOKEN", "")
         _use_hub(hub.url, hub.token, set_value=monkeypatch.setattr)
         call("export", run.folder, "--push", "open", "--public", "--dtype=fp16")
         assert not hub.private["me/open"]
+        (run.folder / "export/README.md").write_text("Edited.")
+        call("export", run.folder, "--output", run.folder / "export", "--push", "me/birds")
+        assert hub.repos["me/birds"][-1]["README.md"] == b"Edited."
         assert {t.dtype for t in load(hub.repos["me/open"][-1]["model.safetensors"]).values()} == {torch.float16}
 
 

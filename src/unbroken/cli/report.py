@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from unbroken.errors import UserError
+
 
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are drawn over each other.")],
@@ -15,6 +17,8 @@ def report(
     from unbroken.tracking.report import page
     from unbroken.training.run_dir import RunDir
 
+    if Location.of(output).is_folder():
+        raise UserError(f"--output: {output} is a folder. Name a file, such as report.html.")
     folders = [RunDir.existing(run) for run in runs]
     alike = len({folder.root.name for folder in folders}) < len(folders)
     records = [folder.record(run if alike else folder.root.name) for run, folder in zip(runs, folders, strict=True)]

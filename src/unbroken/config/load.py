@@ -18,7 +18,11 @@ def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] =
     `overrides` holds strings such as "optimizer.lr=3e-4", or maps dotted keys to values.
     Raises `UserError`, naming each wrong key.
     """
-    return config_from(_read_with_bases(Path(path).expanduser(), ()), overrides, str(path))
+    file = Path(path).expanduser()
+    if file.is_dir():
+        nearby = [str(each) for each in (Path(f"{file}.yaml"), file / "config.yaml") if each.is_file()]
+        raise UserError(f"{path} is a folder, not a config file." + (f" Did you mean {nearby[0]}?" if nearby else ""))
+    return config_from(_read_with_bases(file, ()), overrides, str(path))
 
 
 def config_from(settings: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any], where: str) -> Config:

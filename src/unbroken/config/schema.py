@@ -67,7 +67,7 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     batch_size: Count | None = None
-    """Examples in an optimizer step, over all ranks."""
+    """Examples in an optimizer step, over all ranks; 16 if neither this nor `batch_tokens` is set."""
     batch_tokens: Count | None = None
     """Instead of `batch_size`, for plain text: a multiple of `data.max_length`."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
@@ -111,7 +111,7 @@ class OptimizerConfig(Section):
     """`constant`, `linear`, `cosine`, or `wsd` (warm up, stay, then decay by cosine)."""
     warmup_steps: Natural = 0
     warmup_ratio: Fraction = 0.0
-    """Instead of `warmup_steps`: a share of all steps."""
+    """Instead of `warmup_steps`: a share of all steps, rounded up. A run of one step has none."""
     decay_ratio: Fraction = 0.1
     """The share of all steps that `wsd` decays over."""
     min_lr_ratio: Fraction = 0.0
@@ -132,7 +132,7 @@ class EngineConfig(Section):
     shard_size: Count | None = None
     """fsdp: shard within groups of this many ranks, and replicate across the groups."""
     config: Name | None = None
-    """deepspeed: a preset, or your own JSON file."""
+    """deepspeed: a preset, or your own JSON file. Defaults to `zero3`."""
 
 
 class CheckpointConfig(Section):

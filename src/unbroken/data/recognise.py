@@ -84,7 +84,7 @@ def _choose(shapes: set[Shape], kind: Kind, named: Shape | None, value: dict[str
     if not shapes:
         raise UserError(f"cannot tell what to train on. {_found(value)} {_ACCEPTED}")
     objective = "dpo" if "pairs" in shapes else "kto" if "votes" in shapes else "causal"
-    needed = " or ".join(" and ".join(sorted(SHAPES[shape])) for shape in _SUITS[kind])
+    needed = "; or ".join(" and ".join(sorted(SHAPES[shape])) for shape in _SUITS[kind])
     raise UserError(
         f"this row is for objective.name: {objective}. The run's objective needs rows with {needed}. {_found(value)}"
         + " If the label is no vote, name the shape, as in data.shape=messages." * ("votes" in shapes)

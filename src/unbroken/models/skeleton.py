@@ -48,9 +48,11 @@ class Architecture:
         except Exception as error:  # a constructor given impossible sizes can raise anything
             kind = "masked" if self.masked else "causal"
             reason = "transformers has no such head for it" if "Unrecognized configuration" in str(error) else ""
+            fills_masks = reason and type(self.config) in MODEL_FOR_MASKED_LM_MAPPING
+            advice = "Set objective.name=mlm." if fills_masks else "Check objective.name and model.overrides."
             raise UserError(
                 f"model.path: cannot build {self.config.model_type} as a {kind} language model: "
-                f"{reason or summarise(error)}. Check objective.name and model.overrides."
+                f"{reason or summarise(error)}. {advice}"
             ) from error
         self._check(model.config.get_text_config())
         model.tie_weights()  # moving each parameter to the meta device untied them

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from unbroken.errors import UserError
 from unbroken.resilience.ownership import live_owner
@@ -21,8 +22,8 @@ class Control:
 
     def requested(self) -> set[str]:
         if self._run.is_local:
-            return {name for name in REQUESTS if (self._run / name).exists()}
-        return {file.name for file in self._run.children()}.intersection(REQUESTS)
+            return {name for name in REQUESTS if Path(self._run.path, name).is_file()}
+        return {file.name for file in self._run.children(only_files=True)}.intersection(REQUESTS)
 
     def noticed(self) -> set[str]:
         """`requested`, for every step. On a remote store it lags by a second, so that no step waits for the network."""

@@ -125,6 +125,10 @@ def _machine() -> str | None:
 
 
 def _has_ended(owner: dict[str, Any]) -> bool:
-    return (
-        owner["machine"] is not None and owner["machine"] == _machine() and not os.path.exists(f"/proc/{owner['pid']}")
-    )
+    if owner["machine"] is None or owner["machine"] != _machine():
+        return False
+    try:
+        with open(f"/proc/{owner['pid']}/stat", "rb") as stat:  # a killed process is a zombie until it is collected
+            return stat.read().rpartition(b")")[2].split()[0] == b"Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -36,7 +37,7 @@ from unbroken.training.recovery import StartingPoint
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
 from unbroken.training.run_dir import RunDir
 from unbroken.training.samples import Sampler
-from unbroken.training.schedule import Plan, passes, spans
+from unbroken.training.schedule import Plan, passes, spans, warmup_steps
 from unbroken.training.startup.inputs import build_objective
 from unbroken.training.startup.preflight import Preflight
 from unbroken.training.startup.resume import recorded_changes, reference_fingerprint
@@ -154,12 +155,20 @@ class Assembly:
         recorder.track(step, sizes)
         if step < self._plan.steps and not {STOP, ABORT} & Control(self._run_dir.root).requested():
             self._run_dir.reopen(evaluates=bool(self._evals))
-        if self._config.optimizer.warmup_steps >= self._plan.steps > step:
-            log.warning("optimizer.warmup_steps outlasts the run, so the rate never reaches optimizer.lr.")
-        for key, (old, new) in (recorded_changes(checkpoint, self._config) if checkpoint else {}).items():
-            log.info("%s changes from %r to %r from here on", key, old, new)
-            recorder.event("change", step=step, key=key, old=old, new=new)
+        if warmup_steps(self._config.optimizer, self._plan.steps) >= self._plan.steps > step:
+            log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")
+        self._announce_changes(recorded_changes(checkpoint, self._config) if checkpoint else {})
         dropout = not self._objective.uses_reference and self._start.has_dropout()
         routed = bool(router_weight(self._start.architecture.config.get_text_config()))
         facts = {"steps": self._plan.steps, "dtype": dtype, "layout_matters": dropout or routed}
         recorder.event("ready", seconds=time.time() - began, **facts, **sizes)
+
+    def _announce_changes(self, changes: dict[str, tuple[Any, Any]]) -> None:
+        step = self._point.progress.step
+        for key, (old, new) in changes.items():
+            if step < self._plan.steps or key in ("train.max_steps", "train.epochs"):
+                log.info("%s changes from %r to %r from here on", key, old, new)
+                self._services.recorder.event("change", step=step, key=key, old=old, new=new)
+            else:
+                advice = "Name a new run_dir, or make this run longer."
+                log.warning("No step is left, so %s=%r changes nothing: it trained with %r. %s", key, new, old, advice)

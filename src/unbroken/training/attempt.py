@@ -119,7 +119,8 @@ class Attempt:
             closing(LeadRecorder(self._config, self._ready.attempt, self._claim.holds))
         )
         layout = {"ranks": len(processes), "engine": self._config.engine.name, "fast_path": self._ready.fast}
-        self._recorder.event("start", began=self._notices.attempt_started, **layout, processes=processes)
+        place = {"processes": processes, "directory": os.getcwd()}
+        self._recorder.event("start", began=self._notices.attempt_started, **layout, **place)
         self._recorder.flush()  # from here on the folder is a run
         self._run_dir.write_config(self._config, self._ready.inputs.pins)
         return [host for host, _ in processes]

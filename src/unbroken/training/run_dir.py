@@ -4,11 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from unbroken.checkpoint.format import DamagedCheckpoint, committed, step_of
+from unbroken.checkpoint.format import DamagedCheckpoint, committed, read_manifest, step_of
 from unbroken.config import Config
 from unbroken.config.documents import dump_yaml, parse_yaml
 from unbroken.config.load import config_from
 from unbroken.errors import UserError, without_secrets
+from unbroken.resilience.control import REQUESTS
 from unbroken.resilience.ownership import recent_owner
 from unbroken.storage import Location, move_folder
 from unbroken.tracking.events import Events
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # What a run replaces or deletes.
 _OURS = ["config.yaml", "metrics.jsonl", "metrics", "checkpoints", "export", "export.earlier", "datasets.json"]
-_OURS += ["rollbacks.json", "train_results.json", "eval_results.json"]
+_OURS += ["rollbacks.json", "train_results.json", "eval_results.json", "exports", *REQUESTS]
 _LINES_IN_A_STATUS = 240
 
 
@@ -52,7 +53,7 @@ class RunDir:
         return Events(self.root)
 
     def has_begun(self) -> bool:
-        return self.events.exist() or self.newest_step() is not None
+        return self.events.exist() or self._newest_readable() is not None
 
     def newest_step(self) -> int | None:
         return max(map(step_of, committed(self.checkpoints)), default=None)
@@ -61,10 +62,7 @@ class RunDir:
         """The newest checkpoint whose manifest can be read. Setting the others aside is left to the run's owner."""
         from unbroken.checkpoint.read import Checkpoint
 
-        for folder in committed(self.checkpoints)[::-1]:
-            with suppress(DamagedCheckpoint):
-                return Checkpoint(folder)
-        return None
+        return Checkpoint(folder) if (folder := self._newest_readable()) else None
 
     def status(self) -> Status:
         owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
@@ -107,8 +105,7 @@ class RunDir:
     def reopen(self, evaluates: bool) -> None:
         """A run that trains on is not finished, so what said that it was must not pass for its result."""
         if self.export.exists():
-            (self.root / "export.earlier").remove()
-            move_folder(self.export, self.root / "export.earlier")
+            keep_as_earlier(self.export)
         for name in ("train_results.json", *(() if evaluates else ("eval_results.json",))):
             (self.root / name).remove()
 
@@ -120,3 +117,17 @@ class RunDir:
         if pins:
             (self.root / "datasets.json").write_json(pins)
         (self.root / "config.yaml").write_bytes(dump_yaml(config.public()).encode())
+
+    def _newest_readable(self) -> Location | None:
+        for folder in committed(self.checkpoints)[::-1]:
+            with suppress(DamagedCheckpoint):
+                read_manifest(folder)
+                return folder
+        return None
+
+
+def keep_as_earlier(export: Location) -> None:
+    """Make way for another export. This one may hold the user's own changes."""
+    earlier = export.parent / f"{export.name}.earlier"
+    earlier.remove()
+    move_folder(export, earlier)

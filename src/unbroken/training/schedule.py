@@ -56,9 +56,14 @@ def passes(config: Config, corpus: Corpus, blend: Blend | None, plan: Plan) -> s
     return ", ".join(f"{drawn / size:.3g} passes over {source}" for source, drawn, size in each)
 
 
+def warmup_steps(config: OptimizerConfig, steps: int) -> int:
+    """A share of a lone step is none, since a warm-up's first step learns nothing."""
+    return config.warmup_steps or (_share(config.warmup_ratio, steps) if steps > 1 else 0)
+
+
 def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:
     """The rate of the step that follows `done` of `steps`. As in transformers, a warm-up starts from zero."""
-    warmup = config.warmup_steps or _share(config.warmup_ratio, steps)
+    warmup = warmup_steps(config, steps)
     if done < warmup:
         return config.lr * done / warmup
     decay_from = max(warmup, steps - _share(config.decay_ratio, steps)) if config.schedule == "wsd" else warmup

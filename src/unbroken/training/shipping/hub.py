@@ -11,6 +11,8 @@ from unbroken.storage import Location, download, is_url
 
 log = logging.getLogger(__name__)
 
+# In an export, a hash of the checkpoint and the settings that it was made from.
+STAMP = ".unbroken"
 # What an earlier upload may have left, which `from_pretrained` would prefer or mix in.
 _STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json"]
 
@@ -46,7 +48,11 @@ def push(folder: Location, repository: str, private: bool, step: int) -> str:
                 download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
             made = api.create_repo(repository, private=private, exist_ok=True)
             api.upload_folder(
-                repo_id=made.repo_id, folder_path=path, commit_message=f"Step {step}", delete_patterns=_STALE
+                repo_id=made.repo_id,
+                folder_path=path,
+                commit_message=f"Step {step}",
+                delete_patterns=_STALE,
+                ignore_patterns=[STAMP],
             )
     except Exception as error:  # as above
         raise RunFailed(

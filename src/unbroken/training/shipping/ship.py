@@ -9,33 +9,50 @@ from unbroken.checkpoint.format import committed, step_of
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.outputs import ExportConfig
+from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import UserError, some_of
 from unbroken.storage import Location
-from unbroken.training.run_dir import RunDir
+from unbroken.training.run_dir import RunDir, keep_as_earlier
 from unbroken.training.shipping import hub
 from unbroken.training.shipping.card import figures_at, model_card
 from unbroken.training.shipping.export import export
 from unbroken.training.shipping.library import METADATA, Shelf
-from unbroken.training.startup.chain import checkpoint_at, rebuild
+from unbroken.training.startup.chain import checkpoint_at, rebuild, saved_config
 from unbroken.training.startup.sources import Sources
 from unbroken.training.tuning import DTYPES
 
 log = logging.getLogger(__name__)
 
-_CARD = "README.md"
-
 
 def write_export(
-    sources: Sources, config: Config, checkpoint: Checkpoint, trained_in: torch.dtype, aborted: bool, final: Location
+    sources: Sources,
+    config: Config,
+    checkpoint: Checkpoint,
+    trained_in: torch.dtype,
+    aborted: bool,
+    final: Location,
+    may_move: bool = True,
 ) -> None:
-    """The export with its card, and the library's version if the config has a library."""
+    """The export with its card, and the library's version if the config has a library.
+
+    An export that is there already stays as it is, since its card may have been edited. Anything else in its place
+    is kept under another name if it `may_move`, and is otherwise an error.
+    """
     dtype, figures = DTYPES.get(config.export.dtype or "", trained_in), figures_at(checkpoint)
+    origin = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), config.export.merge, aborted)
 
     def write(folder: Location, merge: bool, more: dict[str, str]) -> None:
-        files = {_CARD: model_card(config, figures, merge, aborted)} | more
+        files = {"README.md": model_card(saved_config(checkpoint), figures, merge, aborted)} | more
         export(sources, config, checkpoint, dtype, folder, merge, files)
 
-    write(final, config.export.merge, {})
+    names = {file.name for file in final.children()}
+    whole = bool(names & {"config.json", "adapter_config.json"}) and any(n.endswith(".safetensors") for n in names)
+    if not (whole and hub.STAMP in names and (final / hub.STAMP).read_bytes() == origin.encode()):
+        if not may_move and final.exists() and (names or not final.is_folder()):
+            raise UserError(f"--output: {final} holds something other than this export. Name another folder.")
+        if whole or (names and final.is_local):  # on a store, an upload that was cut short leaves a part
+            keep_as_earlier(final)
+        write(final, config.export.merge, {hub.STAMP: origin})
     if config.library and (place := Shelf(config).place_for(checkpoint, figures)):
         write(place[0], False, {METADATA: json.dumps(place[1], indent=2)})
         log.info("Filed the adapter as %s", place[0])
@@ -58,15 +75,8 @@ def export_run(run: str, which: str, settings: ExportConfig, output: str | None,
     precision = next((event["dtype"] for event in events[::-1] if event["event"] == "ready"), "torch.float32")
     endings = [event["outcome"] for event in events if event["event"] == "end" and event.get("step") == step]
     config = config.model_copy(update={"export": settings, "library": None})
-    aborted, card = "aborted" in endings[-1:], final / _CARD
-    if not (output and final.exists() and (final.children() or not final.is_folder())):
-        write_export(sources, config, checkpoint, getattr(torch, precision.partition(".")[2]), aborted, final)
-    # The user's folder is never replaced. It may hold this very export, if an upload is being repeated.
-    elif (
-        not card.exists()
-        or card.read_bytes() != model_card(config, figures_at(checkpoint), settings.merge, aborted).encode()
-    ):
-        raise UserError(f"--output: {final} holds something other than this export, which would be lost. Name another.")
+    trained_in = getattr(torch, precision.partition(".")[2])
+    write_export(sources, config, checkpoint, trained_in, "aborted" in endings[-1:], final, may_move=not output)
     upload(settings, final, step)
     return final
 

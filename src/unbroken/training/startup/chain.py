@@ -19,6 +19,7 @@ from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError, without_secrets
 from unbroken.models.files import ModelFiles, locate, on_this_node
 from unbroken.storage import Location, writing_folder
+from unbroken.tracking.events import since_last_start
 from unbroken.training.run_dir import RunDir
 from unbroken.training.shipping.export import TrainedWeights
 from unbroken.training.startup.sources import CONVERSATIONS, Sources, locate_sources
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _COPIES = {"model.path": "starting_model", "objective.reference": "reference_model"}
 _ORIGIN = "origin.json"
+_PATHS = ("tokenizer", "chat_template", "weights", "adapter")
 
 
 def locate_model(config: Config, key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
@@ -85,13 +87,23 @@ def rebuild(
 ) -> tuple[Config, Sources]:
     """The config of a checkpoint's run, and what it started from, which must not have changed since."""
     saved, identity = saved_config(checkpoint), checkpoint.manifest.identity
-    model = saved.model.model_copy(update={"trust_remote_code": trust_remote_code})
+    run_dir = RunDir(checkpoint.folder.parent.parent)
+    started_in = since_last_start(run_dir.events.read() if run_dir.events.exist() else []).get("start", {})
+
+    def found(name: str) -> str:
+        """A relative path is looked for here, and then where the training was started."""
+        there = os.path.join(started_in.get("directory", ""), name)
+        return there if os.path.exists(there) and not os.path.exists(name) else name
+
+    paths = {key: found(name) for key in _PATHS if (name := getattr(saved.model, key))}
+    model = saved.model.model_copy(update=paths | {"trust_remote_code": trust_remote_code})
     config = saved.model_copy(update={"model": model})
     without_reference = config.model_copy(update={"objective": config.objective.model_copy(update={"reference": None})})
 
     def their_locator(config: Config, its_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
-        copy = checkpoint.folder.parent.parent / _COPIES[its_key]
-        return _copied(copy, weights) if _origin(copy).get("name") == name else locate(name, its_key, revision, weights)
+        if _origin(copy := run_dir.root / _COPIES[its_key]).get("name") == name:
+            return _copied(copy, weights)
+        return locate(found(name), its_key, revision, weights)
 
     try:
         sources = locate_sources(
@@ -101,8 +113,7 @@ def rebuild(
             if name.startswith("model.") and identity[name] != value:
                 raise UserError(f"{name} no longer holds what it did.")
     except UserError as error:
-        advice = "If that path is relative, run this from the folder where its training was started."
-        raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error} {advice}") from error
+        raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
     return config, sources
 
 
