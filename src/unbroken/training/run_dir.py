@@ -1,8 +1,9 @@
 """The layout of a run directory. Nothing here imports torch until a checkpoint is opened."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from unbroken.checkpoint.format import DamagedCheckpoint, committed, read_manifest, step_of
 from unbroken.config import Config
@@ -19,6 +20,8 @@ from unbroken.tracking.status import Status, status_from
 if TYPE_CHECKING:
     from unbroken.checkpoint.read import Checkpoint
     from unbroken.tracking.report import RunRecord
+
+T = TypeVar("T")
 
 # What a run replaces or deletes.
 _OURS = ["config.yaml", "metrics.jsonl", "metrics", "checkpoints", "export", "export.earlier", "datasets.json"]
@@ -53,7 +56,7 @@ class RunDir:
         return Events(self.root)
 
     def has_begun(self) -> bool:
-        return self.events.exist() or self._newest_readable() is not None
+        return self.events.exist() or self._newest_readable(read_manifest) is not None
 
     def newest_step(self) -> int | None:
         return max(map(step_of, committed(self.checkpoints)), default=None)
@@ -62,7 +65,7 @@ class RunDir:
         """The newest checkpoint whose manifest can be read. Setting the others aside is left to the run's owner."""
         from unbroken.checkpoint.read import Checkpoint
 
-        return Checkpoint(folder) if (folder := self._newest_readable()) else None
+        return self._newest_readable(Checkpoint)
 
     def status(self) -> Status:
         owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
@@ -118,11 +121,10 @@ class RunDir:
             (self.root / "datasets.json").write_json(pins)
         (self.root / "config.yaml").write_bytes(dump_yaml(config.public()).encode())
 
-    def _newest_readable(self) -> Location | None:
+    def _newest_readable(self, read: Callable[[Location], T]) -> T | None:
         for folder in committed(self.checkpoints)[::-1]:
             with suppress(DamagedCheckpoint):
-                read_manifest(folder)
-                return folder
+                return read(folder)
         return None
 
 
