@@ -1,6 +1,7 @@
 """The ranks of one attempt, and the few ways in which they agree on something."""
 
 import itertools
+import json
 import os
 import pickle
 import time
@@ -8,7 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -21,6 +24,8 @@ T = TypeVar("T")
 _SHARED_ERRORS = (UserError, RunFailed, Interrupted)
 # The watchdog tells a hang from slow work; this is only for a run that has turned it off.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
+# NCCL records its latest collectives, and with timing also whether the GPU has started each.
+_FLIGHT_RECORDER = {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_ENABLE_TIMING": "1"}
 
 
 @dataclass(frozen=True)
@@ -38,21 +43,49 @@ class World:
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    @classmethod
+    def alone(cls) -> "World":
+        """One process with no process group, for code that is written for several ranks."""
+        return cls(0, 1, 0, torch.device("cpu"), dist.HashStore())
+
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """Each value summed over the ranks, which must all pass the same keys."""
+        return self.start_sum(values)()
+
+    def start_sum(self, values: Mapping[str, float]) -> Callable[[], dict[str, float]]:
+        """Start a `sum` in the background, and return a function that waits for it."""
         keys = sorted(values)
         totals = torch.tensor([values[key] for key in keys], dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(totals, group=self.host_group)
-        return dict(zip(keys, totals.tolist(), strict=True))
+        work = dist.all_reduce(totals, group=self.host_group, async_op=True) if keys and self.size > 1 else None
 
-    def table(self, values: list[float]) -> torch.Tensor:
-        """[ranks, values] Every rank's values, on every rank."""
-        rows = torch.zeros(self.size, len(values), dtype=torch.float64)
-        rows[self.rank] = torch.tensor(values, dtype=torch.float64)
+        @cache
+        def result() -> dict[str, float]:
+            if work:
+                work.wait()
+            return dict(zip(keys, totals.tolist(), strict=True))
+
+        return result
+
+    def table(self, values: Mapping[str, float]) -> dict[str, list[float]]:
+        """Under each key, every rank's value, on every rank. It takes one all-reduce."""
+        keys = sorted(values)
+        columns = torch.zeros(len(keys), self.size, dtype=torch.float64)
+        columns[:, self.rank] = torch.tensor([values[key] for key in keys], dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(rows, group=self.host_group)
-        return rows
+            dist.all_reduce(columns, group=self.host_group)
+        return dict(zip(keys, columns.tolist(), strict=True))
+
+    def all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def all_to_all(self, outgoing: list[torch.Tensor], incoming_sizes: list[int]) -> list[torch.Tensor]:
+        """Send a flat fp32 tensor on the host to each rank, and return the one from each."""
+        incoming = torch.empty(sum(incoming_sizes))
+        outgoing_sizes = [len(tensor) for tensor in outgoing]
+        dist.all_to_all_single(incoming, torch.cat(outgoing), incoming_sizes, outgoing_sizes, group=self.host_group)
+        return list(incoming.split(incoming_sizes))
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on the leader; nothing on the others."""
@@ -115,6 +148,8 @@ def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[W
         # A scheduler that binds one GPU to each task shows it to that task as device 0.
         device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
+        for name, value in _FLIGHT_RECORDER.items():
+            os.environ.setdefault(name, value)
         dist.init_process_group("nccl", device_id=device, timeout=_COLLECTIVE_TIMEOUT, **options)
         host_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
     else:
@@ -122,7 +157,9 @@ def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[W
         dist.init_process_group("gloo", timeout=_COLLECTIVE_TIMEOUT, **options)
     world = World(rank, size, local_rank, device, dist.PrefixStore("unbroken", store), host_group)
     try:
-        yield world
+        # FSDP2's mesh and DeepSpeed make groups of their own, and take no timeout for them.
+        with patch.object(dist.distributed_c10d, "_get_default_timeout", lambda _: _COLLECTIVE_TIMEOUT):
+            yield world
     except _SHARED_ERRORS:
         _leave(world)
         raise
@@ -137,6 +174,20 @@ def _leave(world: World) -> None:
     """Leave together: a rank that went early could take the store from under the others."""
     world.any(leaving=True)
     dist.destroy_process_group()
+
+
+def flight_record() -> bytes | None:
+    """NCCL's record of this rank's latest collectives, as JSON. None unless the run is on GPUs."""
+    if not dist.is_initialized() or dist.get_backend() != "nccl":
+        return None
+    return torch._C._distributed_c10d._dump_nccl_trace_json()  # type: ignore[attr-defined]
+
+
+def collectives_started(record: bytes) -> int:
+    """How many collectives the GPU has reached, by its flight record. The host may have queued many more."""
+    entries = json.loads(record).get("entries", [])
+    reached = [entry["record_id"] + 1 for entry in entries if entry["state"] != "scheduled"]
+    return max(reached, default=min((entry["record_id"] for entry in entries), default=0))
 
 
 def share_cores(ranks_on_node: int) -> None:

@@ -3,6 +3,7 @@
 An FSDP2 shard, a ZeRO partition and a whole tensor are each one contiguous range of a flattened parameter.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
@@ -37,6 +38,17 @@ class TensorSource(Protocol):
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         """Elements `start` to `stop` of the flattened tensor, on the host."""
         ...
+
+
+def owners(shards: list[Shard], replicas: int) -> dict[str, int]:
+    """Which replica writes and reads each tensor. Every replica comes to the same division, by size."""
+    sizes = {shard.name: math.prod(shard.shape) for shard in shards}
+    loads = [0] * replicas
+    owner = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        owner[name] = loads.index(min(loads))
+        loads[owner[name]] += sizes[name]
+    return owner
 
 
 @torch.no_grad()

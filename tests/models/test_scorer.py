@@ -10,6 +10,7 @@ from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.models import attention, fast_path, head
 from unbroken.models.scorer import Scorer
 from unbroken.models.skeleton import Architecture, blocks
+from unbroken.models.softmax import LogitTransform
 
 
 def sequences(masked=False):
@@ -98,13 +99,13 @@ def test_a_model_that_cannot_be_packed_is_told_why(kind, changes, reason):
 
 
 def test_the_self_check_catches_a_logit_transform_that_it_does_not_know(monkeypatch):
-    monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform())
+    monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
     assert "values differ" in fast_path.objection(Architecture(tiny.config("gemma2", final_logit_softcapping=30.0)), 64)
 
 
 def test_the_self_check_catches_right_values_with_wrong_gradients(monkeypatch):
-    by_span = attention.by_span
-    monkeypatch.setattr(attention, "by_span", lambda q, k, v, *rest: by_span(q, k, v.detach(), *rest))
+    by_span = attention.spans.by_span
+    monkeypatch.setattr(attention.spans, "by_span", lambda q, k, v, *rest: by_span(q, k, v.detach(), *rest))
     assert "gradients differ" in fast_path.objection(Architecture(tiny.config("llama")), 64)
 
 
@@ -166,33 +167,3 @@ def test_a_shared_prompt_is_laid_out_once():
     assert packed.tokens.tolist() == [[*range(9), 9, 20, 21, 9, 30, 31, 32]]
     assert packed.positions.tolist() == [[*range(9), 9, 10, 11, 9, 10, 11, 12]]
     assert packed.labels.tolist() == [*chosen, *rejected]
-
-
-def _kernel_by_its_documentation(
-    query, key, value, query_starts, key_starts, most_queries, most_keys, scale, window_size
-):
-    """Flash attention's variable-length call: windows count from the bottom right corner, and -1 is unbounded."""
-    assert query_starts.dtype == key_starts.dtype == torch.int32
-    assert (query_starts.diff().max(), key_starts.diff().max()) == (most_queries, most_keys)
-    outputs = []
-    for q, k, v in zip(
-        *(t.split(s.diff().tolist()) for t, s in ((query, query_starts), (key, key_starts), (value, key_starts))),
-        strict=True,
-    ):
-        ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
-        left, right = (len(k) if size < 0 else size for size in window_size)
-        scores = torch.einsum("qhd,khd->hqk", q, k) * scale
-        weights = scores.masked_fill((ahead < -left) | (ahead > right), -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-    return torch.cat(outputs)
-
-
-def test_the_gpu_kernel_is_called_as_documented(monkeypatch):
-    cpu = torch.device("cpu")
-    assert fast_path.kernel_objection(cpu, torch.bfloat16)  # the real one does not run here, and that is noticed
-    monkeypatch.setattr(attention, "varlen_attn", _kernel_by_its_documentation)
-    assert fast_path.kernel_objection(cpu, torch.float32) is None
-    monkeypatch.setattr(
-        attention, "varlen_attn", lambda *a, scale, window_size: _kernel_by_its_documentation(*a, scale, (-1, 0))
-    )
-    assert "disagrees" in fast_path.kernel_objection(cpu, torch.float32)

@@ -82,7 +82,7 @@ def test_fresh_weights_follow_the_architectures_own_initialisation(kind):
 def _first_logprobs(world, config, tokens):
     start = world.lead(lambda: gather_inputs(config, weights=True)).sources.starting_model(config)
     placement = Placement(Setup(config.engine, config.optimizer, torch.float32, 1, world), fast=True)
-    engine, _ = placement.policy(start, config.train, 64)
+    engine = placement.policy(start)
     placement.restore(engine, start, None, 0)
     with torch.no_grad():
         return engine(pack([next_tokens(tokens, tokens > 0)], padded=False)).logprobs

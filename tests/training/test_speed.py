@@ -98,8 +98,9 @@ def test_the_reported_flops_are_those_that_torch_counts(shop, objective, lora):
 
 def test_a_gpu_is_known_by_its_drivers_name():
     names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-40GB", "NVIDIA L4", "NVIDIA L40S"]
-    assert [gpu_named(name) for name in names] == [(79, 989), (79, 756), (39, 312), (22, 121), (44, 362)]
-    assert gpu_named("Tesla T4") is None
+    assert [gpu_named(name)[:2] for name in names] == [(79, 989), (79, 756), (39, 312), (22, 121), (44, 362)]
+    assert not gpu_named("Tesla T4").has_bf16
+    assert gpu_named("Quadro P400") is None
 
 
 def _log_frozen_calls(file, world):

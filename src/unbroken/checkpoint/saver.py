@@ -57,7 +57,6 @@ class Saver:
         self._root, self._config, self._holder, self._world = root, config, holder, world
         self._attempt, self._hooks = attempt, hooks
         self._staging = Staging(self._own_share())
-        self._reserving = False
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="save")
         self._in_flight: list[Future[None]] = []
         self._all_written_at: float | None = None
@@ -71,12 +70,11 @@ class Saver:
         return self._seconds_to_timer() <= 0
 
     def get_ready(self) -> None:
-        """Reserve host memory once a background save is in sight. A short run that has none never pays for it."""
+        """Reserve host memory once a save that needs it is in sight. On a GPU any notice brings one."""
         config = self._config
         by_steps = config.every_steps or config.keep_every_steps or config.keep_every_epoch or config.keep_best
-        if not self._reserving and (by_steps or self._seconds_to_timer() < _SECONDS_TO_GET_READY):
-            self._reserving = True
-            self._threads.submit(self._staging.reserve)  # if this fails, so does the save, which reports it
+        if self._staging.gpu or by_steps or self._seconds_to_timer() < _SECONDS_TO_GET_READY:
+            self._staging.reserve()  # if this fails, so does the save, which reports it
 
     def busy(self) -> bool:
         return not all(work.done() for work in self._in_flight)
@@ -92,9 +90,9 @@ class Saver:
         self.wait()
         self._last_save, self._all_written_at = time.monotonic(), None
         folder, share = folder_of(self._root, state.step), self._own_share()
-        write = partial(
-            write_rank, folder, self._attempt, self._world.rank, self._staging.copy(share) if background else share
-        )
+        if background or self._staging.gpu:
+            share = self._staging.copy(share)
+        write = partial(write_rank, folder, self._attempt, self._world.rank, share)
         self._in_flight = [self._threads.submit(self._persist, state.step, write)]
         if self._world.is_leader:
             shapes = {shard.name: shard.shape for shard in self._holder.shards()}
@@ -107,7 +105,7 @@ class Saver:
         if self._in_flight:
             self._world.each(partial(self._finish, self._in_flight[0]))
             self._all_written_at = time.monotonic()
-            self._world.lead(partial(self._finish, self._in_flight[-1]))
+            self.seconds = self._world.lead(self._finish_commit)
             self._in_flight = []
 
     def close(self) -> None:
@@ -121,6 +119,11 @@ class Saver:
             self._hooks.failed(message)
             raise RankError(message)  # a thread cannot be stopped, so this is a hang, and a restart is the cure
         work.result()
+
+    def _finish_commit(self) -> float:
+        """Only rank 0 sees a save from start to commit, so all ranks go by its figure."""
+        self._finish(self._in_flight[-1])
+        return self.seconds
 
     def _overdue(self) -> bool:
         return self.busy() and self._seconds_left() <= 0

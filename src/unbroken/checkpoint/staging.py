@@ -1,45 +1,55 @@
-"""The host memory that a background save writes from."""
+"""The host memory that a save writes from."""
 
-import threading
+import logging
 import weakref
-from contextlib import nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
 
 from unbroken.shards import Shard
 
+log = logging.getLogger(__name__)
+
 
 class Staging:
     """Allocated once and reused. Pinned if the shards are on a GPU, for copies at full speed."""
 
     def __init__(self, shards: list[Shard]) -> None:
+        self.gpu = next((shard.values.device for shard in shards if shard.values.is_cuda), None)
         self._sizes = [shard.values.numel() for shard in shards]
-        self._gpu = next((shard.values.device for shard in shards if shard.values.is_cuda), None)
-        self._buffer: torch.Tensor | None = None
-        self._lock = threading.Lock()
+        self._buffer: Future[torch.Tensor] | None = None
 
-    def reserve(self) -> torch.Tensor:
-        """Getting fresh pages takes many times longer than the copy, so call this ahead of time, on another thread."""
-        with self._lock, torch.cuda.device(self._gpu) if self._gpu else nullcontext():
-            if self._buffer is None:
-                buffer = torch.zeros(sum(self._sizes), dtype=torch.float32)
-                self._buffer = self._pinned(buffer) if self._gpu else buffer
-            return self._buffer
+    def reserve(self) -> Future[torch.Tensor]:
+        """Start allocating. Getting fresh pages takes many times longer than the copy, so call this ahead of time."""
+        if self._buffer is None:
+            # A thread of its own, because CUDA would raise a failed pinning again at that thread's next kernel.
+            thread = ThreadPoolExecutor(1, thread_name_prefix="staging")
+            self._buffer = thread.submit(self._allocate)
+            thread.shutdown(wait=False)
+        return self._buffer
 
     def copy(self, shards: list[Shard]) -> list[Shard]:
-        """The same shards, safe from the steps that follow."""
-        copies = self.reserve().split(self._sizes) if shards else []
+        """The same shards on the host, safe from the steps that follow."""
+        copies = self.reserve().result().split(self._sizes) if shards else []
         staged = [
             replace(s, values=copy.copy_(s.values, non_blocking=True)) for s, copy in zip(shards, copies, strict=True)
         ]
-        if self._gpu:
-            torch.cuda.current_stream(self._gpu).synchronize()
+        if self.gpu:
+            torch.cuda.current_stream(self.gpu).synchronize()
         return staged
 
-    def _pinned(self, buffer: torch.Tensor) -> torch.Tensor:
+    def _allocate(self) -> torch.Tensor:
+        buffer = torch.zeros(sum(self._sizes), dtype=torch.float32)
+        if self.gpu:
+            with torch.cuda.device(self.gpu):
+                self._pin(buffer)
+        return buffer
+
+    def _pin(self, buffer: torch.Tensor) -> None:
         """In place. torch's own pinned memory comes in powers of two, so it could take twice as much."""
         runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+        if code := int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+            log.warning("Saves will stall for longer, because pinning host memory failed with CUDA error %d.", code)
+            return
         weakref.finalize(self, lambda: runtime.cudaHostUnregister(buffer.data_ptr())).atexit = False
-        return buffer

@@ -15,35 +15,32 @@ from unbroken.checkpoint.format import (
     encode_manifest,
     piece_key,
 )
-from unbroken.shards import WEIGHT, Shard
+from unbroken.shards import WEIGHT, Shard, owners
 from unbroken.storage import Location, in_parallel
-from unbroken.tensorfile import encode_header, raw_bytes, write_tensors
+from unbroken.tensorfile import encode_header, raw_bytes
 
 # A piece is the unit of checksumming, and so the most that a reader fetches beyond what it needs.
 PIECE_ELEMENTS = 1 << 22
 
 
 def own_share(shards: list[Shard], replica: int, replicas: int) -> list[Shard]:
-    """The shards that this replica writes. Every replica comes to the same division, by size."""
-    loads, writer = [0] * replicas, {}
-    for name, size in sorted({s.name: math.prod(s.shape) for s in shards}.items(), key=lambda item: -item[1]):
-        writer[name] = loads.index(min(loads))
-        loads[writer[name]] += size
-    return [shard for shard in shards if writer[shard.name] == replica and shard.values.numel()]
+    """The shards that this replica writes."""
+    owner = owners(shards, replicas)
+    return [shard for shard in shards if owner[shard.name] == replica and shard.values.numel()]
 
 
 def write_rank(folder: Location, attempt: str, rank: int, shards: list[Shard]) -> None:
-    """Names carry the attempt, so a retry never mixes its files with those of an attempt that died."""
+    """Write shards that are on the host. Names carry the attempt, so that two attempts' files never mix."""
     pieces = {
         piece_key(shard.kind, shard.name, shard.offset + start): shard.values[start : start + PIECE_ELEMENTS]
         for shard in shards
         for start in range(0, shard.values.numel(), PIECE_ELEMENTS)
     }
-    checksums = [zlib.crc32(raw_bytes(piece)) for piece in pieces.values()]
+    contents = [raw_bytes(piece) for piece in pieces.values()]
+    checksums = in_parallel(zlib.crc32, contents)
     header = encode_header(pieces, {"crc32": json.dumps(checksums, separators=(",", ":"))})
     name = f"rank-{rank:05d}-{attempt}.safetensors"
-    with (folder / name).writing() as file:
-        write_tensors(file, header, pieces.values())
+    (folder / name).write_parts([header, *contents])
     receipt = Receipt(
         file=ShardFile(name=name, header_bytes=len(header), header_crc32=zlib.crc32(header)),
         ranges={shard.name: (shard.offset, shard.values.numel()) for shard in shards if shard.kind == WEIGHT},

@@ -1,5 +1,6 @@
 """`unbroken plan`."""
 
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -40,12 +41,15 @@ def plan(
 
 
 def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
-    recompute = {True: "on", False: "off"}.get(result.recompute, result.recompute)  # type: ignore[arg-type]
+    settings = result.settings[result.engine]
+    columns = (*result.memory[result.engine], "total", "tokens", "recomputed")
     lines = [
         f"{result.size.total:,} parameters, of which {result.size.trained:,} train. "
-        f"Micro-batches of {result.micro_batch_tokens:,} tokens; activation checkpointing is {recompute}.",
-        f"\nGiB on each of {cluster.gpus} x {gpu} ({cluster.gpu.memory_gib:g} GiB). * is this config's engine.",
-        f"{'':<16}" + "".join(f"{name:>12}" for name in (*result.memory[result.engine], "total")),
+        f"Micro-batches of {settings.micro_batch_tokens:,} tokens, "
+        f"with {settings.recomputed_blocks} of {result.size.blocks} blocks recomputed.",
+        f"\nModelled GiB on each of {cluster.gpus} x {gpu} ({cluster.gpu.memory_gib:g} GiB). "
+        "* is this config's engine.",
+        f"{'':<16}" + "".join(f"{name:>12}" for name in columns),
     ]
     for engine, parts in result.memory.items():
         total = sum(parts.values())
@@ -53,6 +57,7 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
         if engine in result.offloaded:
             verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
         figures = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
+        figures += "".join(f"{count:>12,}" for count in astuple(result.settings[engine]))
         lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{figures}  {verdict}")
     return lines
 

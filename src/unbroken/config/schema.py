@@ -72,27 +72,30 @@ class TrainConfig(Section):
     """Instead of `batch_size`, for plain text: a multiple of `data.max_length`."""
     micro_batch_tokens: Count | Literal["auto"] = "auto"
     """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
-    512 on a CPU; on a GPU 16,384, or 8,192 for a model wider than 2,048, and on the plain path no more than
-    makes 2 GiB of fp32 logits.
+    512 on a CPU, and on a GPU [as many as fit](engines.md#what-auto-chooses), up to 16,384.
     """
     max_steps: Count | None = None
     """Takes precedence over `epochs`."""
     epochs: Positive = 1
     """May be fractional."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`fp32`, `bf16` or `fp16`. `auto` is bf16 on a GPU that has it, and otherwise fp32."""
+    """`fp32`, `bf16` or `fp16`. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
-    """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` is on if a
-    micro-batch's activations are estimated at over a third of the GPU's memory, or 4 GiB on a CPU.
+    """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` recomputes
+    only [as many blocks as memory needs](engines.md#what-auto-chooses).
     """
-    compile: bool = False
-    """`torch.compile` each block."""
+    compile: bool | Literal["auto"] = "auto"
+    """[Compile](engines.md#kernels-and-compilation) each block and the head's softmax. `auto` is on for a GPU and off
+    for a CPU, on the plain path, and with `selective` checkpointing.
+    """
+    deterministic: bool = False
+    """Use only deterministic kernels. On a GPU they are slower, and a resumed run is bit-identical only with them."""
 
     @model_validator(mode="after")
     def _one_batch_size(self) -> Self:
         if self.batch_size and self.batch_tokens:
             raise ValueError("batch_size and batch_tokens are both set; set one of them to null")
-        if self.compile and self.activation_checkpointing == "selective":
+        if self.compile is True and self.activation_checkpointing == "selective":
             raise ValueError(
                 "compile reuses the memory that selective activation_checkpointing keeps; set that to true"
             )

@@ -64,6 +64,12 @@ class Corpus:
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def longest_sequence(self, max_length: int) -> int:
+        """A bound on a sequence's tokens. The census rounds lengths up to a power of two."""
+        if any(dataset.windows for dataset in self.datasets):
+            return max_length
+        return min(max_length, max(int(length) for dataset in self.datasets for length in dataset.census.lengths))
+
     def lengths(self, indices: list[int]) -> list[int]:
         return in_parallel(lambda index: Dataset.length(*self._locate(index)), indices, self._remote)
 

@@ -1,6 +1,6 @@
 """Engines place the scorer and its optimizer across ranks. All of them stand behind `Engine`."""
 
-from unbroken.engines.choose import check_engine, start_engine, start_frozen
+from unbroken.engines.choose import check_engine, engine_kind, start_engine, start_frozen
 from unbroken.engines.protocol import Engine, Frozen, Setup
 
-__all__ = ["Engine", "Frozen", "Setup", "check_engine", "start_engine", "start_frozen"]
+__all__ = ["Engine", "Frozen", "Setup", "check_engine", "engine_kind", "start_engine", "start_frozen"]

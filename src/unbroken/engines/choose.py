@@ -4,10 +4,11 @@ from importlib.util import find_spec
 
 import torch
 
-from unbroken.config.schema import EngineConfig
+from unbroken.config.schema import EngineConfig, OptimizerConfig
 from unbroken.engines.ddp import DdpEngine, Replicated
 from unbroken.engines.fsdp import FsdpEngine, Sharded
 from unbroken.engines.protocol import Engine, Frozen, Setup
+from unbroken.engines.single import SingleEngine, Unsharded
 from unbroken.engines.zero_config import zero_config
 from unbroken.errors import UserError
 from unbroken.models.scorer import Scorer
@@ -28,23 +29,34 @@ def check_groups(config: EngineConfig, ranks: int) -> None:
         raise UserError(f"engine.shard_size: {ranks} ranks do not divide into groups of {config.shard_size}.")
 
 
+def engine_kind(config: EngineConfig, optimizer: OptimizerConfig, dtype: torch.dtype, batch_size: int) -> str:
+    """The engine as far as memory goes: fsdp, ddp, or a ZeRO stage such as zero2 or zero3_offload."""
+    if config.name != "deepspeed":
+        return config.name
+    zero = zero_config(config.config, optimizer, dtype, batch_size)["zero_optimization"]
+    offloaded = {2: "offload_optimizer", 3: "offload_param"}.get(zero["stage"])
+    return f"zero{zero['stage']}_offload" if offloaded in zero else f"zero{zero['stage']}"
+
+
 def start_engine(scorer: Scorer, setup: Setup) -> Engine:
     """Place a skeleton scorer and its optimizer on the ranks."""
     if setup.config.name == "deepspeed":
         from unbroken.engines.zero import ZeroEngine
 
-        return ZeroEngine(
-            scorer, setup, zero_config(setup.config.config, setup.optimizer, setup.dtype, setup.batch_size)
-        )
-    return DdpEngine(scorer, setup) if _replicated(setup) else FsdpEngine(scorer, setup)
+        config = zero_config(setup.config.config, setup.optimizer, setup.dtype, setup.batch_size)
+        return ZeroEngine(scorer, setup, config)
+    if setup.config.name == "ddp":
+        return DdpEngine(scorer, setup)
+    if setup.world.size == 1:
+        return SingleEngine(scorer, setup)
+    return FsdpEngine(scorer, setup)
 
 
 def start_frozen(scorer: Scorer, setup: Setup) -> Frozen:
     """Place a skeleton scorer that never trains. With no optimizer state to partition, FSDP2 serves for ZeRO too."""
     scorer.requires_grad_(False).eval()
-    return Replicated(scorer, setup) if _replicated(setup) else Sharded(scorer, setup)
-
-
-def _replicated(setup: Setup) -> bool:
-    """One rank in fp32 has nothing to shard and nothing to cast, so FSDP2 would only add copies."""
-    return setup.config.name == "ddp" or (setup.world.size == 1 and setup.dtype == torch.float32)
+    if setup.config.name == "ddp":
+        return Replicated(scorer, setup)
+    if setup.world.size == 1:
+        return Unsharded(scorer, setup)
+    return Sharded(scorer, setup)

@@ -1,9 +1,10 @@
-"""Every rank holds the whole model. This is also what a single process runs."""
+"""Every rank holds the whole model."""
 
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from unbroken.engines.adamw import AdamW, decays
@@ -20,8 +21,11 @@ def whole(name: str, parameter: nn.Parameter) -> Shard:
 class Replicated:
     """The whole scorer in fp32, computing under autocast."""
 
+    replica_group: ProcessGroup | None = None
+
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         self.scorer, self._setup = scorer, setup
+        self.replica, self.replicas = setup.world.rank, setup.world.size
         for parameter in scorer.parameters():
             materialise(parameter, setup.world.device)
         move_buffers(scorer, setup.world.device)
@@ -51,7 +55,6 @@ class _WithSpare(nn.Module):
 class DdpEngine(Replicated):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
-        self.replica, self.replicas = setup.world.rank, setup.world.size
         self._trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
         decaying = {name for name, parameter in self._trained.items() if decays(name, parameter)}
         self._optimizer = AdamW(self._weights(), decaying, setup.optimizer, setup.world.device)

@@ -1,6 +1,7 @@
 """FSDP2: each parameter is cut along its first dimension, within groups of ranks that replicate each other."""
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks
 from unbroken.shards import WEIGHT, Shard
 
+# The share of padding that a parameter may have before it is cut as a flat vector instead.
+_MOST_PADDING = 1 / 8
+
 
 class Sharded:
     """Each block is one FSDP2 group. The root holds the rest, so a tied head stays with its embedding."""
@@ -29,10 +33,13 @@ class Sharded:
         shape = (self.replicas, self._shard_size) if self.replicas > 1 else (self._shard_size,)
         mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
         self._shard_group = mesh.get_group("shard")
+        self.replica_group = mesh.get_group("replicate") if self.replicas > 1 else None
 
         for parameter in scorer.parameters():
             if not parameter.requires_grad:  # needs no master copy
                 parameter.data = parameter.data.to(setup.dtype)
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in scorer.model.named_parameters()}
+        _flatten_short_parameters(scorer, self._shard_size)
         buffers = {name: buffer.to(world.device) for name, buffer in scorer.named_buffers(remove_duplicate=False)}
         policy = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*blocks(scorer.model), scorer):
@@ -61,7 +68,7 @@ class Sharded:
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
         shape = tuple(parameter.shape)
         first_row = min(shape[0], self._shard_rank * math.ceil(shape[0] / self._shard_size))
-        return Shard(name, WEIGHT, shape, first_row * math.prod(shape[1:]), _local(parameter).view(-1))
+        return Shard(name, WEIGHT, self._shapes[name], first_row * math.prod(shape[1:]), _local(parameter).view(-1))
 
 
 class FsdpEngine(Sharded):
@@ -110,3 +117,36 @@ class FsdpEngine(Sharded):
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     assert isinstance(tensor, DTensor)
     return tensor.to_local().detach()
+
+
+def _flatten_short_parameters(model: nn.Module, shard_size: int) -> None:
+    """Flatten each parameter that has too few rows for the ranks. Its module still sees it in its own shape.
+
+    FSDP2 pads the first dimension to a multiple of the ranks. With 8 fused experts on 64 ranks, it would allocate a
+    whole expert on every rank and gather 64 of them.
+    """
+    flat: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        shapes = []
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.ndim > 1 and -len(parameter) % shard_size > _MOST_PADDING * len(parameter):
+                flattened = nn.Parameter(parameter.detach().flatten(), parameter.requires_grad)
+                setattr(module, name, flat.setdefault(parameter, flattened))
+                shapes.append((name, tuple(parameter.shape)))
+        if shapes:
+            module.__class__ = _with_views(type(module), tuple(shapes))  # type: ignore[arg-type]
+
+
+@cache  # modules that are alike must stay of one class, or each block would be compiled anew
+def _with_views(original: type, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> type:
+    return type(original.__name__, (original,), {name: _view(name, shape) for name, shape in shapes})
+
+
+def _view(name: str, shape: tuple[int, ...]) -> property:
+    """Give the gathered parameter its own shape. Between forwards, FSDP2 must find its own flat shard here."""
+
+    def get(module: Any) -> torch.Tensor:
+        parameter = module._parameters[name]
+        return parameter if isinstance(parameter, DTensor) else parameter.view(shape)
+
+    return property(get)

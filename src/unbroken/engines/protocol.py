@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 
 from unbroken.config.schema import EngineConfig, OptimizerConfig
 from unbroken.distributed import World
@@ -26,6 +27,11 @@ class Frozen(Protocol):
     """A scorer spread over the ranks. It starts without weights: fill its shards before the first call."""
 
     scorer: Scorer
+    replica: int
+    replicas: int
+    """How many ranks hold the same shards as this one, and which of them this one is."""
+    replica_group: dist.ProcessGroup | None
+    """Those ranks, or None if they are all the ranks."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Scores:
         """Call the scorer. Every rank must make the same number of calls."""
@@ -38,10 +44,6 @@ class Frozen(Protocol):
 
 class Engine(Frozen, Protocol):
     """A scorer and AdamW. After filling the shards, call `loaded` before anything else."""
-
-    replica: int
-    replicas: int
-    """How many ranks hold the same shards as this one, and which of them this one is."""
 
     def shards(self) -> list[Shard]:
         """This rank's ranges of what trains, in fp32: each parameter's weight and its two moments."""

@@ -15,6 +15,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.utils import is_invalid_grad_norm
 from deepspeed.utils import set_z3_leaf_module
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from unbroken.engines.adamw import decays
 from unbroken.engines.ddp import whole
@@ -25,7 +26,9 @@ from unbroken.shards import MOMENTS, WEIGHT, Shard
 
 
 class ZeroEngine:
-    replica, replicas = 0, 1
+    replica = 0
+    replicas = 1
+    replica_group: ProcessGroup | None = None
 
     def __init__(self, scorer: Scorer, setup: Setup, config: dict[str, Any]) -> None:
         self.scorer, self._world = scorer, setup.world
@@ -41,6 +44,7 @@ class ZeroEngine:
         _join(setup)
         move_buffers(scorer, setup.world.device)
         if self._partitioned:
+            config = config | {"zero_optimization": _prefetching(scorer) | config["zero_optimization"]}
             self._partition(setup, config)
         else:
             for parameter in scorer.parameters():
@@ -144,6 +148,14 @@ class ZeroEngine:
         total = math.prod(self._shapes[name])
         offset = min(total, self._world.rank * len(partition))
         return Shard(name, kind, self._shapes[name], offset, partition[: total - offset])
+
+
+def _prefetching(scorer: Scorer) -> dict[str, int]:
+    """Limits under which ZeRO-3 gathers the whole of the next block while it runs this one."""
+    sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks(scorer.model)]
+    outside = sum(parameter.numel() for parameter in scorer.parameters()) - sum(sizes)
+    largest = max(sizes, default=0)
+    return {"stage3_prefetch_bucket_size": largest, "stage3_max_live_parameters": 2 * largest + outside}
 
 
 def _input_needs_gradient(

@@ -40,14 +40,20 @@ class FailureBudget:
     def spend(self, cause: str) -> None:
         """Record a failure, and raise `RunFailed` if it is one too many, or `UserError` if memory ran out."""
         run_dir, allowed = RunDir.of(self.config.run_dir), self.config.resilience.max_restarts
+        cost = 1
         try:
             saved_step, last = run_dir.newest_step(), since_last_start(run_dir.events.read())
             if "out_of_memory" in last and last["out_of_memory"]["time"] >= self.began:
                 raise UserError(last["out_of_memory"]["message"])
+            if "step_down" in last and "failure" not in last:  # the next try differs, and there are only so many
+                cost = 0
         except OSError as error:
             log.warning("Cannot tell whether the run has got any further: %s", summarise(error))
             saved_step = self.saved_step
-        self.failures, self.saved_step = self.failures + 1 if saved_step == self.saved_step else 1, saved_step
+        if saved_step != self.saved_step:
+            self.failures = 0
+        self.failures += cost
+        self.saved_step = saved_step
         record = {"failures": self.failures, "saved_step": saved_step, "gave_up": self.failures > allowed}
         if not run_dir.events.record(None, "failure", message=cause, job=self.job, **record):
             self.failures = max(self.failures, self.unrecorded + 1)
@@ -57,7 +63,7 @@ class FailureBudget:
     @property
     def pause(self) -> int:
         """Seconds to wait before the restart."""
-        return min(_LONGEST_PAUSE, 2 ** (self.failures - 1) - 1)
+        return min(_LONGEST_PAUSE, 2 ** max(0, self.failures - 1) - 1)
 
     def __str__(self) -> str:
         return f"restart {self.failures} of {self.config.resilience.max_restarts}"

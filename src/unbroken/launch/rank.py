@@ -2,19 +2,37 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch.distributed as dist
 
 from unbroken.config import Config
 from unbroken.distributed import World, join, share_cores
+from unbroken.launch.allocation import check_gpus_usable
 from unbroken.resilience.notices import Notices
+from unbroken.resilience.pulse import GRACE_SECONDS, Pulse
+from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, deadline
+from unbroken.tracking.console import warn
 from unbroken.training.attempt import run_attempt
 from unbroken.training.outcome import Outcome
 
 
 def run_rank(config: Config, notices: Notices, store: dist.Store, rank: int, ranks: int, local_rank: int) -> Outcome:
-    with join(rank, ranks, local_rank, store) as world:
+    return _run(config, notices, join(rank, ranks, local_rank, store))
+
+
+def run_here(config: Config, notices: Notices, launched: bool) -> Outcome:
+    return _run(config, notices, world_here(launched))
+
+
+def _run(config: Config, notices: Notices, joining: AbstractContextManager[World]) -> Outcome:
+    limit = config.resilience.hang_seconds
+    with ExitStack() as stack:
+        with deadline(limit and FIRST_TIME_PATIENCE * limit + GRACE_SECONDS):
+            world = stack.enter_context(joining)
+        if limit and world.size > 1:
+            stack.enter_context(Pulse(world, limit, warn).running())
+        world.each(lambda: check_gpus_usable(speaks=world.is_leader))
         return run_attempt(config, world, notices)
 
 
@@ -32,11 +50,6 @@ def world_here(launched: bool) -> Iterator[World]:
         store, rank, ranks = dist.HashStore(), 0, 1
     with join(rank, ranks, int(os.environ.get("LOCAL_RANK", rank)) if launched else 0, store) as world:
         yield world
-
-
-def run_here(config: Config, notices: Notices, launched: bool) -> Outcome:
-    with world_here(launched) as world:
-        return run_attempt(config, world, notices)
 
 
 def keep_to_loopback() -> None:

@@ -10,7 +10,6 @@ from transformers import PreTrainedConfig
 
 from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.errors import summarise
-from unbroken.models import attention
 from unbroken.models.scorer import Scorer
 from unbroken.models.settings import largest, per_layer
 from unbroken.models.skeleton import Architecture
@@ -57,26 +56,6 @@ def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
             if max_length > min(original, config.max_position_embeddings):
                 return True
     return False
-
-
-def kernel_objection(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why this GPU cannot use the variable-length kernel, or None if it agrees with attention span by span."""
-    layout = attention.Layout((9, 5, 7, 12), (None, 0, 0, None), device, use_kernel=True)
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(33, heads, 64, generator=generator).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
-    query, key, value = inputs
-    try:
-        for causal, window in ((True, None), (True, _WINDOW), (False, None), (False, _WINDOW)):
-            rule = attention.Rule(causal, 0.1, window)
-            results = []
-            for attend in (attention.by_kernel, attention.by_span):
-                output = attend(query, key, value, layout, rule)
-                results.append([output, *torch.autograd.grad(output.float().square().sum(), inputs)])
-            if not _error(*results) < 4 * torch.finfo(torch.bfloat16).eps:
-                return f"it disagrees with plain attention under {rule}"
-    except (RuntimeError, TypeError) as error:  # an older GPU, or a torch without this signature
-        return summarise(error)
-    return None
 
 
 def _shrunk(original: PreTrainedConfig, max_length: int) -> PreTrainedConfig:

@@ -1,31 +1,23 @@
 """The output head, run on targets only and in chunks, so that the full matrix of logits never exists."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedConfig
+from torch.nn.functional import linear, pad
+
+from unbroken.models.softmax import Chunk, FusedSoftmax, LogitTransform, Wanted, plain_softmax
 
 # Logits per chunk: what stays near a CPU's cache, and what keeps a GPU busy.
 CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
 # Logits whose gradients are kept for backward rather than worked out again. On a GPU that is one chunk.
 KEPT_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 28}
+# A chunk's rows are a multiple of this, which fills the tiles of a GPU's matrix kernels.
 _MIN_CHUNK_ROWS = 256
+# A GPU's fast matrix kernels need rows of logits that start on a multiple of 16 bytes, and do best on 128.
+_VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}
 # A chunk's weight gradient is summed before any loss scale can shrink it, so fp16 needs room of its own.
 _HEADROOM = 64
-
-
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its logits after the head."""
-
-    scale: float = 1.0
-    softcap: float | None = None
-
-    @classmethod
-    def of(cls, config: PreTrainedConfig) -> Self:
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
 
 
 @dataclass(frozen=True)
@@ -36,6 +28,7 @@ class Request:
     transform: LogitTransform
     summed: bool
     details: bool
+    fused: FusedSoftmax | None = None
 
 
 class HeadOutput(NamedTuple):
@@ -59,10 +52,19 @@ def score_targets(
         )
 
 
+def chunk_rows(vocabulary: int, device_type: str) -> int:
+    """How many targets the head takes at a time."""
+    return _MIN_CHUNK_ROWS * max(1, CHUNK_LOGITS[device_type] // vocabulary // _MIN_CHUNK_ROWS)
+
+
+def padded_vocabulary(vocabulary: int, device_type: str) -> int:
+    return vocabulary + -vocabulary % _VOCABULARY_MULTIPLE[device_type]
+
+
 class _ChunkedHead(torch.autograd.Function):
     """A sum's gradient is known up to one factor, so it is taken in the same pass and scaled in backward.
 
-    Separate log-probabilities each get a factor of their own. The last rows' slopes wait for it, and backward
+    Separate log-probabilities each get a factor of their own. The last rows' `grad_logits` wait for it, and backward
     computes the logits of the others again.
     """
 
@@ -70,94 +72,112 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: Request, train: bool
     ) -> tuple[torch.Tensor, ...]:
+        head = _Head(hidden, weight, bias, request)
         described = len(hidden) if request.details else 0
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
-        predictions, mean_logits = request.labels.new_empty(described), logprobs.new_empty(described)
-        ctx.request, ctx.kept = request, {}
-        ctx.gradients = _Gradients(hidden, weight, ctx.needs_input_grad) if train and request.summed else None
+        predictions = request.labels.new_empty(described)
+        mean_logits = logprobs.new_empty(described)
+        ctx.request = request
+        ctx.kept = {}
+        ctx.gradients = _Gradients(head, ctx.needs_input_grad) if train and request.summed else None
         first_kept = len(hidden) - KEPT_LOGITS[hidden.device.type] // len(weight)
-        for rows in _chunks(hidden, weight):
-            logits = _logits(hidden[rows], weight, bias, request.transform)
-            distribution = logits.log_softmax(-1)
-            logprobs[rows] = distribution.gather(1, request.labels[rows, None]).squeeze(1)
-            if request.details:
-                predictions[rows], mean_logits[rows] = logits.argmax(-1), logits.mean(-1)
-            if ctx.gradients or (train and rows.start >= first_kept):
-                slopes = _slopes(distribution.exp_(), logits, request.labels[rows], request.transform)
-                if ctx.gradients:
-                    ctx.gradients.add(rows, slopes)
-                else:
-                    ctx.kept[rows.start] = slopes
-        if not request.summed:
-            ctx.save_for_backward(hidden, weight, bias)
+        for rows in head.chunks():
+            keeps = train and rows.start >= first_kept
+            chunk = head.softmax(rows, request.details, gradient=keeps or ctx.gradients is not None)
+            logprobs[rows] = chunk.logprobs
+            if chunk.predictions is not None and chunk.mean_logits is not None:
+                predictions[rows] = chunk.predictions
+                mean_logits[rows] = chunk.mean_logits
+            if ctx.gradients:
+                ctx.gradients.add(head, rows, chunk)
+            elif keeps:
+                ctx.kept[rows.start] = chunk
+            del chunk  # or it would be held while the next is made
         ctx.mark_non_differentiable(predictions, mean_logits)
-        return logprobs.sum() if request.summed else logprobs, predictions, mean_logits
+        if request.summed:
+            return logprobs.sum(), predictions, mean_logits
+        ctx.save_for_backward(hidden, weight, bias)
+        return logprobs, predictions, mean_logits
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        request, gradients = ctx.request, ctx.gradients
-        ctx.gradients = None
-        if request.summed:
+        if ctx.request.summed:
+            gradients = ctx.gradients
+            ctx.gradients = None
             return *gradients.times(-upstream), None, None
         hidden, weight, bias = ctx.saved_tensors
-        gradients = _Gradients(hidden, weight, ctx.needs_input_grad)
-        for rows in _chunks(hidden, weight)[::-1]:  # which frees what was kept before any more is made
-            if (slopes := ctx.kept.pop(rows.start, None)) is None:
-                logits = _logits(hidden[rows], weight, bias, request.transform)
-                slopes = _slopes(logits.softmax(-1), logits, request.labels[rows], request.transform)
-            gradients.add(rows, slopes.mul_(upstream[rows, None]))
+        head = _Head(hidden, weight, bias, ctx.request)
+        gradients = _Gradients(head, ctx.needs_input_grad)
+        for rows in head.chunks()[::-1]:  # which frees what was kept before any more is made
+            chunk = ctx.kept.pop(rows.start, None) or head.softmax(rows, details=False, gradient=True)
+            gradients.add(head, rows, chunk, upstream[rows, None])
+            del chunk
         return *gradients.times(upstream.new_full((), -1)), None, None
 
 
-def _chunks(hidden: torch.Tensor, weight: torch.Tensor) -> list[slice]:
-    size = max(_MIN_CHUNK_ROWS, CHUNK_LOGITS[hidden.device.type] // len(weight))
-    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+class _Head:
+    """The inputs of one call, with the vocabulary padded to a size that the device's matrix kernels take."""
 
+    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: Request) -> None:
+        self.vocabulary = len(weight)
+        if padding := padded_vocabulary(len(weight), hidden.device.type) - len(weight):
+            weight = pad(weight, (0, 0, 0, padding))
+            bias = None if bias is None else pad(bias, (0, padding))
+        self.hidden = hidden
+        self.weight = weight
+        self.bias = bias
+        self.request = request
 
-def _logits(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, transform: LogitTransform
-) -> torch.Tensor:
-    """In fp32."""
-    logits = (hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)).float()
-    if transform.scale != 1:
-        logits.mul_(transform.scale)
-    if transform.softcap:
-        logits.div_(transform.softcap).tanh_().mul_(transform.softcap)
-    return logits
+    def chunks(self) -> list[slice]:
+        size = chunk_rows(self.vocabulary, self.hidden.device.type)
+        return [slice(start, start + size) for start in range(0, len(self.hidden), size)]
 
-
-def _slopes(
-    probabilities: torch.Tensor, logits: torch.Tensor, labels: torch.Tensor, transform: LogitTransform
-) -> torch.Tensor:
-    """The gradient of each row's negative log-probability by the head's raw output. Overwrites its inputs."""
-    slopes = probabilities.scatter_add_(1, labels[:, None], probabilities.new_full((len(labels), 1), -1))
-    if transform.softcap:
-        slopes.mul_(logits.div_(transform.softcap).square_().neg_().add_(1))
-    return slopes.mul_(transform.scale) if transform.scale != 1 else slopes
+    def softmax(self, rows: slice, details: bool, gradient: bool) -> Chunk:
+        raw = linear(self.hidden[rows], self.weight, self.bias)
+        wanted = Wanted(self.vocabulary, self.request.transform, details, gradient)
+        return (self.request.fused or plain_softmax)(raw, self.request.labels[rows], wanted)
 
 
 class _Gradients:
     """The gradients of the hidden states, the weight and the bias, gathered chunk by chunk in fp32."""
 
-    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, needed: tuple[bool, ...]) -> None:
-        self._hidden, self._weight = hidden, weight
-        shapes = (hidden.shape, weight.shape, weight.shape[:1])
+    def __init__(self, head: _Head, needed: tuple[bool, ...]) -> None:
+        self._dtype = head.hidden.dtype
+        self._lengths = (len(head.hidden), head.vocabulary, head.vocabulary)
+        shapes = (head.hidden.shape, head.weight.shape, head.weight.shape[:1])
         self._sums = [
-            hidden.new_zeros(shape, dtype=torch.float32) if wanted else None
+            head.hidden.new_zeros(shape, dtype=torch.float32) if wanted else None
             for shape, wanted in zip(shapes, needed[:3], strict=True)
         ]
 
-    def add(self, rows: slice, slopes: torch.Tensor) -> None:
+    def add(self, head: _Head, rows: slice, chunk: Chunk, factors: torch.Tensor | None = None) -> None:
+        """Add a chunk's part. The rows' `factors` scale the narrow side of each product, and never the logits."""
         of_hidden, of_weight, of_bias = self._sums
-        if of_bias is not None:
-            of_bias += slopes.sum(0)
-        slopes = slopes.to(self._hidden.dtype)
+        grad_logits = chunk.grad_logits
+        assert grad_logits is not None
+        if factors is None:
+            factors = grad_logits.new_ones((len(grad_logits), 1), dtype=torch.float32)
         if of_hidden is not None:
-            of_hidden[rows] = slopes @ self._weight
-        if of_weight is not None and slopes.dtype == torch.float32:
-            of_weight.addmm_(slopes.T, self._hidden[rows])
-        elif of_weight is not None:
-            of_weight.add_(slopes.T @ (self._hidden[rows] / _HEADROOM), alpha=_HEADROOM)
+            torch.mul(grad_logits @ head.weight, factors, out=of_hidden[rows])
+        if of_bias is not None:
+            of_bias.add_((factors.T / _HEADROOM).to(self._dtype).mm(grad_logits)[0], alpha=_HEADROOM)
+        if of_weight is None:
+            return
+        hidden = (head.hidden[rows] * (factors / _HEADROOM)).to(self._dtype)
+        if self._dtype == torch.float32:
+            of_weight.addmm_(grad_logits.T, hidden, alpha=_HEADROOM)
+        elif head.request.fused and hidden.is_cuda:  # only cuBLAS adds a half-precision product straight into fp32
+            torch.addmm(of_weight, grad_logits.T, hidden, torch.float32, alpha=_HEADROOM, out=of_weight)
+        else:
+            of_weight.add_(grad_logits.T @ hidden, alpha=_HEADROOM)
 
     def times(self, factor: torch.Tensor) -> list[torch.Tensor | None]:
-        return [None if total is None else total.mul_(factor).to(self._hidden.dtype) for total in self._sums]
+        """Scale the sums, drop the padding and cast, all in one pass."""
+        gradients: list[torch.Tensor | None] = []
+        for total, length in zip(self._sums, self._lengths, strict=True):
+            if total is not None:
+                total = total[:length]
+                result = total if self._dtype == torch.float32 else torch.empty_like(total, dtype=self._dtype)
+                total = torch.mul(total, factor, out=result)
+            gradients.append(total)
+        return gradients

@@ -7,17 +7,24 @@ through transformers' own converters. It is the only reader that knows them.
 import copy
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 
 from unbroken.errors import UserError, some_of
 from unbroken.models.skeleton import aliases
-from unbroken.models.tensor_files import TensorFiles
+from unbroken.models.tensor_files import TensorFiles, rows_covering
 from unbroken.shards import WEIGHT
 
 # What DDP, torch.compile and training frameworks put before every name.
@@ -50,6 +57,19 @@ class _Conversion:
     name: str
     inputs: list[tuple[str, str]] = field(default_factory=list)
 
+    def by_pattern(self) -> dict[str, list[str]]:
+        keys: dict[str, list[str]] = {}
+        for key, pattern in self.inputs:
+            keys.setdefault(pattern, []).append(key)
+        return keys
+
+    def stacks_experts(self, shape: tuple[int, ...]) -> bool:
+        """Whether each row of an output of this shape is made from one expert's tensors alone."""
+        first, *later = self.converter.operations
+        stacks = isinstance(first, MergeModulelist) and first.dim == 0
+        keeps_rows = all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in later)
+        return stacks and keeps_rows and all(len(keys) == shape[0] for keys in self.by_pattern().values())
+
 
 class PretrainedWeights:
     """A `TensorSource` over saved weights, for a skeleton of the model."""
@@ -68,6 +88,8 @@ class PretrainedWeights:
         origin = self._origins[name]
         if isinstance(origin, str):
             return self._files.read(origin, start, stop)
+        if origin.stacks_experts(self.shapes[name]):
+            return rows_covering(partial(self._experts, origin, name), self.shapes[name], start, stop)
         if name not in self._latest:
             self._latest.clear()
             self._latest = self._convert(origin, self._files.whole)
@@ -91,6 +113,10 @@ class PretrainedWeights:
     def has(self, name: str) -> bool:
         """Whether the files hold this tensor, in the shape that the model needs."""
         return name in self._expected and self.shapes.get(name) == tuple(self._expected[name].shape)
+
+    def _experts(self, conversion: _Conversion, name: str, first: int, last: int) -> torch.Tensor:
+        inputs = [(key, pattern) for pattern, keys in conversion.by_pattern().items() for key in keys[first:last]]
+        return self._convert(replace(conversion, inputs=inputs), self._files.whole)[name]
 
     def _plan(self) -> None:
         transforms = get_model_conversion_mapping(self._model)

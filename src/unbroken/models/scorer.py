@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ from transformers import PreTrainedModel
 
 from unbroken.data.pack import Pack
 from unbroken.models import attention
-from unbroken.models.head import HeadOutput, LogitTransform, Request, score_targets
+from unbroken.models.compiler import BlockCompiler, Compiled
+from unbroken.models.head import HeadOutput, Request, score_targets
 from unbroken.models.last_block import TargetsOnly
 from unbroken.models.settings import router_weight
 from unbroken.models.skeleton import blocks, first_position
+from unbroken.models.softmax import FusedSoftmax, LogitTransform
 
 
 class Scores(NamedTuple):
@@ -34,36 +37,70 @@ class Scores(NamedTuple):
     router_loss: torch.Tensor | None
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """What runs in place of plain operations. `self_check` switches each on once it has proved itself.
+
+    Attributes:
+        attention: The variable-length attention kernels, the fastest first.
+        fused_head: Whether the head's softmax and its gradient are one compiled kernel.
+        compiled_blocks: Whether each block is a compiled graph.
+    """
+
+    attention: tuple[str, ...] = ()
+    fused_head: bool = False
+    compiled_blocks: bool = False
+
+
+NO_KERNELS = Kernels()
+
+
 class Scorer(nn.Module):
     """Wraps a model. The fast path takes packs laid end to end; the plain path takes padded ones."""
 
-    def __init__(self, model: PreTrainedModel, fast: bool, use_kernel: bool = False, compiled: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, fast: bool, kernels: Kernels = NO_KERNELS) -> None:
         super().__init__()
         self.model = model
-        self.fast, self.use_kernel = fast, use_kernel
+        self.fast = fast
+        self.kernels = kernels
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
         self._router_weight = router_weight(config)
+        self._softmax = FusedSoftmax() if kernels.fused_head else None
+        self._compiler = BlockCompiler(packed=fast) if kernels.compiled_blocks else None
         if fast:
             model.set_attn_implementation(attention.NAME)
             head = model.get_output_embeddings()
             self._head_name = next(name for name, module in model.named_modules() if module is head)
             head.forward = partial(_head_forward, head)
             self._first_position = first_position(model)
-        if compiled:
+        if self._compiler:
             for block in blocks(model):
-                block.forward = torch.compile(block.forward, dynamic=True)
+                self._compiler.install(block)
         elif fast:  # a last block that differs from the others would double the time to compile
             TargetsOnly().install(model)
 
-    def checkpoint_activations(self, selective: bool = False) -> None:
-        """Recompute each block in backward. Wrapping `forward` keeps the engines' hooks outside, so they fire once."""
+    def checkpoint_activations(self, count: int | None = None, selective: bool = False) -> None:
+        """Recompute the first `count` blocks in backward, or all of them.
+
+        Those are the ones to choose: by the time that they are recomputed, the later blocks have freed their
+        activations. Wrapping `forward` keeps the engines' hooks outside, so they fire once.
+        """
         options = {"context_fn": partial(create_selective_checkpoint_contexts, _keeps_costly)} if selective else {}
-        for block in blocks(self.model):
+        for block in list(blocks(self.model))[:count]:
             block.forward = partial(_checkpointed, block.forward, options)
 
+    def compile_failures(self) -> list[str]:
+        """Why any part that was to be compiled has run eagerly."""
+        parts: list[Compiled] = []
+        if self._softmax:
+            parts += self._softmax.forms.values()
+        if self._compiler:
+            parts.append(self._compiler.compiled)
+        return [reason for part in parts for reason in part.failures.values()]
+
     def forward(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores:
-        request = Request(pack.labels, self._transform, summed, details)
+        request = Request(pack.labels, self._transform, summed, details, self._softmax)
         routed = bool(self._router_weight) and torch.is_grad_enabled()
         options: dict[str, Any] = {"use_cache": False} | ({"output_router_logits": True} if routed else {})
         scores, output = (self._fast if self.fast else self._plain)(pack, request, options)
@@ -71,9 +108,11 @@ class Scorer(nn.Module):
         return Scores(*scores, self._router_weight * balance if isinstance(balance, torch.Tensor) else None)
 
     def _fast(self, pack: Pack, request: Request, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
-        layout = attention.Layout(pack.lengths, pack.prefixes, pack.tokens.device, self.use_kernel)
+        layout = attention.Layout.of(pack.lengths, pack.prefixes, pack.tokens.device, self.kernels.attention)
         positions = pack.positions + self._first_position
-        options |= {"layout": layout, "target_rows": pack.target_rows}
+        options["layout"] = layout
+        if not self._compiler:
+            options["target_rows"] = pack.target_rows
         with self._head_tapped() as tap:
             output = self.model(input_ids=pack.tokens, position_ids=positions, **options)
         hidden = tap.hidden.flatten(0, 1).index_select(0, pack.target_rows)
@@ -114,7 +153,8 @@ def _head_forward(head: nn.Linear, hidden: torch.Tensor, request: Request) -> He
 
 def _keeps_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """Matrix products and attention are nearly all of a block's time, and about half of what it would keep."""
-    costly = any(name in str(operation) for name in ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "_varlen_attn"))
+    names = ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "unbroken.attention.")
+    costly = any(name in str(operation) for name in names)
     return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
 
 

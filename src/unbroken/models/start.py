@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from unbroken.config.schema import ModelConfig
+from unbroken.distributed import World
 from unbroken.errors import UserError
 from unbroken.models.base_weights import BaseWeights
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
@@ -121,19 +122,20 @@ class StartingModel:
         if self.vocabulary.has_new_tokens and frozen:
             log.warning("The tokenizer has new tokens, but their embeddings are frozen and will not be learnt.")
 
-    def write_merged(self, weights: TensorSource, folder: Draft, dtype: torch.dtype) -> None:
+    def write_merged(self, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World) -> None:
         """Write the model with these weights for plain `from_pretrained`, any adapter folded in."""
         whole = self.adaptation.merged(weights) if self.adaptation else (self.architecture, weights)
-        self._write_whole(*whole, folder, dtype)
+        self._write_whole(*whole, folder, dtype, world)
 
-    def write_base(self, folder: Draft, dtype: torch.dtype) -> None:
+    def write_base(self, folder: Draft, dtype: torch.dtype, world: World) -> None:
         """Write the model that the adapter sits on."""
-        self._write_whole(self.architecture, self.base_weights(), folder, dtype)
+        self._write_whole(self.architecture, self.base_weights(), folder, dtype, world)
 
     def _write_whole(
-        self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype
+        self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World
     ) -> None:
         model = architecture.skeleton()
-        write_model(model, weights, folder, dtype)
-        write_companions(model, self.folder, folder.path, self.vocabulary.token_ids)
-        self.tokenizer.save_pretrained(folder.path)
+        write_model(model, weights, folder, dtype, world.rank, world.size)
+        if world.is_leader:
+            write_companions(model, self.folder, folder.path, self.vocabulary.token_ids)
+            self.tokenizer.save_pretrained(folder.path)

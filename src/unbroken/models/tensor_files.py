@@ -5,6 +5,7 @@ import math
 import pickle
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from unbroken.errors import UserError, summarise
 
 _NAMES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
+# An open file keeps the pages that were read in memory, but a cluster's file system is slow to open one again.
+_BYTES_PER_OPENING = 32 << 20
 
 
 def weight_files(path: Path) -> list[Path]:
@@ -36,12 +39,14 @@ def weight_files(path: Path) -> list[Path]:
 
 
 class TensorFiles:
-    """Tensors by their names on disk. A file is open only while it is read, so its pages do not pile up in memory."""
+    """Tensors by their names on disk. It is for one thread."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._homes: dict[str, Path] = {}
+        self._opened: dict[Path, Any] = {}
+        self._bytes_since_opening = 0
         for file in weight_files(path):
             try:
                 shapes = _shapes(file)
@@ -58,10 +63,18 @@ class TensorFiles:
         file, shape = self._homes[key], self.shapes[key]
         if file.suffix != ".safetensors":
             return _state_dict(file)[key].flatten()[start:stop].clone()
-        with safe_open(file, "pt") as tensors:
-            if not shape:
-                return tensors.get_tensor(key).view(1).clone()
-            return rows_covering(lambda first, last: tensors.get_slice(key)[first:last], shape, start, stop).clone()
+        if file not in self._opened:
+            self._opened = {file: safe_open(file, "pt")}
+            self._bytes_since_opening = 0
+        tensors = self._opened[file]
+        if shape:
+            values = rows_covering(lambda first, last: tensors.get_slice(key)[first:last], shape, start, stop).clone()
+        else:
+            values = tensors.get_tensor(key).view(1).clone()
+        self._bytes_since_opening += values.nbytes
+        if self._bytes_since_opening > _BYTES_PER_OPENING:
+            self._opened = {}
+        return values
 
 
 def rows_covering(

@@ -21,8 +21,10 @@ MAX_FILE_BYTES = 5 * 10**9
 Tensors = dict[str, torch.Tensor]
 
 
-def write_model(model: PreTrainedModel, source: TensorSource, folder: Draft, dtype: torch.dtype) -> None:
-    """Write the weights and the config of the skeleton `model`."""
+def write_model(
+    model: PreTrainedModel, source: TensorSource, folder: Draft, dtype: torch.dtype, rank: int = 0, ranks: int = 1
+) -> None:
+    """Write the weights and the config of the skeleton `model`. Several ranks take the weight files in turn."""
     parameters = dict(model.named_parameters())
 
     def on_disk(group: Tensors, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Tensors:
@@ -39,10 +41,13 @@ def write_model(model: PreTrainedModel, source: TensorSource, folder: Draft, dty
     for number, members in enumerate(files, 1):
         name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         listed = {key: like for _, planned in members for key, like in planned.items()}
-        with folder.open(name) as file:
-            values = (tensor for group, _ in members for tensor in on_disk(group, read).values())
-            write_tensors(file, encode_header(listed, {"format": "pt"}), values)
         homes |= dict.fromkeys(listed, name)
+        if (number - 1) % ranks == rank:
+            with folder.open(name) as file:
+                values = (tensor for group, _ in members for tensor in on_disk(group, read).values())
+                write_tensors(file, encode_header(listed, {"format": "pt"}), values)
+    if rank:
+        return
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(_bytes(planned) for _, planned in groups)}, "weight_map": homes}
         (folder.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))

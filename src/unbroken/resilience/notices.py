@@ -43,6 +43,9 @@ class Notices:
         """This machine will be taken away: save, but keep training until it is."""
         self._warnings.append(reason)
 
+    def warned(self) -> bool:
+        return bool(self._warnings)
+
     def take_warnings(self) -> list[str]:
         return [self._warnings.pop(0) for _ in range(len(self._warnings))]
 

@@ -11,11 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from unbroken.distributed import collectives_started, flight_record
 from unbroken.errors import some_of
 from unbroken.resilience.repeat import repeating
 from unbroken.storage import Location
 
 HUNG = 1
+# For work that is slow the first time: connecting the ranks, and compiling.
+FIRST_TIME_PATIENCE = 10
 # Where a rank's innermost frame lies while it is waiting for the others.
 _COLLECTIVES = ("/distributed/", "distributed.py", "/deepspeed/comm/", "/autograd/")
 
@@ -24,6 +27,7 @@ class Watchdog:
     """It watches only inside `watching`, so preparing, loading, saving and exporting may take any time.
 
     Every rank beats at the same places, so the one with the fewest beats is the one that the others wait for.
+    A host runs ahead of a GPU that is stuck, so there the collectives that each GPU has reached count first.
     """
 
     def __init__(
@@ -79,12 +83,15 @@ class Watchdog:
         frames = sys._current_frames()
         innermost = frames[self._watched_thread].f_code.co_filename
         place = {"rank": self._rank, "beats": self._beats, "waiting": any(part in innermost for part in _COLLECTIVES)}
+        if record := flight_record():
+            (self._folder / f"nccl-{self._rank:05d}.json").write_bytes(record)
+            place["collectives"] = collectives_started(record)
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         stacks = [f"\n{names.get(ident)}:\n{''.join(traceback.format_stack(frame))}" for ident, frame in frames.items()]
         (self._folder / f"rank-{self._rank:05d}.txt").write_bytes("\n".join([json.dumps(place), *stacks]).encode())
 
-        deadline = time.monotonic() + 5 * self._tick
-        while len(files := self._dumps()) < len(self._hosts) and time.monotonic() < deadline:
+        until = time.monotonic() + 5 * self._tick
+        while len(files := self._dumps()) < len(self._hosts) and time.monotonic() < until:
             time.sleep(self._tick / 10)
         if files[0].name == f"rank-{self._rank:05d}.txt":
             self._report(self._verdict([json.loads(file.read_bytes().partition(b"\n")[0]) for file in files]))
@@ -98,7 +105,23 @@ class Watchdog:
         lagging = sorted(set(range(len(self._hosts))) - {place["rank"] for place in places})
         how = "not answering at all"
         if not lagging:
-            last = min((place["beats"], place["waiting"]) for place in places)
-            lagging, how = [p["rank"] for p in places if (p["beats"], p["waiting"]) == last], "furthest behind"
+            lagging, how = furthest_behind(places), "furthest behind"
         named = some_of(f"rank {rank} on {self._hosts[rank]}" for rank in lagging)
         return f"No progress within resilience.hang_seconds ({self._limit:g}): {named} is {how}. Stacks: {self._folder}"
+
+
+def furthest_behind(places: list[dict[str, Any]]) -> list[int]:
+    progress = {place["rank"]: (place.get("collectives", 0), place["beats"], place["waiting"]) for place in places}
+    least = min(progress.values())
+    return [rank for rank, reached in progress.items() if reached == least]
+
+
+@contextmanager
+def deadline(seconds: float | None) -> Iterator[None]:
+    """End this process with its stacks if the block outlasts `seconds`. It serves until there is a `Watchdog`."""
+    if seconds:
+        faulthandler.dump_traceback_later(seconds, file=sys.__stderr__ or 2, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()

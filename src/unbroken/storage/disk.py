@@ -4,8 +4,11 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import IO
+
+from unbroken.storage.transfers import in_parallel
 
 
 @contextmanager
@@ -22,6 +25,19 @@ def replacing(final: Path) -> Iterator[IO[bytes]]:
         sync(final.parent)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_in_parallel(file: IO[bytes], parts: list[bytes | memoryview]) -> None:
+    """Write the parts end to end into an empty file. One thread cannot keep a cluster's file system busy."""
+
+    def write(placed: tuple[int, bytes | memoryview]) -> None:
+        offset, rest = placed[0], memoryview(placed[1])
+        while rest:
+            written = os.pwrite(file.fileno(), rest, offset)
+            offset += written
+            rest = rest[written:]
+
+    in_parallel(write, zip(accumulate(map(len, parts), initial=0), parts, strict=False))
 
 
 def sync(path: Path) -> None:

@@ -164,6 +164,15 @@ class Location:
             return s3.uploading(self.fs, self.path)
         return self._committing() if self.is_object_store else self._renaming()
 
+    def write_parts(self, parts: list[bytes | memoryview]) -> None:
+        """Write a large file that is in memory. A disk takes several parts at a time, as an upload to S3 does."""
+        with self.writing() as file:
+            if self.is_local:
+                disk.write_in_parallel(file, parts)
+            else:
+                for part in parts:
+                    file.write(part)
+
     def write_bytes(self, data: bytes) -> None:
         if self.is_object_store:
             self._request(lambda path: self.fs.pipe_file(path, data))

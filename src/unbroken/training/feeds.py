@@ -15,7 +15,6 @@ from unbroken.data.skips import Skips
 from unbroken.distributed import World
 from unbroken.models.fast_path import rope_depends_on_length
 from unbroken.objectives import Objective
-from unbroken.training import tuning
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Feeds:
     objective: Objective
     model: PreTrainedConfig
     fast: bool
+    micro_batch_tokens: int
     world: World
 
     def training(self, blend: Blend | None, skips: Skips) -> Batches:
@@ -46,7 +46,7 @@ class Feeds:
         objective, world = self.objective, self.world
         # Under such a rotary embedding, an example's neighbours would change it.
         alone = rope_depends_on_length(self.model, self.config.data.max_length)
-        tokens = 1 if alone else tuning.micro_batch_tokens(self.config.train, self.model, self.fast, world.device)
+        tokens = 1 if alone else self.micro_batch_tokens
         budget = Budget(tokens, padded=not self.fast)
         return Batches(
             corpus, order, objective.views, objective.needs_previous, budget, world.rank, world.size, training, skips

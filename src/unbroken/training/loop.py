@@ -13,9 +13,10 @@ from unbroken.data.batches import Batches, MicroBatch, prefetched
 from unbroken.resilience.control import ABORT, REQUESTS, SAVE, STOP, Control
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
-from unbroken.resilience.watchdog import Watchdog
+from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
 from unbroken.training import garbage
 from unbroken.training.cadence import Cadence
+from unbroken.training.compile_cache import CompileCache
 from unbroken.training.meter import Meter
 from unbroken.training.outcome import Outcome
 from unbroken.training.profiler import Profiler
@@ -23,12 +24,9 @@ from unbroken.training.progress import Progress
 from unbroken.training.recorder import Recorder
 from unbroken.training.samples import Sampler
 from unbroken.training.schedule import Plan, learning_rate
-from unbroken.training.step import Stepper
+from unbroken.training.step import Stepper, Taken
 
 log = logging.getLogger(__name__)
-
-# The first step and the first evaluation compile kernels and warm up connections.
-_FIRST_TIME_PATIENCE = 10
 
 
 @dataclass
@@ -49,6 +47,7 @@ class Loop:
     notices: Notices
     control: Control
     watchdog: Watchdog
+    compile_cache: CompileCache | None
     scales_loss: bool
     saved_step: int | None
     evaluated_step: int | None = None
@@ -57,39 +56,50 @@ class Loop:
 
     def run(self) -> Outcome:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
-        while not (outcome := self._act(self._agree())):
+        due = self._agree()
+        while not (outcome := self._act(due)):
             before = self.progress
-            with self._measured() as figures:
+            with self._watched_step():
                 position, micro_batches = next(batches)
-                figures |= self._step(position, micro_batches)
+                figures, due = self._step(position, micro_batches)
             self.progress = self.cadence.noting_lasting(before, self.progress)
-            self.recorder.step(figures, self._evaluate() if self.cadence.evaluates(before, self.progress) else None)
-            self._inspect(micro_batches[0])
+            evaluates = self.cadence.evaluates(before, self.progress)
+            self.recorder.step(figures, self._evaluate() if evaluates else None)
+            inspected = self._inspect(micro_batches[0])
             self._check_health()
+            if evaluates or inspected:  # a notice may have come meanwhile
+                due = self._agree()
         return outcome
+
+    def _flags(self) -> dict[str, bool]:
+        """What is due, as this rank sees it."""
+        requested = self.control.noticed() if self.stepper.world.is_leader else set()
+        return {
+            "leave": self.notices.pending(),
+            "warning": self.notices.warned(),
+            "timer": self.saver.timer_due(),
+            "saving": self.saver.busy(),
+            "save_failed": self.saver.has_failed(),
+            **{name: name in requested for name in REQUESTS},
+        }
 
     def _agree(self) -> set[str]:
         """What is due, on any rank."""
-        world = self.stepper.world
-        requested = self.control.noticed() if world.is_leader else set()
-        warnings = self.notices.take_warnings()
+        flags = self._flags()
         with self.watchdog.watching():
-            due = world.any(
-                leave=self.notices.pending(),
-                warning=bool(warnings),
-                timer=self.saver.timer_due(),
-                saving=self.saver.busy(),
-                save_failed=self.saver.has_failed(),
-                **{name: name in requested for name in REQUESTS},
-            )
-        if due & {"leave", "warning"}:
-            reasons = sorted({r for rank in world.collect(warnings + self.notices.received) for r in rank})
-            self.recorder.event("notice", step=self.progress.step, reasons=reasons)
-            log.info("Notice at step %d: %s", self.progress.step, ", ".join(reasons))
-        return due
+            return self.stepper.world.any(**flags)
+
+    def _record_notice(self) -> None:
+        with self.watchdog.watching():
+            by_rank = self.stepper.world.collect(self.notices.take_warnings() + self.notices.received)
+        reasons = sorted({reason for reasons in by_rank for reason in reasons})
+        self.recorder.event("notice", step=self.progress.step, reasons=reasons)
+        log.info("Notice at step %d: %s", self.progress.step, ", ".join(reasons))
 
     def _act(self, due: set[str]) -> Outcome | None:
         """Save if that is due, and say how the attempt ends if it does."""
+        if due & {"leave", "warning"}:
+            self._record_notice()
         step = self.progress.step
         ending = Outcome.FINISHED if step == self.plan.steps else Outcome.ABORTED if ABORT in due else None
         if (ending or self.progress.owes_evaluation) and self.evaluated_step != step and "leave" not in due:
@@ -108,39 +118,52 @@ class Loop:
         return outcome
 
     @contextmanager
-    def _measured(self) -> Iterator[dict[str, float]]:
-        """Watch and time the step in the block, and add its speed to the figures that the block gives."""
-        figures: dict[str, float] = {}
+    def _watched_step(self) -> Iterator[None]:
         self.saver.get_ready()
         self.profiler.before(self.progress.step + 1)
-        with self.watchdog.watching(1 if self.warm else _FIRST_TIME_PATIENCE):
+        with self.watchdog.watching(1 if self.warm else FIRST_TIME_PATIENCE):
             self.meter.start()
-            yield figures
-            garbage.collect(self.progress.step)
-            figures |= self.meter.figures(figures["tokens"])
-        if self.warm or not self.config.train.compile:  # compiling says nothing of later steps
-            self.notices.reserve = 2 * (figures["step_seconds"] + self.saver.seconds) + 1  # a save may be in flight
+            yield
+        if self.compile_cache and not self.warm:
+            self.compile_cache.save()
         self.warm = True
 
-    def _step(self, position: int, micro_batches: list[MicroBatch]) -> dict[str, float]:
+    def _step(self, position: int, micro_batches: list[MicroBatch]) -> tuple[dict[str, float], set[str]]:
+        """Take a step, and return its figures and what is due after it."""
         self.meter.got_data()
         before = self.progress
         lr = learning_rate(self.config.optimizer, before.step, self.plan.steps)
         loss_scale = before.loss_scale.value if self.scales_loss else 1.0
         limit = before.health.norm_limit(self.config.resilience, before.adam_steps)
-        figures = self.stepper.step(micro_batches, before.step + 1, lr, loss_scale, limit)
+        taken = self.stepper.step(micro_batches, before.step + 1, lr, loss_scale, limit)
+        garbage.collect(before.step + 1)
+        if self.warm or not self.compile_cache:  # compiling says nothing of later steps
+            self.notices.reserve = 2 * (self.meter.seconds() + self.saver.seconds) + 1  # a save may be in flight
+        figures, speed, due = self._exchange(taken)
         applied = math.isfinite(figures["grad_norm"]) and figures["grad_norm"] <= limit
         now = self.progress = before.after(figures, position, applied, self.scales_loss)
         if now.health.bad_steps > before.health.bad_steps:
             log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, figures["grad_norm"])
         place = {"step": now.step, "epoch": position / self.train_batches.order.size, "position": position}
         scale, skipped = {"loss_scale": loss_scale} if self.scales_loss else {}, {} if applied else {"skipped": 1}
-        return place | figures | scale | skipped
+        return place | figures | scale | skipped | speed, due
 
-    def _inspect(self, batch: MicroBatch) -> None:
-        if (every := self.config.tracking.inspect_every_steps) and self.progress.step % every == 0:
-            with self.watchdog.watching(_FIRST_TIME_PATIENCE):
-                self.recorder.table(self.progress.step, self.sampler.predictions(batch.examples[0]))
+    def _exchange(self, taken: Taken) -> tuple[dict[str, float], dict[str, float], set[str]]:
+        """The step's figures, its speed, and what is due. The GPUs are idle meanwhile, so it is one all-reduce."""
+        sums = taken.tally.local()
+        flags = self._flags()
+        table = self.stepper.world.table(sums | self.meter.readings() | flags)
+        figures = self.stepper.figures(taken, {name: sum(table[name]) for name in sums})
+        return figures, self.meter.figures(table, figures["tokens"]), {name for name in flags if any(table[name])}
+
+    def _inspect(self, batch: MicroBatch) -> bool:
+        """Show the model's predictions if that is due, and say whether it was."""
+        every = self.config.tracking.inspect_every_steps
+        if not every or self.progress.step % every:
+            return False
+        with self.watchdog.watching(FIRST_TIME_PATIENCE):
+            self.recorder.table(self.progress.step, self.sampler.predictions(batch.examples[0]))
+        return True
 
     def _check_health(self) -> None:
         """At the last step two bad ones are enough, since no later step can show that the weights are sound."""
@@ -152,11 +175,13 @@ class Loop:
     def _evaluate(self) -> dict[str, float] | None:
         figures, step = None, self.progress.step
         if self.evaluations:
-            patience = _FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
+            patience = FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
             with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
                 figures = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
+            if self.compile_cache and self.evaluated_step is None:
+                self.compile_cache.save()
         if (figures or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
-            with self.recorder.timing("evaluation", step), self.watchdog.watching(_FIRST_TIME_PATIENCE):
+            with self.recorder.timing("evaluation", step), self.watchdog.watching(FIRST_TIME_PATIENCE):
                 self.recorder.table(step, self.sampler.answers(self.notices.pending))
             self.sampled_step = step
         if figures:

@@ -1,14 +1,22 @@
-"""Running out of memory, which no restart can cure."""
+"""Running out of memory, which a restart with the same settings cannot cure."""
 
 import torch
 
 from unbroken.config import Config
 from unbroken.errors import summarise
 
+# How the host's allocator, CUDA, cuBLAS, cuDNN, NCCL and Triton say it, in errors of other classes.
+_PHRASES = ("DefaultCPUAllocator", "out of memory", "_STATUS_ALLOC_FAILED", "Failed to CUDA calloc")
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    on_the_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_the_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in _PHRASES)
+
+
+def describe(error: BaseException, rank: int) -> str:
+    return f"Rank {rank} ran out of memory ({summarise(error)[:160]})"
 
 
 def advice(error: BaseException, config: Config, rank: int) -> str:
@@ -22,7 +30,7 @@ def advice(error: BaseException, config: Config, rank: int) -> str:
         "engine.name=deepspeed engine.config=zero3_offload": config.engine.config != "zero3_offload",
     }
     return (
-        f"Rank {rank} ran out of memory ({summarise(error)[:160]}). None of these changes the run: "
+        f"{describe(error, rank)}. None of these changes the run: "
         f"{'; '.join(remedy for remedy, applies in remedies.items() if applies)}; more ranks. "
         "`unbroken plan` says what fits."
     )

@@ -5,6 +5,8 @@ import resource
 import shutil
 import tempfile
 import time
+from collections.abc import Mapping
+from statistics import fmean
 
 import psutil
 import torch
@@ -40,24 +42,28 @@ class Meter:
     def count(self, pack: Pack, backward: bool) -> None:
         self._done += self._flops.of_pack(pack, backward)
 
-    def figures(self, tokens: float) -> dict[str, float]:
-        """Of the step since `start`. Every rank must call this."""
-        world = self._world
-        peak = (
-            torch.cuda.max_memory_allocated()
-            if self._on_gpu
-            else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        )
-        done, memory, waited = world.table([self._done, peak, self._waited]).unbind(1)
-        seconds = time.perf_counter() - self._began
-        tflops = done.mean().item() / seconds / 1e12
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    def readings(self) -> dict[str, float]:
+        """This rank's, for the step since `start`."""
+        if self._on_gpu:
+            peak = torch.cuda.max_memory_allocated()
+        else:
+            peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {"flops": self._done, "peak_bytes": peak, "waited": self._waited}
+
+    def figures(self, readings: Mapping[str, list[float]], tokens: float) -> dict[str, float]:
+        """From every rank's `readings`."""
+        seconds = self.seconds()
+        tflops = fmean(readings["flops"]) / seconds / 1e12
         return {
             "step_seconds": seconds,
-            "data_wait_seconds": waited.max().item(),
+            "data_wait_seconds": max(readings["waited"]),
             "tokens_per_second": tokens / seconds,
             "tflops": tflops,
             **({"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}),
-            "peak_memory_gib": memory.max().item() / _GIB,
+            "peak_memory_gib": max(readings["peak_bytes"]) / _GIB,
             **self._system(),
         }
 

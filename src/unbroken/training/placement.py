@@ -1,72 +1,64 @@
 """Puts a model on the ranks: a skeleton under an engine, then each rank's own ranges of the weights."""
 
-import logging
-
-import torch
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 
 from unbroken.checkpoint.read import Checkpoint
-from unbroken.config.schema import TrainConfig
 from unbroken.engines import Engine, Frozen, Setup, start_engine, start_frozen
-from unbroken.models.fast_path import kernel_objection
-from unbroken.models.scorer import Scorer
+from unbroken.models.scorer import NO_KERNELS, Kernels, Scorer
 from unbroken.models.skeleton import stored_buffers
 from unbroken.models.start import StartingModel
-from unbroken.shards import WEIGHT, TensorSource, fill
-from unbroken.storage import in_parallel
-from unbroken.training import tuning
-
-log = logging.getLogger(__name__)
+from unbroken.shards import WEIGHT, TensorSource
+from unbroken.training.loading import Loader, load, make_and_scatter, read_ranges
 
 
+@dataclass(frozen=True)
 class Placement:
-    def __init__(self, setup: Setup, fast: bool) -> None:
-        self._setup, self._fast = setup, fast
-        self._use_kernel = fast and self._kernel_works()
+    """`watching` puts an engine's start, in which the ranks connect to each other, under the watchdog."""
 
-    def policy(self, start: StartingModel, config: TrainConfig, tokens: int) -> tuple[Engine, dict[str, int]]:
-        """The model to train, still without weights, and its size. `tokens` is the most in one micro-batch."""
-        model, setup = start.skeleton(), self._setup
-        sizes = {
-            "trainable_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
-            "total_parameters": sum(p.numel() for p in model.parameters()),
-        }
-        scorer = Scorer(model, self._fast, self._use_kernel, config.compile)
-        memory = tuning.device_memory(setup.world.device)
-        if how := tuning.recomputes(config, model.config.get_text_config(), tokens, setup.dtype.itemsize, memory):
-            scorer.checkpoint_activations(selective=how == "selective")
-        return start_engine(scorer, setup), sizes
+    setup: Setup
+    fast: bool
+    kernels: Kernels = NO_KERNELS
+    watching: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def policy(self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False) -> Engine:
+        """The model to train, still without weights."""
+        scorer = Scorer(start.skeleton(), self.fast, self.kernels)
+        scorer.checkpoint_activations(recomputed_blocks, selective)
+        with self.watching():
+            return start_engine(scorer, self.setup)
 
     def restore(self, engine: Engine, start: StartingModel, checkpoint: Checkpoint | None, adam_steps: int) -> None:
         """What trains comes from the checkpoint if there is one; all else always comes from the starting model."""
-
-        def load() -> None:
-            starting = start.weights()
-            _fill_frozen(engine, starting)
-            if checkpoint:
-                in_parallel(lambda shard: fill([shard], checkpoint), engine.shards(), not checkpoint.folder.is_local)
-            else:
-                fill((shard for shard in engine.shards() if shard.kind == WEIGHT), starting)
-
-        self._setup.world.each(load)
+        world = self.setup.world
+        starting = world.each(start.weights)
+        self._fill_frozen(engine, start, starting)
+        if checkpoint:
+            load(engine.shards(), engine, partial(read_ranges, checkpoint, world, not checkpoint.folder.is_local))
+        else:
+            load([shard for shard in engine.shards() if shard.kind == WEIGHT], engine, self._loader(start, starting))
         engine.loaded(adam_steps)
 
     def frozen(self, start: StartingModel, weights: TensorSource | None = None) -> Frozen:
         """A model that only scores, filled from `weights` or its own files, and never from the policy."""
-        placed = start_frozen(Scorer(start.skeleton(), self._fast, self._use_kernel), self._setup)
-        self._setup.world.each(lambda: _fill_frozen(placed, weights or start.weights()))
+        scorer = Scorer(start.skeleton(), self.fast, self.kernels)
+        with self.watching():
+            placed = start_frozen(scorer, self.setup)
+        self._fill_frozen(placed, start, weights or self.setup.world.each(start.weights))
         return placed
 
-    def _kernel_works(self) -> bool:
-        world, dtype = self._setup.world, self._setup.dtype
-        if world.device.type != "cuda" or dtype == torch.float32:
-            return False
-        reason = kernel_objection(world.device, dtype)
-        if failed := world.any(failed=reason is not None):
-            log.info("Attention runs example by example, not in one kernel: %s.", reason or "another rank's GPU cannot")
-        return not failed
+    def _fill_frozen(self, placed: Frozen, start: StartingModel, source: TensorSource) -> None:
+        def fill_buffers() -> None:
+            for name, buffer in stored_buffers(placed.scorer.model).items():
+                buffer.copy_(source.read(name, 0, buffer.numel()).view(buffer.shape))
 
+        load(placed.frozen_shards(), placed, self._loader(start, source))
+        self.setup.world.each(fill_buffers)
 
-def _fill_frozen(placed: Frozen, source: TensorSource) -> None:
-    fill(placed.frozen_shards(), source)
-    for name, buffer in stored_buffers(placed.scorer.model).items():
-        buffer.copy_(source.read(name, 0, buffer.numel()).view(buffer.shape))
+    def _loader(self, start: StartingModel, source: TensorSource) -> Loader:
+        world = self.setup.world
+        if start.config.init == "scratch" and world.size > 1:
+            return partial(make_and_scatter, source, world)
+        return partial(read_ranges, source, world, False)

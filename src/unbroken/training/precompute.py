@@ -19,6 +19,7 @@ from unbroken.data.pack import to_device
 from unbroken.distributed import World
 from unbroken.engines import Frozen
 from unbroken.errors import Interrupted
+from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
 from unbroken.storage import Location
 from unbroken.training.reference import Reference, score_sequences
 
@@ -39,6 +40,7 @@ def precompute(
     folder: Location,
     world: World,
     interrupted: Callable[[], bool],
+    watchdog: Watchdog,
 ) -> Reference:
     """Score whatever the given batches need that no earlier attempt has. If that is nothing, no model is loaded."""
     tables = {batches.corpus.fingerprint: ScoreTable(folder / batches.corpus.fingerprint) for batches, _ in work}
@@ -49,7 +51,8 @@ def precompute(
         if missing := world.each(partial(table.missing, draws)):
             log.info("Computing the reference's scores for %d examples; %d are stored", len(missing), len(table))
             model = model or place_model()
-            _score(model, batches, missing, views, table, world, interrupted)
+            with watchdog.watching(FIRST_TIME_PATIENCE):
+                _score(model, batches, missing, views, table, world, interrupted, watchdog.beat)
     if model:
         del model
         gc.collect()  # its modules and hooks refer to each other
@@ -108,6 +111,7 @@ def _score(
     table: ScoreTable,
     world: World,
     interrupted: Callable[[], bool],
+    beat: Callable[[], None],
 ) -> None:
     size = _DRAWS_PER_RANK * world.size
     unsaved: list[Columns] = []
@@ -120,6 +124,7 @@ def _score(
                 view: score_sequences(model, on_device, view).view(len(batch.draws), -1)
                 for view in views or batch.packs
             }
+            beat()
             if not batch.filler:
                 unsaved.append({_KEYS: _keys(batch.draws)} | {view: s.cpu().numpy() for view, s in scores.items()})
         save_due = start == starts[-1] or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 # What a run replaces or deletes.
 _OURS = ["config.yaml", "metrics.jsonl", "metrics", "checkpoints", "export", "export.earlier", "datasets.json"]
-_OURS += ["rollbacks.json", "train_results.json", "eval_results.json", "exports", *REQUESTS]
+_OURS += ["rollbacks.json", "train_results.json", "eval_results.json", "exports", "compile_cache", *REQUESTS]
 _LINES_IN_A_STATUS = 240
 
 

@@ -1,7 +1,7 @@
 """One global batch through the objective: with gradients for a step, without for evaluation."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -17,7 +17,7 @@ from unbroken.seeds import derive_seed
 from unbroken.training.precompute import StoredScores
 from unbroken.training.reference import Reference
 from unbroken.training.schedule import spans
-from unbroken.training.tally import Tally, count
+from unbroken.training.tally import Counts, Tally, count
 
 _Scored = Callable[[str], torch.Tensor]
 
@@ -55,23 +55,22 @@ class Evaluator:
             if self.world.any(notice=interrupted()):
                 return None
             prepared, counts, survey = self._begin(on_host)
-            totals.update(counts)
+            totals.update(counts())
             for batch, reference in prepared:
                 tally.add(batch, self.objective.terms(batch, self._context(batch, reference, survey, [])))
-        figures = tally.means(dict(totals), self.world)
+        figures = tally.means(self.world.sum(tally.local()), totals)
         return figures | self.objective.derived(figures, training=False)
 
     @torch.no_grad()
-    def _begin(
-        self, on_host: list[MicroBatch]
-    ) -> tuple[list[tuple[MicroBatch, _Scored]], dict[str, float], dict[str, float]]:
+    def _begin(self, on_host: list[MicroBatch]) -> tuple[list[tuple[MicroBatch, _Scored]], Counts, dict[str, float]]:
         """The micro-batches on the device with their references, the denominators, and the objective's survey."""
         counts, tally = count(self.objective, on_host, self.world), Tally()
         micro_batches = [batch.to(self.world.device) for batch in on_host]
         prepared: list[tuple[MicroBatch, _Scored]] = [(b, cache(partial(self._scored, b))) for b in micro_batches]
         for batch, reference in prepared:
             tally.add(batch, Terms([], self.objective.survey(batch, self._context(batch, reference, {}, []))))
-        return prepared, counts, tally.means(counts, self.world)
+        surveyed = self.world.sum(tally.local())
+        return prepared, counts, tally.means(surveyed, counts()) if surveyed else {}
 
     def _scored(self, batch: MicroBatch, view: str) -> torch.Tensor:
         if not batch.filler and not isinstance(self.reference, StoredScores):
@@ -96,13 +95,23 @@ class Evaluator:
 
 
 @dataclass(frozen=True)
+class Taken:
+    """A step as one rank knows it, before the ranks have added up their tallies."""
+
+    tally: Tally
+    counts: dict[str, float]
+    grad_norm: float
+    lr: float
+
+
+@dataclass(frozen=True)
 class Stepper(Evaluator):
     engine: Engine
 
     def step(
         self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
-    ) -> dict[str, float]:
-        """Take optimizer step number `step`, and return its figures."""
+    ) -> Taken:
+        """Take optimizer step number `step`."""
         self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
         prepared, counts, survey = self._begin(micro_batches)
         tally = Tally()
@@ -111,14 +120,18 @@ class Stepper(Evaluator):
             self.engine.begin(last=number == len(micro_batches) - 1)
             balancing: list[Sum] = []
             terms = self.objective.terms(batch, self._context(batch, reference, survey, balancing))
-            loss = torch.stack([value / max(1.0, counts[per]) for value, per in (*terms.loss, *balancing)]).sum()
+            loss = torch.stack([value / max(1.0, counts()[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
             self.beat()
             tally.add(batch, Terms(terms.loss, terms.figures | ({"router_loss": balancing[0]} if balancing else {})))
-        grad_norm = self.engine.step(lr, loss_scale, norm_limit)
-        figures = tally.means(counts, self.world)
-        sizes = {"tokens": int(counts["tokens"]), "examples": int(counts["examples"])}
-        return figures | self.objective.derived(figures, training=True) | {"grad_norm": grad_norm, "lr": lr} | sizes
+        return Taken(tally, counts(), self.engine.step(lr, loss_scale, norm_limit), lr)
+
+    def figures(self, taken: Taken, totals: Mapping[str, float]) -> dict[str, float]:
+        """The step's figures, from the sum of every rank's tally."""
+        figures = taken.tally.means(totals, taken.counts)
+        figures |= self.objective.derived(figures, training=True)
+        sizes = {name: int(taken.counts[name]) for name in ("tokens", "examples")}
+        return figures | {"grad_norm": taken.grad_norm, "lr": taken.lr} | sizes
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
         seed = derive_seed(self.objective.job.seed, "dropout", step, self.world.rank, micro_batch)

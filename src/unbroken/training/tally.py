@@ -1,6 +1,7 @@
 """Adds up an objective's sums and counts, over micro-batches and then over ranks."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -8,19 +9,22 @@ from unbroken.data.batches import MicroBatch
 from unbroken.distributed import World
 from unbroken.objectives import MAIN, Objective, Sum, Terms
 
+# Returns the global batch's denominators, waiting for the other ranks the first time.
+Counts = Callable[[], dict[str, float]]
 
-def count(objective: Objective, micro_batches: list[MicroBatch], world: World) -> dict[str, float]:
-    """The global batch's denominators."""
+
+def count(objective: Objective, micro_batches: list[MicroBatch], world: World) -> Counts:
+    """Start adding up the denominators. No loss needs them before its forward is queued, which hides the wait."""
     totals: Counter[str] = Counter()
     for batch in micro_batches:
         pack = batch.packs[MAIN]
         counts = {"examples": len(batch.examples), "targets": len(pack.labels), "tokens": sum(pack.lengths)}
         totals.update({name: 0 if batch.filler else n for name, n in (counts | objective.counts(batch)).items()})
-    return world.sum(totals)
+    return world.start_sum(totals)
 
 
 class Tally:
-    """Sums stay on the device until `means`, so that no micro-batch waits for the one before it."""
+    """Sums stay on the device until `local`, so that no micro-batch waits for the one before it."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[str, str], torch.Tensor] = {}
@@ -31,12 +35,18 @@ class Tally:
             total = torch.zeros_like(value, dtype=torch.float64) if batch.filler else value.detach().double()
             self._sums[name, per] = self._sums.get((name, per), 0) + total
 
-    def means(self, counts: dict[str, float], world: World) -> dict[str, float]:
-        """A figure whose count is zero is left out; a part of the loss whose count is zero adds nothing."""
+    def local(self) -> dict[str, float]:
+        """This rank's sums, on the host."""
         if not self._sums:
             return {}
-        local = torch.stack(list(self._sums.values())).tolist()
-        totals = world.sum({f"{name} per {per}": total for (name, per), total in zip(self._sums, local, strict=True)})
+        values = torch.stack(list(self._sums.values())).tolist()
+        return {f"{name} per {per}": value for (name, per), value in zip(self._sums, values, strict=True)}
+
+    def means(self, totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
+        """Divide `totals`, which are every rank's `local` added up.
+
+        A figure whose count is zero is left out. A part of the loss whose count is zero adds nothing.
+        """
         means: dict[str, float] = {}
         for name, per in self._sums:
             if counts[per] or name == "loss":

@@ -1,21 +1,19 @@
 """What `unbroken plan` works out, with no GPU and no weights."""
 
 import math
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, replace
 
 from unbroken.config import Config
 from unbroken.config.data import TRAIN
+from unbroken.data.corpus import Corpus
 from unbroken.data.prepare import Effort
 from unbroken.data.skips import Skips
 from unbroken.engines.choose import check_groups
-from unbroken.engines.zero_config import zero_config
 from unbroken.errors import Interrupted, UserError
 from unbroken.models.flops import Flops
-from unbroken.objectives import objective_class
-from unbroken.training import tuning
-from unbroken.training.planning import footprint
+from unbroken.training.device import compiles, gpu_precision
+from unbroken.training.planning.auto import Chooser, Settings
+from unbroken.training.planning.footprint import ENGINES, MemoryModel, Size, host_bytes
 from unbroken.training.planning.gpus import Gpu
 from unbroken.training.progress import Progress
 from unbroken.training.reference import reference_mode
@@ -55,15 +53,15 @@ class Forecast:
     """What a config would need on a cluster.
 
     Attributes:
+        settings: For each engine, the fullest micro-batch and the recomputed blocks that a run would have.
         memory: Each engine's bytes on one GPU, by part.
         offloaded: For the engines that offload, one rank's bytes on the host.
         caveat: Why `tokens` is only a bound, or unknown.
     """
 
-    size: footprint.Size
+    size: Size
     engine: str
-    micro_batch_tokens: int
-    recompute: bool | str
+    settings: dict[str, Settings]
     memory: dict[str, dict[str, float]]
     offloaded: dict[str, float]
     steps: int | None
@@ -77,34 +75,36 @@ class Forecast:
 def forecast(config: Config, cluster: Cluster) -> Forecast:
     check_groups(config.engine, cluster.gpus)
     sources = locate_sources(config, locate_model, weights=False, conversations=False)
-    start, width = sources.starting_model(config), 4 if config.train.precision == "fp32" else 2
-    model, fast = start.skeleton(), not plain_path_reason(config, [start])
-    size, text = footprint.Size.of(model), model.config.get_text_config()
-    steps, length, caveat = _extent(config)
+    start = sources.starting_model(config)
+    model = start.skeleton()
+    size = Size.of(model)
+    fast = not plain_path_reason(config, [start])
+    dtype = gpu_precision(config.train, cluster.gpu.has_bf16)
+    corpus, caveat = _corpus(config)
+    steps, length = _extent(config, corpus)
 
-    # A pair or a vote is stored as a prompt and up to two answers, and one example always fits.
-    longest = config.data.max_length * (2 if objective_class(config.objective.name).kind == "pairs" else 1)
-    budget = max(longest, tuning.micro_batch_tokens(config.train, text, fast, torch.device("cuda")))
-    tokens = min(budget, math.ceil(config.batch_size / cluster.gpus) * longest)
-    recompute = tuning.recomputes(config.train, text, budget, width, cluster.gpu.memory_gib * 2**30)
-    mode, named = reference_mode(config, start, repeats=config.train.epochs), sources.named_reference(config)
-    reference = (footprint.Size.of(named.skeleton()) if named else size).total if mode == "copy" else 0
+    mode = reference_mode(config, start, repeats=config.train.epochs)
+    reference = Size.of((sources.named_reference(config) or start).skeleton()).total if mode == "copy" else 0
+    configured = MemoryModel.of(
+        config, size, cluster.gpus, dtype, reference, fast, compiles(config.train, fast, "cuda")
+    )
+    settings = {}
     memory = {}
-    for engine in footprint.ENGINES:
-        parts = footprint.state_bytes(size, engine, cluster.gpus, config.engine.shard_size, width, reference)
-        parts |= footprint.working_bytes(model, size, engine, width, tokens, recompute, fast)
-        memory[engine] = parts | {"reserve": footprint.reserve_bytes(parts)}
+    for engine in ENGINES:
+        chooser = Chooser.of(config, replace(configured, engine=engine), corpus, cluster.gpu.memory_gib * 2**30)
+        chosen = chooser.choose()
+        settings[engine] = Settings(chooser.workload.fullest(chosen.micro_batch_tokens), chosen.recomputed_blocks)
+        memory[engine] = chooser.memory.parts(settings[engine].micro_batch_tokens, chosen.recomputed_blocks)
 
     step_flops = _step_flops(config, Flops(model, causal=not start.masked), length, mode is not None)
     step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
     checkpoint_bytes = 12 * size.trained
     return Forecast(
         size=size,
-        engine=_engine(config),
-        micro_batch_tokens=tokens,
-        recompute=recompute,
+        engine=configured.engine,
+        settings=settings,
         memory=memory,
-        offloaded=footprint.host_bytes(size, cluster.gpus, width),
+        offloaded=host_bytes(size, cluster.gpus, dtype.itemsize),
         steps=steps,
         tokens=steps and steps * config.batch_size * length,
         caveat=caveat,
@@ -121,26 +121,22 @@ def _step_flops(config: Config, flops: Flops, length: float, has_reference: bool
     return config.batch_size * length / span * (trained + forwards * scored)
 
 
-def _extent(config: Config) -> tuple[int | None, float, str | None]:
-    """The steps and an example's mean length. Data is used if it is prepared or tiny, and otherwise left alone."""
+def _corpus(config: Config) -> tuple[Corpus | None, str | None]:
+    """The training data if it is prepared or tiny, and otherwise why it was left alone."""
     try:
-        corpus = gather_inputs(config, False, Effort(interrupted=lambda: True)).corpora(config)[TRAIN]
+        return gather_inputs(config, False, Effort(interrupted=lambda: True)).corpora(config)[TRAIN], None
     except (Interrupted, UserError) as error:
-        why = str(error) or "`unbroken prepare` has not read the data yet."
-        return config.train.max_steps, config.data.max_length, why
+        return None, str(error) or "`unbroken prepare` has not read the data yet."
+
+
+def _extent(config: Config, corpus: Corpus | None) -> tuple[int | None, float]:
+    """The steps and an example's mean length."""
+    if corpus is None:
+        return config.train.max_steps, config.data.max_length
     plan = Plan.of(config.train, config.batch_size, len(corpus), Progress(), Skips())
     weights = config.data.weights or list(map(float, corpus.sizes))
     lengths = [dataset.census.counts["tokens"] / len(dataset) for dataset in corpus.datasets]
-    return plan.steps, sum(w * n for w, n in zip(weights, lengths, strict=True)) / sum(weights), None
-
-
-def _engine(config: Config) -> str:
-    if config.engine.name != "deepspeed":
-        return config.engine.name
-    dtype = tuning.DTYPES.get(config.train.precision, torch.bfloat16)
-    zero = zero_config(config.engine.config, config.optimizer, dtype, config.batch_size)["zero_optimization"]
-    offloads = "offload_param" in zero if zero["stage"] == 3 else zero["stage"] == 2 and "offload_optimizer" in zero
-    return f"zero{zero['stage']}" + "_offload" * offloads
+    return plan.steps, sum(w * n for w, n in zip(weights, lengths, strict=True)) / sum(weights)
 
 
 def _saving(size: float, step_seconds: float, config: Config, cluster: Cluster) -> Saving:

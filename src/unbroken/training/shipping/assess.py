@@ -11,10 +11,13 @@ from unbroken.engines import Setup
 from unbroken.errors import UserError
 from unbroken.models.files import adapters_base
 from unbroken.storage import Location
-from unbroken.training import tuning
+from unbroken.training.device import kernel_settings, precision
 from unbroken.training.feeds import Feeds
+from unbroken.training.kernels import choose_kernels
 from unbroken.training.placement import Placement
-from unbroken.training.reference import no_reference, score_sequences
+from unbroken.training.planning.auto import preferred_tokens
+from unbroken.training.planning.footprint import Size
+from unbroken.training.reference import Reference, no_reference, score_sequences
 from unbroken.training.shipping.export import TrainedWeights
 from unbroken.training.startup.chain import checkpoint_at, rebuild
 from unbroken.training.startup.inputs import build_objective, gather_inputs, log_data
@@ -43,13 +46,20 @@ def assess(target: str, data: str | None, overrides: list[str], world: World) ->
     if objective.uses_reference and not (checkpoint or named):
         raise UserError("objective.reference: name the model to compare with, or this one is compared with itself.")
 
-    dtype = tuning.precision(config.train, world.device)
-    placement = Placement(Setup(config.engine, config.optimizer, dtype, config.batch_size, world), fast)
-    policy = placement.frozen(start, TrainedWeights(checkpoint, start.weights()) if checkpoint else None)
-    reference = partial(score_sequences, placement.frozen(named or start)) if objective.uses_reference else no_reference
-    feeds = Feeds(config, inputs.corpora(config), objective, start.architecture.config.get_text_config(), fast, world)
-    evaluator = Evaluator(policy, objective, reference, world, lambda: None, lambda *_: None)
-    return evaluator.evaluate(feeds.evaluations(), config.batch_size, lambda: False) or {}
+    setup = Setup(config.engine, config.optimizer, precision(config.train, world.device), config.batch_size, world)
+    tokens = preferred_tokens(config.train, Size.of(start.skeleton()), fast, world.device.type)
+    model = start.architecture.config.get_text_config()
+    feeds = Feeds(config, inputs.corpora(config), objective, model, fast, tokens, world)
+    with kernel_settings(config.train):
+        # One pass over the data seldom repays a compilation.
+        kernels = choose_kernels(config, [start, *filter(None, [named])], setup, fast, compiled=False)
+        placement = Placement(setup, fast, kernels)
+        policy = placement.frozen(start, TrainedWeights(checkpoint, start.weights()) if checkpoint else None)
+        reference: Reference = no_reference
+        if objective.uses_reference:
+            reference = partial(score_sequences, placement.frozen(named or start))
+        evaluator = Evaluator(policy, objective, reference, world, lambda: None, lambda *_: None)
+        return evaluator.evaluate(feeds.evaluations(), config.batch_size, lambda: False) or {}
 
 
 def _settings_for(target: str, data: str | None) -> dict[str, Any]:

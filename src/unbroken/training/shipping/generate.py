@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from unbroken.distributed import World
 from unbroken.errors import UserError, summarise
 from unbroken.models.files import adapters_base, has_tokenizer, locate, read_config, read_tokenizer
 from unbroken.models.prompts import masked_tokens, prompt_tokens
@@ -63,7 +64,7 @@ def _as_files(name: str, trust_remote_code: bool) -> Iterator[tuple[Path, bool]]
         return
     config, sources = rebuild(checkpoint, trust_remote_code, "MODEL")
     with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-        export(sources, config, checkpoint, _dtype(), Location.of(scratch) / "model", True, {})
+        export(sources, config, checkpoint, _dtype(), Location.of(scratch) / "model", True, {}, World.alone())
         yield Path(scratch, "model"), sources.conversations
 
 

@@ -10,8 +10,10 @@ from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.outputs import ExportConfig
 from unbroken.data.fingerprint import fingerprint
+from unbroken.distributed import World
 from unbroken.errors import UserError, some_of
 from unbroken.storage import Location
+from unbroken.training.device import DTYPES
 from unbroken.training.run_dir import RunDir, keep_as_earlier
 from unbroken.training.shipping import hub
 from unbroken.training.shipping.card import figures_at, model_card
@@ -19,7 +21,6 @@ from unbroken.training.shipping.export import export
 from unbroken.training.shipping.library import METADATA, Shelf
 from unbroken.training.startup.chain import checkpoint_at, rebuild, saved_config
 from unbroken.training.startup.sources import Sources
-from unbroken.training.tuning import DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -31,31 +32,42 @@ def write_export(
     trained_in: torch.dtype,
     aborted: bool,
     final: Location,
+    world: World,
     may_move: bool = True,
 ) -> None:
-    """The export with its card, and the library's version if the config has a library.
-
-    An export that is there already stays as it is, since its card may have been edited. Anything else in its place
-    is kept under another name if it `may_move`, and is otherwise an error.
-    """
-    dtype, figures = DTYPES.get(config.export.dtype or "", trained_in), figures_at(checkpoint)
+    """Write the export with its card, and the library's version if the config has a library. Every rank calls this."""
+    dtype = DTYPES.get(config.export.dtype or "", trained_in)
+    figures = world.lead(lambda: figures_at(checkpoint))
     origin = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), config.export.merge, aborted)
 
-    def write(folder: Location, merge: bool, more: dict[str, str]) -> None:
+    def write(folder: Location, merge: bool, more: dict[str, str], writers: World) -> None:
         files = {"README.md": model_card(saved_config(checkpoint), figures, merge, aborted)} | more
-        export(sources, config, checkpoint, dtype, folder, merge, files)
+        export(sources, config, checkpoint, dtype, folder, merge, files, writers)
 
+    def shelve() -> None:  # rank 0 does it alone, since the other nodes need not see the library
+        if config.library and (place := Shelf(config).place_for(checkpoint, figures)):
+            write(place[0], False, {METADATA: json.dumps(place[1], indent=2)}, World.alone())
+            log.info("Filed the adapter as %s", place[0])
+
+    if world.lead(lambda: _make_way(final, origin, may_move)):
+        write(final, config.export.merge, {hub.STAMP: origin}, world)
+    world.lead(shelve)
+
+
+def _make_way(final: Location, origin: str, may_move: bool) -> bool:
+    """Return whether the export must be written. One that is there already stays, since its card may be edited.
+
+    Anything else in its place is kept under another name if it `may_move`, and is otherwise an error.
+    """
     names = {file.name for file in final.children()}
     whole = bool(names & {"config.json", "adapter_config.json"}) and any(n.endswith(".safetensors") for n in names)
-    if not (whole and hub.STAMP in names and (final / hub.STAMP).read_bytes() == origin.encode()):
-        if not may_move and final.exists() and (names or not final.is_folder()):
-            raise UserError(f"--output: {final} holds something other than this export. Name another folder.")
-        if whole or (names and final.is_local):  # on a store, an upload that was cut short leaves a part
-            keep_as_earlier(final)
-        write(final, config.export.merge, {hub.STAMP: origin})
-    if config.library and (place := Shelf(config).place_for(checkpoint, figures)):
-        write(place[0], False, {METADATA: json.dumps(place[1], indent=2)})
-        log.info("Filed the adapter as %s", place[0])
+    if whole and hub.STAMP in names and (final / hub.STAMP).read_bytes() == origin.encode():
+        return False
+    if not may_move and final.exists() and (names or not final.is_folder()):
+        raise UserError(f"--output: {final} holds something other than this export. Name another folder.")
+    if whole or (names and final.is_local):  # on a store, an upload that was cut short leaves a part
+        keep_as_earlier(final)
+    return True
 
 
 def upload(settings: ExportConfig, folder: Location, step: int) -> None:
@@ -76,7 +88,8 @@ def export_run(run: str, which: str, settings: ExportConfig, output: str | None,
     endings = [event["outcome"] for event in events if event["event"] == "end" and event.get("step") == step]
     config = config.model_copy(update={"export": settings, "library": None})
     trained_in = getattr(torch, precision.partition(".")[2])
-    write_export(sources, config, checkpoint, trained_in, "aborted" in endings[-1:], final, may_move=not output)
+    aborted = "aborted" in endings[-1:]
+    write_export(sources, config, checkpoint, trained_in, aborted, final, World.alone(), may_move=not output)
     upload(settings, final, step)
     return final
 

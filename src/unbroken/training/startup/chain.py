@@ -16,6 +16,7 @@ from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.load import config_from
 from unbroken.config.schema import ModelConfig
+from unbroken.distributed import World
 from unbroken.errors import UserError, without_secrets
 from unbroken.models.files import ModelFiles, locate, on_this_node
 from unbroken.storage import Location, writing_folder
@@ -58,7 +59,7 @@ def locate_model(config: Config, key: str, name: str, revision: str | None, weig
         theirs, sources = rebuild(checkpoint, config.model.trust_remote_code, key)
         start = sources.starting_model(theirs)
         with writing_folder(copy) as folder:
-            start.write_merged(TrainedWeights(checkpoint, start.weights()), folder, torch.float32)
+            start.write_merged(TrainedWeights(checkpoint, start.weights()), folder, torch.float32, World.alone())
             (folder.path / _ORIGIN).write_text(json.dumps(wanted))
     return _copied(copy, weights)
 

@@ -1,0 +1,298 @@
+"""The kernels behind the attention operator. Every use of torch's and FlashAttention's private operators is here.
+
+Queries, keys, values and outputs are [total, heads, size]. Keys and values may have fewer heads than queries.
+"""
+
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple, Protocol
+
+import torch
+
+from unbroken.models.attention.layout import Layout, Rule
+from unbroken.models.attention.spans import by_span, visibility
+
+FLASH_3 = "FlashAttention-3"
+FLASH_2 = "FlashAttention-2"
+CPU_FLASH = "cpu"
+RECOMPUTED = "recomputed"
+# The kernels that take a whole pack in one call.
+VARIABLE_LENGTH = (FLASH_3, FLASH_2)
+
+_FLASH_3_MODULE = "flash_attn_interface"
+_LARGEST_FLASH_HEAD = 256
+_UNBOUNDED = -1
+
+Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+class Call(NamedTuple):
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    layout: Layout
+    rule: Rule
+
+
+class Result(NamedTuple):
+    """The output, and what backward needs: the [heads, total] log-sum-exp, and the state that dropout drew from."""
+
+    output: torch.Tensor
+    logsumexp: torch.Tensor
+    rng_state: torch.Tensor
+
+
+class Kernel(Protocol):
+    def forward(self, call: Call) -> Result: ...
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+        """Return the gradients of the queries, keys and values."""
+        ...
+
+
+def installed(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The variable-length kernels that are worth trying on this device, the fastest last."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return []
+    if find_spec(_FLASH_3_MODULE):
+        return [FLASH_2, FLASH_3]
+    return [FLASH_2]
+
+
+def choose(allowed: tuple[str, ...], query: torch.Tensor, value: torch.Tensor, rule: Rule) -> str:
+    """The first of the allowed kernels that takes this call, or else one that goes span by span."""
+    takes = {FLASH_3: not rule.dropout, FLASH_2: not rule.softcap}
+    for name in allowed:
+        if takes[name] and max(query.shape[-1], value.shape[-1]) <= _LARGEST_FLASH_HEAD:
+            return name
+    if query.is_cpu and query.shape[-1] == value.shape[-1] and not rule.dropout and not rule.softcap:
+        return CPU_FLASH
+    return RECOMPUTED
+
+
+def empty_logsumexp(query: torch.Tensor) -> torch.Tensor:
+    return query.new_empty((query.shape[1], query.shape[0]), dtype=torch.float32)
+
+
+def empty_rng_state(kernel: str, dropout: float, device: torch.device) -> torch.Tensor:
+    """A tensor like the `rng_state` of that kernel's result."""
+    if kernel == FLASH_2:
+        return torch.empty(2, dtype=torch.uint64, device=device)
+    if kernel == RECOMPUTED and dropout:
+        return torch.empty(_GENERATOR_BYTES[device.type], dtype=torch.uint8, device="cpu")
+    return torch.empty(0, dtype=torch.uint8, device=device)
+
+
+class _Flash2:
+    """The FlashAttention-2 inside torch. Its public `varlen_attn` hides dropout."""
+
+    def forward(self, call: Call) -> Result:
+        rule = call.rule
+        left, right = _window(call)
+        output, logsumexp, rng_state, _, _ = torch.ops.aten._flash_attention_forward(
+            *call[:3],
+            *_boundaries(call.layout),
+            rule.dropout,
+            rule.causal,
+            False,
+            scale=rule.scale,
+            window_size_left=left,
+            window_size_right=right,
+        )
+        return Result(output, logsumexp, rng_state)
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+        rule = call.rule
+        left, right = _window(call)
+        return torch.ops.aten._flash_attention_backward(
+            grad_output,
+            *call[:3],
+            result.output,
+            result.logsumexp,
+            *_boundaries(call.layout),
+            rule.dropout,
+            rule.causal,
+            result.rng_state,
+            grad_output.new_empty(0),
+            scale=rule.scale,
+            window_size_left=left,
+            window_size_right=right,
+        )
+
+
+class _Flash3:
+    """FlashAttention-3, for Hopper. Its operators are called directly, since torch's adapter hides the soft cap."""
+
+    def forward(self, call: Call) -> Result:
+        import_module(_FLASH_3_MODULE)
+        query_starts, key_starts, most_queries, most_keys = _boundaries(call.layout)
+        output, logsumexp, *_ = torch.ops.flash_attn_3.fwd(
+            *call[:3],
+            cu_seqlens_q=query_starts,
+            cu_seqlens_k=key_starts,
+            max_seqlen_q=most_queries,
+            max_seqlen_k=most_keys,
+            num_splits=1,
+            **self._options(call),
+        )
+        return Result(output, logsumexp, empty_rng_state(FLASH_3, 0.0, output.device))
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+        query_starts, key_starts, most_queries, most_keys = _boundaries(call.layout)
+        gradients = (torch.empty_like(call.query), torch.empty_like(call.key), torch.empty_like(call.value))
+        torch.ops.flash_attn_3.bwd(
+            grad_output,
+            *call[:3],
+            result.output,
+            result.logsumexp,
+            *gradients,
+            cu_seqlens_q=query_starts,
+            cu_seqlens_k=key_starts,
+            max_seqlen_q=most_queries,
+            max_seqlen_k=most_keys,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **self._options(call),
+        )
+        return gradients
+
+    def _options(self, call: Call) -> dict[str, float]:
+        left, right = _window(call)
+        return {
+            "softmax_scale": call.rule.scale,
+            "is_causal": call.rule.causal,
+            "window_size_left": left,
+            "window_size_right": right,
+            "softcap": call.rule.softcap or 0.0,
+        }
+
+
+def _boundaries(layout: Layout) -> tuple[torch.Tensor, torch.Tensor, int, int]:
+    """Where the spans' queries and keys start, and the most of each in one span."""
+    # Told that no span has more than one query, the kernels would switch to their form for decoding.
+    return layout.query_starts, layout.key_starts, max(2, *layout.lengths), max(2, *layout.key_lengths)
+
+
+def _window(call: Call) -> tuple[int, int]:
+    """How many keys a query sees to its left and to its right, counted from the bottom right corner."""
+    window = call.rule.window
+    reach = window - 1 if window and window < max(call.layout.key_lengths) else _UNBOUNDED
+    return reach, 0 if call.rule.causal else reach
+
+
+class _SharingPrefixes:
+    """Wraps a kernel that knows nothing of prefixes, and gives each span its own copy of its prefix's keys.
+
+    Merging two attentions by their log-sum-exp would give wrong gradients, because backward ignores that output.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def forward(self, call: Call) -> Result:
+        return self._kernel.forward(self._copied(call))
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+        grad_query, grad_key, grad_value = self._kernel.backward(self._copied(call), result, grad_output)
+        if len(rows := call.layout.key_rows):
+            grad_key = torch.zeros_like(call.key).index_add_(0, rows, grad_key)
+            grad_value = torch.zeros_like(call.value).index_add_(0, rows, grad_value)
+        return grad_query, grad_key, grad_value
+
+    def _copied(self, call: Call) -> Call:
+        if len(rows := call.layout.key_rows):
+            return call._replace(key=call.key.index_select(0, rows), value=call.value.index_select(0, rows))
+        return call
+
+
+class _CpuFlash:
+    """The fused kernel that torch's attention uses on a CPU, called for each span."""
+
+    def forward(self, call: Call) -> Result:
+        output = torch.empty_like(call.query)
+        logsumexp = empty_logsumexp(call.query)
+        for rows, inputs, causal, mask in self._spans(call):
+            span_output, span_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *inputs, 0.0, causal, attn_mask=mask, scale=call.rule.scale
+            )
+            output[rows] = span_output[0].transpose(0, 1)
+            logsumexp[:, rows] = span_logsumexp[0]
+        return Result(output, logsumexp, empty_rng_state(CPU_FLASH, 0.0, output.device))
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+        spans = [
+            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                _heads_first(grad_output[rows]),
+                *inputs,
+                _heads_first(result.output[rows]),
+                result.logsumexp[None, :, rows],
+                0.0,
+                causal,
+                attn_mask=mask,
+                scale=call.rule.scale,
+            )
+            for rows, inputs, causal, mask in self._spans(call)
+        ]
+        grad_query, grad_key, grad_value = (
+            torch.cat([part[0].transpose(0, 1) for part in parts]) for parts in zip(*spans, strict=True)
+        )
+        return grad_query, grad_key, grad_value
+
+    def _spans(self, call: Call) -> Iterator[tuple[slice, list[torch.Tensor], bool, torch.Tensor | None]]:
+        """Each span's rows, its inputs, whether the kernel's causal switch is on, and its additive mask."""
+        lengths = call.layout.key_lengths
+        spans = (call.query.split(call.layout.lengths), call.key.split(lengths), call.value.split(lengths))
+        start = 0
+        for query, key, value in zip(*spans, strict=True):
+            mask = None
+            if (visible := visibility(len(query), len(key), call.rule, query.device)) is not None:
+                mask = query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+            inputs = [_heads_first(tensor) for tensor in (query, key, value)]
+            yield slice(start, start + len(query)), inputs, call.rule.causal and mask is None, mask
+            start += len(query)
+
+
+def _heads_first(span: torch.Tensor) -> torch.Tensor:
+    return span.transpose(0, 1).unsqueeze(0)
+
+
+class _Recomputed:
+    """Plain attention for the calls that no fused kernel takes. It keeps no weights, so backward runs it again."""
+
+    def forward(self, call: Call) -> Result:
+        device = call.query.device
+        rng_state = empty_rng_state(RECOMPUTED, 0.0, device)
+        if call.rule.dropout:
+            rng_state = _generator(device).get_state()
+        return Result(by_span(*call), empty_logsumexp(call.query).zero_(), rng_state)
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+        generator = _generator(call.query.device)
+        current = generator.get_state()
+        if call.rule.dropout:
+            generator.set_state(result.rng_state)
+        # Inside an operator, autograd is switched off beneath `torch.enable_grad`.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
+            with torch.enable_grad():
+                inputs = [tensor.detach().requires_grad_() for tensor in (call.query, call.key, call.value)]
+                output = by_span(inputs[0], inputs[1], inputs[2], call.layout, call.rule)
+            grad_query, grad_key, grad_value = torch.autograd.grad(output, inputs, grad_output)
+        generator.set_state(current)
+        return grad_query, grad_key, grad_value
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
+
+
+# A CUDA generator's state is a 64-bit seed and a 64-bit offset.
+_GENERATOR_BYTES = {"cpu": len(torch.Generator().get_state()), "cuda": 16}
+
+KERNELS: dict[str, Kernel] = {
+    FLASH_3: _SharingPrefixes(_Flash3()),
+    FLASH_2: _SharingPrefixes(_Flash2()),
+    CPU_FLASH: _SharingPrefixes(_CpuFlash()),
+    RECOMPUTED: _Recomputed(),
+}

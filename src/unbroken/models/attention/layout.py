@@ -1,0 +1,95 @@
+"""What attention needs besides queries, keys and values: where the spans lie, and how the layer attends."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import torch
+
+from unbroken.data.pack import to_device
+
+_NO_PREFIX = -1
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer attends. With a `window`, a token sees those less than that many places away."""
+
+    causal: bool
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the spans of a pack lie (see `Pack`). One is shared by all layers of a forward pass.
+
+    Whatever varies between packs is in two flat tensors, so that one compiled graph serves every pack.
+
+    Attributes:
+        spans: On the host, so that reading it never waits for a GPU: each span's length, then each span's prefix.
+        indices: On the device: `query_starts`, `key_starts` and `key_rows`, one after another.
+        kernels: The variable-length kernels that may be used, the fastest first.
+    """
+
+    spans: torch.Tensor
+    indices: torch.Tensor
+    kernels: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls, lengths: tuple[int, ...], prefixes: tuple[int | None, ...], device: torch.device, kernels: tuple[str, ...]
+    ) -> Self:
+        spans = torch.tensor([*lengths, *(_NO_PREFIX if prefix is None else prefix for prefix in prefixes)])
+        on_host = cls(spans, torch.empty(0))
+        starts = [*accumulate(lengths, initial=0), *accumulate(on_host.key_lengths, initial=0)]
+        parts = [torch.tensor(starts, dtype=torch.int32)]
+        if on_host.has_prefixes:
+            parts += on_host.with_prefixes(torch.arange(sum(lengths), dtype=torch.int32))
+        return cls(spans, to_device(torch.cat(parts), device), kernels)
+
+    @property
+    def lengths(self) -> list[int]:
+        return self.spans.tolist()[: self._count]
+
+    @property
+    def prefixes(self) -> list[int | None]:
+        return [None if prefix == _NO_PREFIX else prefix for prefix in self.spans.tolist()[self._count :]]
+
+    @property
+    def has_prefixes(self) -> bool:
+        return any(prefix is not None for prefix in self.prefixes)
+
+    @property
+    def key_lengths(self) -> list[int]:
+        """Each span's length with its prefix's."""
+        lengths = self.lengths
+        return [n if prefix is None else n + lengths[prefix] for n, prefix in zip(lengths, self.prefixes, strict=True)]
+
+    @property
+    def query_starts(self) -> torch.Tensor:
+        """[spans + 1] Where each span's queries start."""
+        return self.indices[: self._count + 1]
+
+    @property
+    def key_starts(self) -> torch.Tensor:
+        """[spans + 1] Where each span's keys start, once each has a copy of its prefix's."""
+        return self.indices[self._count + 1 : 2 * self._count + 2]
+
+    @property
+    def key_rows(self) -> torch.Tensor:
+        """The token that each of those keys comes from. It is empty unless a span has a prefix."""
+        return self.indices[2 * self._count + 2 :]
+
+    def with_prefixes(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """Split [total, ...] into spans, each with its prefix's values before its own."""
+        spans = values.split(self.lengths)
+        return [
+            span if p is None else torch.cat([spans[p], span]) for span, p in zip(spans, self.prefixes, strict=True)
+        ]
+
+    @property
+    def _count(self) -> int:
+        return len(self.spans) // 2

@@ -1,0 +1,200 @@
+"""Compares a kernel or a compiled graph with the plain computation, on the device where it is to run.
+
+It makes no collective call, so whatever fails here leaves the ranks free to agree on going without it.
+"""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from unbroken.data.pack import IGNORE, Pack, Sequence, completions, next_tokens, pack
+from unbroken.errors import summarise
+from unbroken.models import attention
+from unbroken.models.scorer import Kernels, Scorer
+from unbroken.models.settings import experts, per_layer
+from unbroken.models.skeleton import blocks, materialise, move_buffers
+
+# Relative errors. Rounding gives about a fifth of these, and a wrong mask or a lost term many times as much.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08, torch.float16: 0.02}
+# A gradient that is all but zero, as that of a key's bias, is measured against this share of the largest.
+_FLOOR = 0.01
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A model at its real width with random weights, in which one block of each kind runs, and a pack to run it on.
+
+    A compiler tunes a graph for the first sizes that it sees, and training then finds this graph in the cache. So a
+    run's kernels do not depend on the batch that it happened to start or resume on.
+
+    Attributes:
+        skeleton: Makes the model as it trains.
+        training: Whether the model trains with its dropout on.
+        autocast: Whether the engine holds fp32 weights and computes in `dtype` under autocast.
+        tokens: About how many the pack holds, in sequences of up to `max_length`.
+    """
+
+    skeleton: Callable[[], PreTrainedModel]
+    masked: bool
+    fast: bool
+    training: bool
+    device: torch.device
+    dtype: torch.dtype
+    autocast: bool
+    tokens: int
+    max_length: int
+
+    def unsupported_reason(self, trusted: Kernels, candidate: Kernels) -> str | None:
+        """Why `candidate` cannot be used, or None if it gives the values and gradients that `trusted` does."""
+        devices = [self.device] if self.device.type == "cuda" else []
+        try:
+            with torch.random.fork_rng(devices):
+                if candidate.attention != trusted.attention:
+                    return self._compare_attention(trusted, candidate)
+                return disagreement(self._run(candidate), self._run(trusted), self.dtype)
+        except Exception as error:  # an old GPU, a missing compiler or another release of torch can raise anything
+            return f"it failed with {type(error).__name__}: {summarise(error)}"
+        finally:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _compare_attention(self, trusted: Kernels, candidate: Kernels) -> str | None:
+        if reason := attention_reason(candidate.attention[0], self.device, self.dtype):
+            return reason
+        if self.training:  # kernels draw different dropout masks, so with dropout on it only has to run
+            self._run(candidate)
+        calm = replace(self, training=False)
+        return disagreement(calm._run(candidate), calm._run(trusted), self.dtype)
+
+    def _run(self, kernels: Kernels) -> Tensors:
+        """The pack's scores, and the gradient of a weighted sum of them."""
+        torch.manual_seed(0)
+        scorer = Scorer(self.skeleton(), self.fast, kernels).train(self.training)
+        scorer.checkpoint_activations()
+        self._fill(scorer.model)
+        packed = self._pack(scorer.model).to(self.device)
+        with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
+            scores = scorer(packed, details=True)
+        results = {"values": scores.logprobs.detach() - scores.logprobs.detach().mean()}
+        if scores.logprobs.requires_grad:
+            weights = torch.linspace(0.5, 1.5, len(scores.logprobs), device=self.device)
+            ((scores.logprobs * weights).sum() / len(weights) ** 0.5).backward()
+        if failures := scorer.compile_failures():
+            raise RuntimeError(failures[0])
+        return results | {name: p.grad for name, p in scorer.model.named_parameters() if p.grad is not None}
+
+    @torch.no_grad()
+    def _fill(self, model: PreTrainedModel) -> None:
+        idle = {parameter for block in _skip_repeated_blocks(model) for parameter in block.parameters()}
+        routes = experts(model.config.get_text_config())
+        for name, parameter in model.named_parameters():
+            if parameter in idle:
+                continue
+            materialise(parameter, self.device, torch.float32 if self.autocast else self.dtype)
+            if parameter.ndim == 1:
+                parameter.normal_(float(name.endswith("weight")), 0.1)
+            elif parameter.ndim > 2 or len(parameter) != routes:  # a router stays zero, or rounding would reroute
+                parameter.normal_(0, 0.7 / max(parameter.shape[-2:]) ** 0.5)
+        head = model.get_output_embeddings().weight
+        head.normal_(0, 1 / head.shape[-1] ** 0.5)
+        move_buffers(model, self.device)
+
+    def _pack(self, model: PreTrainedModel) -> Pack:
+        """Sequences of uneven lengths, and for a causal model a prompt with two completions."""
+        rng = np.random.default_rng(0)
+        vocabulary = model.config.get_text_config().vocab_size
+        longest = min(self.max_length, self.tokens // 2)
+        rows: list[np.ndarray] = []
+        shares = cycle([0.4, 0.3, 0.5, 1.0, 0.7])
+        while len(rows) < 4 or sum(map(len, rows)) < self.tokens - longest:
+            rows.append(rng.integers(vocabulary, size=max(2, int(next(shares) * longest))))
+        if self.masked:
+            sequences = [Sequence(row, np.where(np.arange(len(row)) % 4 == 1, row[::-1], IGNORE)) for row in rows]
+        else:
+            sequences = [*completions(*rows[:3]), *(next_tokens(row, np.ones(len(row), bool)) for row in rows[3:])]
+        return pack(sequences, padded=not self.fast)
+
+
+def _skip_repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Make each block that is like an earlier one hand on what the block before it returned, and list those."""
+    layer_types = per_layer(model.config.get_text_config(), "layer_types")
+    latest: list[Any] = [None]
+    kinds = set()
+    skipped = []
+    for block, layer_type in zip(blocks(model), cycle(layer_types)):
+        parameters = [(name, p.shape, p.requires_grad) for name, p in block.named_parameters()]
+        switches = [value for module in block.modules() for value in vars(module).values() if isinstance(value, bool)]
+        kind = (type(block), layer_type, *parameters, *switches)
+        if kind in kinds:
+            block.forward = lambda *_, **__: latest[0]
+            skipped.append(block)
+        else:
+            block.register_forward_hook(lambda _, __, output: latest.__setitem__(0, output))
+        kinds.add(kind)
+    return skipped
+
+
+def attention_reason(kernel: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why this attention kernel cannot be used, or None if it is right for every kind of call that it takes."""
+    layout = attention.Layout.of((9, 5, 7, 12), (None, 0, 0, None), device, (kernel,))
+    generator = torch.Generator().manual_seed(0)
+    shapes = ((33, 4, 64), (33, 2, 64), (33, 2, 48))
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+    query, key, value = inputs
+    grad_output = torch.randn((33, 4, 48), generator=generator).to(device, dtype)
+
+    def results(output: torch.Tensor) -> Tensors:
+        gradients = torch.autograd.grad(output, inputs, grad_output)
+        return dict(zip(("values", "queries", "keys", "attended values"), (output.detach(), *gradients), strict=True))
+
+    rules = [attention.Rule(causal, 0.2, window) for causal in (True, False) for window in (None, 6)]
+    rules += [attention.Rule(True, 0.2, softcap=1.0), attention.Rule(False, 0.2, dropout=0.3)]
+    for rule in rules:
+        if attention.kernels.choose((kernel,), query, value, rule) != kernel:
+            continue
+        ours = results(attention.attend(query, key, value, layout, rule, kernel))
+        if not rule.dropout:
+            reason = disagreement(ours, results(attention.spans.by_span(query, key, value, layout, rule)), dtype)
+        else:
+            plain = attention.spans.by_span(query, key, value, layout, replace(rule, dropout=0.0))
+            reason = _dropout_reason(ours, plain, value, grad_output)
+        if reason:
+            return f"{reason} under {rule}"
+    return None
+
+
+def _dropout_reason(ours: Tensors, plain: torch.Tensor, value: torch.Tensor, grad_output: torch.Tensor) -> str | None:
+    """The masks are the kernel's own, so check what must hold for any mask."""
+    output, plain = ours["values"].float(), plain.detach().float()
+    if (output - plain).norm() < 0.1 * plain.norm() or abs((output * plain).sum() / plain.square().sum() - 1) > 0.15:
+        return "its dropout is absent or wrongly scaled"
+    # For one mask the output is linear in the values, so these two sums agree only if backward drew the same mask.
+    forward = (output * grad_output).sum((0, 2)).view(2, 2).sum(1)
+    backward = (ours["attended values"].float() * value.detach()).sum((0, 2))
+    if not (forward - backward).norm() < 0.02 * output.norm():
+        return "its backward does not repeat its forward's dropout"
+    return None
+
+
+def disagreement(ours: Tensors, theirs: Tensors, dtype: torch.dtype) -> str | None:
+    """Say where `ours` differs by more than rounding explains. All tensors but "values" are gradients."""
+    sizes = {name: tensor.norm(dtype=torch.float32).item() for name, tensor in theirs.items()}
+    floor = _FLOOR * max((size for name, size in sizes.items() if name != "values"), default=0.0)
+    for name, expected in theirs.items():
+        what = "its values differ" if name == "values" else f"its gradients of {name} differ"
+        if name not in ours:
+            return f"{what} from the plain ones by being absent"
+        size = sizes[name] if name == "values" else max(sizes[name], floor)
+        error = (ours[name] - expected).norm(dtype=torch.float32).item() / max(size, 1e-30)
+        if not error < TOLERANCES[dtype]:
+            return f"{what} from the plain ones by {error:.1e}"
+    return None

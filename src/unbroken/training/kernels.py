@@ -1,0 +1,70 @@
+"""Chooses the kernels of a run. Each must first match the plain computation on every rank's own device."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from unbroken.config import Config
+from unbroken.distributed import World
+from unbroken.engines import Setup
+from unbroken.models import attention
+from unbroken.models.scorer import NO_KERNELS, Kernels
+from unbroken.models.self_check import Probe
+from unbroken.models.start import StartingModel
+from unbroken.objectives import objective_class
+from unbroken.training.planning.auto import preferred_tokens
+from unbroken.training.planning.footprint import Size
+
+log = logging.getLogger(__name__)
+
+# Enough for the compiler to tune its kernels as it would for any larger micro-batch.
+_MOST_PROBE_TOKENS = 8192
+_FEWEST_PROBE_TOKENS = 64
+
+
+def choose_kernels(config: Config, models: list[StartingModel], setup: Setup, fast: bool, compiled: bool) -> Kernels:
+    """Switch on each kernel that passes its check for all the `models`, of which the first is the one that trains."""
+    world = setup.world
+    attentions = attention.kernels.installed(world.device, setup.dtype) if fast else []
+    if not attentions and not compiled:
+        return NO_KERNELS
+    probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]
+    adopt = partial(_adopt, probes, world)
+    kernels = NO_KERNELS
+    for name in attentions:
+        kernels = adopt(name, kernels, replace(kernels, attention=(name, *kernels.attention)))
+    if compiled and fast:
+        kernels = adopt("the fused head", kernels, replace(kernels, fused_head=True))
+    if compiled:
+        kernels = adopt("compiled blocks", kernels, replace(kernels, compiled_blocks=True))
+    return kernels
+
+
+def _adopt(probes: list[Probe], world: World, name: str, trusted: Kernels, candidate: Kernels) -> Kernels:
+    """Return `candidate` if it passes on every rank, and otherwise `trusted`, on every rank."""
+    reasons = (probe.unsupported_reason(trusted, candidate) for probe in probes)
+    reason = world.each(lambda: next(filter(None, reasons), None))
+    if not world.any(failed=reason is not None):
+        return candidate
+    failures = [(rank, each) for rank, each in enumerate(world.collect(reason)) if each]
+    if failures:
+        log.warning("Going without %s, which failed the start-up check on rank %d: %s.", name, *failures[0])
+    return trusted
+
+
+def _probe(config: Config, model: StartingModel, setup: Setup, fast: bool, trains: bool) -> Probe:
+    device = setup.world.device
+    tokens = preferred_tokens(config.train, Size.of(model.skeleton()), fast, device.type)
+    return Probe(
+        skeleton=model.skeleton if trains else lambda: model.skeleton().requires_grad_(False),
+        masked=model.masked,
+        fast=fast,
+        training=trains and not objective_class(config.objective.name).uses_reference,
+        device=device,
+        dtype=setup.dtype,
+        autocast=setup.config.name == "ddp" and setup.dtype != torch.float32,
+        tokens=min(max(tokens, _FEWEST_PROBE_TOKENS), _MOST_PROBE_TOKENS),
+        max_length=config.data.max_length,
+    )

@@ -1,0 +1,60 @@
+"""Fills every rank's shards, with the reading or initialising divided among the ranks."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from unbroken.distributed import World
+from unbroken.engines import Frozen
+from unbroken.shards import Shard, TensorSource, fill, owners
+from unbroken.storage import in_parallel
+
+# Fills the given shards. Every rank calls it, each with its own.
+Loader = Callable[[list[Shard]], None]
+# Of each tensor that a rank wants, the start and stop of its range.
+Ranges = dict[str, tuple[int, int]]
+
+
+def load(shards: list[Shard], placed: Frozen, loader: Loader) -> None:
+    """Load each tensor on one of the replicas that hold it, and broadcast it to the others."""
+    owner = owners(shards, placed.replicas)
+    loader([shard for shard in shards if owner[shard.name] == placed.replica])
+    if placed.replicas == 1:
+        return
+    for shard in shards:
+        if shard.values.numel():
+            dist.broadcast(shard.values, group=placed.replica_group, group_src=owner[shard.name])
+
+
+def read_ranges(source: TensorSource, world: World, threads: bool, shards: list[Shard]) -> None:
+    """For a source that can produce a range by itself: each rank reads its own."""
+    world.each(lambda: in_parallel(lambda shard: fill([shard], source), shards, threads))
+
+
+@torch.no_grad()
+def make_and_scatter(source: TensorSource, world: World, shards: list[Shard]) -> None:
+    """For a source that can only make whole tensors: in each round, every rank makes one and sends out its ranges."""
+    wanted = world.all_gather({shard.name: (shard.offset, shard.stop) for shard in shards})
+    sizes: dict[str, int] = {}
+    for part in world.all_gather({shard.name: math.prod(shard.shape) for shard in shards}):
+        sizes |= part
+    names = sorted(sizes, key=lambda name: (-sizes[name], name))  # so that a round's tensors take equally long
+    targets = {shard.name: shard.values for shard in shards}
+    for first in range(0, len(names), world.size):
+        made = dict(enumerate(names[first : first + world.size]))
+        outgoing = world.each(partial(_make, source, made.get(world.rank), sizes, wanted))
+        incoming = [targets.get(made.get(rank, ""), torch.empty(0)) for rank in range(world.size)]
+        received = world.all_to_all(outgoing, [target.numel() for target in incoming])
+        for target, values in zip(incoming, received, strict=True):
+            target.copy_(values)
+
+
+def _make(source: TensorSource, name: str | None, sizes: dict[str, int], wanted: list[Ranges]) -> list[torch.Tensor]:
+    """Each rank's range of the named tensor."""
+    if name is None:
+        return [torch.empty(0) for _ in wanted]
+    values = source.read(name, 0, sizes[name]).float()
+    return [values[slice(*ranges.get(name, (0, 0)))] for ranges in wanted]

@@ -1,0 +1,54 @@
+"""A run's micro-batch size and recomputed blocks: chosen once for a layout, recorded as events, and kept."""
+
+from dataclasses import asdict, dataclass
+
+from unbroken.data.fingerprint import fingerprint
+from unbroken.errors import RankError
+from unbroken.tracking.events import Events
+from unbroken.training.planning.auto import Chooser, Settings
+
+CHOSEN = "auto"
+STEPPED_DOWN = "step_down"
+
+
+class SteppedDown(RankError):
+    """A rank ran out of memory, and has recorded leaner settings for the restart."""
+
+
+@dataclass(frozen=True)
+class Sizing:
+    chooser: Chooser
+    events: Events
+    attempt: str
+
+    @property
+    def layout(self) -> str:
+        """A fingerprint of all that the choice depends on."""
+        chooser = self.chooser
+        keys = [chooser.config.micro_batch_tokens, chooser.config.activation_checkpointing]
+        memory = chooser.memory
+        placement = [memory.engine, memory.ranks, memory.shard_size, memory.width, memory.reference, memory.compiled]
+        gpu_gib = chooser.gpu_bytes and round(chooser.gpu_bytes / 2**30)
+        return fingerprint(keys, placement, memory.fast, asdict(chooser.workload), gpu_gib)
+
+    def recorded(self) -> Settings | None:
+        """What the run last used on this layout."""
+        layout = self.layout
+        for event in self.events.read()[::-1]:
+            if event["event"] in (CHOSEN, STEPPED_DOWN) and event["layout"] == layout:
+                return Settings(event["micro_batch_tokens"], event["recomputed_blocks"])
+        return None
+
+    def step_down(self, failed: Settings, cause: str) -> SteppedDown | None:
+        """Record leaner settings and return the error to raise; None if there are none or they cannot be recorded."""
+        leaner = self.chooser.step_down(failed)
+        if leaner is None:
+            return None
+        message = f"{cause}. Stepping down to {self.describe(leaner)}."
+        if not self.events.record(self.attempt, STEPPED_DOWN, layout=self.layout, message=message, **asdict(leaner)):
+            return None
+        return SteppedDown(message)
+
+    def describe(self, settings: Settings) -> str:
+        blocks = f"{settings.recomputed_blocks} of {self.chooser.memory.size.blocks} blocks"
+        return f"micro-batches of up to {settings.micro_batch_tokens:,} tokens, with {blocks} recomputed"
