@@ -3,7 +3,7 @@ DATA ?= data
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-cluster lint bench gpu-check docs
+.PHONY: setup demo test test-cluster lint bench gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -19,6 +19,10 @@ demo: setup
 # DATA is a folder with the three public files that docs/performance.md names.
 bench: setup
 	$(BIN)/python benchmarks/versus_trl.py $(DATA) $(ARGS)
+
+# Training steps on fake CUDA tensors. It needs g++ and a CPU build of torch.
+gpu-sim: setup
+	PYTHONPATH=benchmarks $(BIN)/python -m gpu_sim $(ARGS)
 
 # It installs nothing, so that it runs with no network, in whatever environment the machine has.
 gpu-check:

@@ -1,16 +1,19 @@
-"""Checks the CUDA paths on models with random weights, then times each job beside its peer. It needs no network.
+"""Checks the CUDA paths on models with random weights, then times each job. It needs no network.
 
+It ends within eight minutes, so what matters most comes first: the checks, our own speed, and then the peers.
 `--tiny` runs the same steps on small models, which a CPU can do.
 """
 
 import argparse
 import gc
 import io
+import json
 import math
 import os
-import random
+import shutil
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -20,73 +23,56 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
-import jobs
 import sides
+import synthetic
 import torch
 from measure import table
-from transformers import BertConfig, LlamaConfig
 
 import unbroken
+from unbroken.models.attention import kernels
 from unbroken.models.scratch import ScratchWeights
+from unbroken.models.self_check import attention_reason
 from unbroken.shards import WEIGHT
+from unbroken.tracking.events import since_last_start
 from unbroken.tracking.metrics import Metrics
+from unbroken.training.device import DTYPES, compiles
 from unbroken.training.recorder import LeadRecorder
 from unbroken.training.run_dir import RunDir
+from unbroken.training.step import Stepper
 
-WORDS = [f"{first}{second}" for first in "bdfgklmnprst" for second in ("a", "e", "ion", "ust", "ong")]
 GPU = torch.cuda.is_available()
-# Width, inner width, layers, heads, heads of keys.
-SHAPES = {"small": (256, 512, 2, 4, 2), "1B": (2048, 8192, 16, 32, 8), "8B": (4096, 14336, 32, 32, 8)}
-AIMS = {"Pretraining": "50% MFU", "LoRA": "14,000 tokens/s", "DPO": "2.00", "KTO": "2.00"}
-SECONDS_ALLOWED = 480
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+MODELLED = json.loads(Path(__file__).with_name("modelled.json").read_text())
+PEER_MICRO_BATCH = {"1B pretraining": 4, "8B LoRA": 1, "1B DPO": 4, "1B KTO": 8, "1B SFT": 8, "BERT MLM": 64}
+SECONDS_ALLOWED = 470
+TUNED = {"train.compile": True}
+PLAIN = {"model.fast_path": False, "train.precision": "fp32", "train.compile": False}
 
 
 class Workshop:
     def __init__(self, folder: Path, tiny: bool) -> None:
-        self.folder, self.tiny, self._rng = folder, tiny, random.Random(0)
-        self._tokenizer = jobs.train_tokenizer([self._text(500) for _ in range(20)], 512)
+        self.folder, self.tiny, self._jobs = folder, tiny, synthetic.Jobs(folder)
 
-    def job(self, name: str, objective: str, size: str, batch_size: int, length: int, **settings: object) -> dict:
-        """Pretraining and LoRA get full windows; the others get rows of uneven lengths."""
+    def job(self, name: str, kind: str, model: str, batch_size: int, length: int, settings: dict) -> dict:
         if self.tiny:
-            size, batch_size, length = "small", 4, 32
-        self._tokenizer.save_pretrained(model := self.folder / f"{size}-{objective == 'mlm'}")
-        self._architecture(size, masked=objective == "mlm").save_pretrained(model)
-        rows = [self._row(name, objective, length) for _ in range(batch_size * jobs.STEPS)]
-        options = {"batch_size": batch_size, "max_length": length, "precision": "bf16"} | settings
-        return jobs.write_job(self.folder, name, objective, model, rows, **options)
+            model, batch_size, length = "tiny", 4, 32
+        return self._jobs.write(name, kind, model, batch_size, length, settings)
 
     def train(self, job: dict, changes: dict, run: str | None = None, nproc: int = 1) -> RunDir:
+        """Raises if the run went without a kernel that it should have had."""
         scratch = str(self.folder / run) if run else tempfile.mkdtemp(dir=self.folder)
         Path(scratch).mkdir(exist_ok=True)
-        unbroken.train(sides.our_config(job, scratch, changes), nproc)
-        return RunDir.of(f"{scratch}/run")
-
-    def _architecture(self, size: str, masked: bool) -> BertConfig | LlamaConfig:
-        """Any masked model but the small one is BERT-base."""
-        width, inner, layers, heads, key_heads = (32, 64, 2, 4, 2) if self.tiny else SHAPES[size]
-        shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-        shape |= {"num_attention_heads": heads, "vocab_size": 512 if size == "small" else 128256}
-        if masked:
-            calm = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-            return BertConfig(**shape if size == "small" else {}, **calm)
-        shape |= {"num_key_value_heads": key_heads, "max_position_embeddings": 8192}
-        return LlamaConfig(tie_word_embeddings=size != "8B", **shape)
-
-    def _row(self, name: str, objective: str, length: int) -> dict:
-        def part() -> str:
-            return self._text(self._rng.randint(length // 16, length // 3))
-
-        if name in ("Pretraining", "LoRA", "MLM"):
-            tokens = self._rng.randint(length // 4, length) if name == "MLM" else length
-            return {"input_ids": self._rng.choices(range(4, 400), k=tokens)}
-        if objective == "dpo":
-            return {"prompt": part(), "chosen": part(), "rejected": part()}
-        vote = {"label": self._rng.random() < 0.5} if objective == "kto" else {}
-        return {"prompt": part(), "completion": part()} | vote
-
-    def _text(self, words: int) -> str:
-        return "".join(f" {word}" for word in self._rng.choices(WORDS, k=words))
+        config = sides.our_config(job, scratch, changes)
+        run_dir = RunDir.of(config.run_dir)
+        with suppress(Timed):
+            unbroken.train(config, nproc)
+        ready = since_last_start(run_dir.events.read())["ready"]
+        fast = config.model.fast_path
+        compiled = compiles(config.train, fast, DEVICE.type)
+        attention = kernels.installed(DEVICE, DTYPES[config.train.precision]) if fast else []
+        expected = {"attention": attention[::-1], "fused_head": compiled and fast, "compiled_blocks": compiled}
+        assert ready["kernels"] == expected, f"a start-up check failed, and the run had only {ready['kernels']}"
+        return run_dir
 
 
 def gap(ours: RunDir, theirs: RunDir, figure: str = "loss") -> float:
@@ -104,53 +90,69 @@ def gradient_gap(ours: RunDir, theirs: RunDir) -> float:
 
 def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
     """Each check's name, how to measure its relative error, and the most that is allowed."""
+    for kernel in kernels.installed(DEVICE, torch.bfloat16):
+        yield f"{kernel} with windows, prefixes, dropout or a soft cap", partial(attention_error, kernel), 0
+
     # With a rate of 0 the weights stay, so rounding does not compound over the steps.
     still = {"optimizer.lr": 0, "optimizer.max_grad_norm": None}
-    for name, objective in (("SFT", "causal"), ("MLM", "mlm"), ("DPO", "dpo"), ("KTO", "kto")):
-        job = shop.job(name, objective, "small", 8, 256)
 
-        def against_plain(job: dict = job) -> float:
-            fast, plain = (
-                shop.train(job, still),
-                shop.train(job, still | {"model.fast_path": False, "train.precision": "fp32"}),
-            )
-            assert fast.events.read()[0]["fast_path"], "the model did not take the fast path"
-            return max(gap(fast, plain), gradient_gap(fast, plain))
+    def against_plain(job: dict) -> float:
+        tuned, plain = shop.train(job, still | TUNED), shop.train(job, still | PLAIN)
+        return max(gap(tuned, plain), gradient_gap(tuned, plain))
 
-        yield (
-            f"{objective}: the fast path in bf16 against the plain one in fp32, in loss and gradients",
-            against_plain,
-            0.05,
-        )
+    for kind in ("sft", "mlm", "dpo", "kto"):
+        measure = partial(against_plain, shop.job(kind, kind, "small", 8, 256, {}))
+        yield f"{kind}: compiled in bf16 against the plain path in fp32, in loss and gradients", measure, 0.05
 
-    job = shop.job("SFT", "causal", "small", 8, 256)
-    exact = cache(lambda: shop.train(job, {"train.precision": "fp32"}))
-    yield "fp16 against fp32", lambda: gap(shop.train(job, {"train.precision": "fp16"}), exact()), 0.01
-    yield "ddp against fp32", lambda: gap(shop.train(job, {"engine.name": "ddp"}), exact()), 0.01
+    job = shop.job("sft", "sft", "small", 8, 256, {})
+    exact = cache(lambda: shop.train(job, PLAIN))
+    variants = {
+        "fp16": {"train.precision": "fp16", "train.compile": False},
+        "selectively recomputed": {"train.activation_checkpointing": "selective"},
+        "compiled and recomputed": TUNED | {"train.activation_checkpointing": True},
+        "compiled under DDP": TUNED | {"engine.name": "ddp"},
+    }
     if find_spec("deepspeed"):
-        yield "ZeRO-3 against fp32", lambda: gap(shop.train(job, {"engine.name": "deepspeed"}), exact()), 0.01
-    if torch.cuda.device_count() > 1:  # every run above has used NCCL too, in a group of one
-        yield "two ranks over NCCL against fp32", lambda: gap(shop.train(job, {}, nproc=2), exact()), 0.01
+        variants["compiled under ZeRO-3"] = TUNED | {"engine.name": "deepspeed"}
+    for name, changes in variants.items():
+        yield f"{name} against fp32", lambda changes=changes: gap(shop.train(job, changes), exact()), 0.01
+    if torch.cuda.device_count() > 1:
+        yield "compiled on two ranks over NCCL against fp32", lambda: gap(shop.train(job, {}, nproc=2), exact()), 0.01
 
     def resumed() -> float:
-        changes = {"train.precision": "fp32", "checkpoint.every_steps": 2}
+        changes = TUNED | {"train.deterministic": True, "checkpoint.every_steps": 2}
         (shop.train(job, changes, "resumed").checkpoints / "step-00000004").remove()
-        run = shop.train(job, changes, "resumed")
+        run, unbroken_run = shop.train(job, changes, "resumed"), shop.train(job, changes)
         assert [event["step"] for event in run.events.read() if event["event"] == "restore"] == [2]
-        return max(gap(run, exact()), gradient_gap(run, exact()))
+        return max(gap(run, unbroken_run), gradient_gap(run, unbroken_run))
 
-    yield "resuming from a background save against an unbroken run", resumed, 1e-3
-    selective = {"train.activation_checkpointing": "selective"}
-    yield "selectively recomputed against fp32", lambda: gap(shop.train(job, selective), exact()), 0.01
-    with_compile = {"train.compile": True, "train.activation_checkpointing": True}
-    yield "compiled and recomputed against fp32", lambda: gap(shop.train(job, with_compile), exact()), 0.01
+    def stepped_down() -> float:
+        take_step, sizes = Stepper.step, iter([2**50])
+
+        def greedy(*arguments: object) -> object:
+            torch.empty(next(sizes, 0), device=DEVICE)
+            return take_step(*arguments)
+
+        with patch.object(Stepper, "step", greedy):
+            run = shop.train(job, {"train.compile": False})
+        assert "step_down" in since_last_start(run.events.read())
+        return gap(run, exact())
+
+    yield "a deterministic resume from a background save against an unbroken run", resumed, 0
+    yield "stepping down after running out of memory against fp32", stepped_down, 0.01
+
+
+def attention_error(kernel: str) -> float:
+    if reason := attention_reason(kernel, DEVICE, torch.bfloat16):
+        raise AssertionError(reason)
+    return 0.0
 
 
 class Timed(Exception):
     """Ends a run after its last step, before it would spend minutes on saving random weights."""
 
 
-def our_turn(shop: Workshop, job: dict, changes: dict) -> dict:
+def our_turn(shop: Workshop, job: dict) -> dict:
     lines = []
 
     def record(self: LeadRecorder, figures: dict, evaluation: None) -> None:
@@ -163,39 +165,35 @@ def our_turn(shop: Workshop, job: dict, changes: dict) -> dict:
         values = torch.randn(stop - start, device="cuda" if GPU else "cpu")
         return values.fill_(1) if "norm" in name.lower() and name.endswith("weight") else values.mul_(0.02)
 
-    with patch.object(LeadRecorder, "step", record), patch.object(ScratchWeights, "read", draw), suppress(Timed):
-        shop.train(job, changes)
+    with patch.object(LeadRecorder, "step", record), patch.object(ScratchWeights, "read", draw):
+        shop.train(job, {})
     return sides.summary(lines) | {"mfu": lines[-1].get("mfu"), "peak": lines[-1]["peak_memory_gib"]}
 
 
-def timings(shop: Workshop) -> Iterator[tuple[dict, dict, int]]:
-    """Each job, our changes to the defaults, and the peer's micro-batch."""
-    yield shop.job("Pretraining", "causal", "1B", 16, 2048), {"train.activation_checkpointing": False}, 4
-    yield shop.job("DPO", "dpo", "1B", 32, 1024), {}, 4
-    yield shop.job("KTO", "kto", "1B", 32, 1024), {}, 8
-    yield (
-        shop.job("LoRA", "causal", "8B", 4, 4096, lora={"r": 8}),
-        {"train.micro_batch_tokens": 4096, "train.activation_checkpointing": False},
-        1,
-    )
-    yield shop.job("SFT", "causal", "1B", 32, 1024), {}, 8
-    yield shop.job("MLM", "mlm", "1B", 256, 512), {}, 64
+def speed(shop: Workshop, job: dict, measured: dict[str, dict]) -> list[str]:
+    ours = measured[job["name"]] = quietly(lambda: our_turn(shop, job))
+    modelled = MODELLED[job["name"]]
+    return [
+        job["name"],
+        f"{ours['tokens'] / ours['seconds']:,.0f}",
+        f"{modelled['tokens_per_second']:,.0f}",
+        f"{ours['mfu']:.0%}" if ours["mfu"] else "",
+        f"{modelled['mfu']:.0%}",
+        f"{ours['peak']:.1f}",
+        f"{modelled['peak'] / 2**30:.1f}",
+    ]
 
 
-def timed(shop: Workshop, job: dict, changes: dict, micro_batch: int) -> list[str]:
-    ours = quietly(lambda: our_turn(shop, job, changes))
-    peers = {"Trainer": {"plain_trainer": True}} if job["objective"] in ("causal", "mlm") else {}
-    peers |= {"TRL": {}} if find_spec("trl") and job["objective"] != "mlm" else {}
-    size = 2 if shop.tiny else micro_batch
-    ratios = []
-    for name, options in peers.items():
-        try:
-            ratios.append(f"{name} {quietly(partial(sides.peer, job, size, options))['seconds'] / ours['seconds']:.2f}")
-        except torch.OutOfMemoryError:
-            ratios.append(f"{name} ran out of memory")
-    mfu = f"{ours['mfu']:.0%}" if ours["mfu"] else ""
-    speed = f"{ours['tokens'] / ours['seconds']:,.0f}"
-    return [job["name"], speed, mfu, f"{ours['peak']:.1f}", ", ".join(ratios) or "needs TRL", AIMS.get(job["name"], "")]
+def beside_peer(shop: Workshop, job: dict, ours: dict) -> list[str]:
+    peer = "TRL" if find_spec("trl") and job["objective"] != "mlm" else "Trainer"
+    if peer == "Trainer" and job["objective"] in ("dpo", "kto"):
+        return [job["name"], "needs TRL"]
+    micro_batch = 2 if shop.tiny else PEER_MICRO_BATCH[job["name"]]
+    try:
+        theirs = quietly(partial(sides.peer, job, micro_batch, {"plain_trainer": peer == "Trainer"}))
+    except torch.OutOfMemoryError:
+        return [job["name"], f"{peer} ran out of memory"]
+    return [job["name"], f"{peer} {theirs['seconds'] / ours['seconds']:.2f}"]
 
 
 def quietly(work: Callable[[], object]):
@@ -226,22 +224,37 @@ def main() -> None:
         failures.extend([] if error <= bound else [name])
         return [name, f"{error:.1e}", f"{bound:g}", "passed" if error <= bound else "FAILED"]
 
-    def measured(job: dict, changes: dict, micro_batch: int) -> list[str]:
-        if not tiny and time.monotonic() - began > SECONDS_ALLOWED - 60:
-            return [job["name"], "out of time", "", "", "", ""]
+    def row(job: dict, make: Callable[[], list[str]]) -> list[str]:
         try:
-            return timed(shop, job, changes, micro_batch)
+            return make()
         except Exception:
             traceback.print_exc()
             failures.append(job["name"])
-            return [job["name"], "FAILED", "", "", "", ""]
+            return [job["name"], "FAILED"]
+
+    def out_of_time() -> None:
+        print(f"\nOut of time after {SECONDS_ALLOWED} s; {len(failures)} failed so far", flush=True)
+        shutil.rmtree(name, ignore_errors=True)
+        os._exit(bool(failures) or not all_checked.is_set())
 
     with tempfile.TemporaryDirectory() as name:
+        all_checked = threading.Event()
+        timer = threading.Timer(SECONDS_ALLOWED, out_of_time)
+        timer.daemon = True
+        timer.start()
         shop = Workshop(Path(name), tiny)
         table(["Check", "Error", "Allowed", "Result"], (checked(*check) for check in checks(shop)))
+        all_checked.set()
+        timed = [shop.job(title, *job) for title, job in synthetic.ON_ONE_GPU.items()]
+        measured: dict[str, dict] = {}
+        print("\nModelled figures are for an H100 and the full-size model, from `make gpu-sim`.")
         table(
-            ["Job", "Tokens/s", "MFU", "Peak GiB", "The peer's time over ours", "Aim on an H100"],
-            (measured(*t) for t in timings(shop)),
+            ["Job", "Tokens/s", "modelled", "MFU", "modelled", "Peak GiB", "modelled"],
+            (row(job, partial(speed, shop, job, measured)) for job in timed),
+        )
+        table(
+            ["Job", "The peer's time over ours"],
+            (row(j, partial(beside_peer, shop, j, measured[j["name"]])) for j in timed if j["name"] in measured),
         )
     print(f"\n{time.monotonic() - began:.0f} s; {len(failures)} failed")
     sys.exit(bool(failures))

@@ -13,9 +13,13 @@ from importlib import import_module
 from pathlib import Path
 
 
-def in_process(function: Callable[..., dict], *arguments: object, ranks: int = 1) -> dict:
+def in_process(
+    function: Callable[..., dict], *arguments: object, ranks: int = 1, variables: dict | None = None
+) -> dict:
     """What the function returns, on rank 0 if there are several, with the largest process's `peak_mib`."""
-    module = Path(sys.modules[function.__module__].__file__).stem
+    module = function.__module__
+    if module == "__main__":
+        module = Path(sys.modules[module].__file__).stem
     command = [sys.executable, __file__, module, function.__name__, json.dumps(arguments)]
     with socket.create_server(("127.0.0.1", 0)) as free:
         group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
@@ -24,7 +28,8 @@ def in_process(function: Callable[..., dict], *arguments: object, ranks: int = 1
     with tempfile.TemporaryDirectory() as logs:  # a pipe that nobody is reading yet would stop its rank
         for rank in range(ranks):
             place = {name: str(value) for name, value in (group | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            environment = os.environ | {"PYTHONWARNINGS": "ignore"} | (place if ranks > 1 else {})
+            environment = os.environ | {"PYTHONWARNINGS": "ignore"} | (variables or {})
+            environment |= place if ranks > 1 else {}
             with Path(logs, str(rank)).open("wb") as log:
                 processes.append(subprocess.Popen(command, stdout=log, stderr=log, env=environment))
         try:

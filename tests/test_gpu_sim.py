@@ -1,0 +1,51 @@
+"""The short form of `make gpu-sim`, and that the simulator notices what it is there to notice."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+pytestmark = [
+    pytest.mark.skipif(torch.version.cuda is not None, reason="the simulator needs a CPU build of torch"),
+    pytest.mark.timeout(900),
+]
+
+
+def simulate(*arguments, folder=BENCHMARKS):
+    environment = os.environ | {"PYTHONPATH": f"{BENCHMARKS}:{folder}"}
+    command = [sys.executable, "-m", "gpu_sim", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=environment)
+
+
+def test_the_short_form_passes_and_gives_the_recorded_figures(tmp_path):
+    result = simulate("--short", "--json", tmp_path / "figures.json")
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
+    figures, recorded = (json.loads(f.read_text()) for f in (tmp_path / "figures.json", BENCHMARKS / "modelled.json"))
+    assert len(figures) == 4
+    for job in figures:
+        assert figures[job] == pytest.approx(recorded[job], rel=0.02), "see docs/performance.md on modelled.json"
+
+
+WASTEFUL = """
+import torch
+from unbroken.objectives.causal import Causal
+
+class Wasteful(Causal):
+    def terms(self, batch, context):
+        self.hoard = batch.packs["main"].tokens.new_empty(5 * 2**30)
+        self.hoard[0].item()
+        return super().terms(batch, context)
+"""
+
+
+def test_it_fails_a_job_that_syncs_does_not_fit_and_is_far_from_its_plan(tmp_path):
+    (tmp_path / "wasteful.py").write_text(WASTEFUL)
+    result = simulate("--job=1B pretraining, eager", "objective.name=wasteful:Wasteful", folder=tmp_path)
+    assert result.returncode == 1, result.stderr[-3000:]
+    for problem in ("waits for the GPU: _local_scalar_dense at wasteful.py:8", "does not fit on h100", "plan is -"):
+        assert problem in result.stdout
