@@ -18,8 +18,6 @@ data:
 train:
   batch_tokens: 2097152
   max_steps: 47000
-  activation_checkpointing: false
-  compile: true
 optimizer:
   lr: 5.0e-4
   betas: [0.9, 0.95]

@@ -9,7 +9,6 @@ data:
   max_length: 4096
 train:
   batch_size: 1024
-  activation_checkpointing: true
 optimizer:
   lr: 5.0e-6
   warmup_ratio: 0.03

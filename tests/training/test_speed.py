@@ -17,7 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import tiny
 from tests.support.faults import before
 from tests.support.runs import assert_identical, assert_same_curve
-from unbroken import UserError
 from unbroken.engines.adamw import AdamW
 from unbroken.models.scorer import Scorer
 from unbroken.training import step
@@ -160,35 +159,10 @@ def test_garbage_is_collected_at_the_same_steps_on_every_rank(shop):
     assert [(shop.folder / f"gc-{rank}").read_text().split() for rank in (0, 1)] == [list("12345")] * 2
 
 
-def test_running_out_of_memory_says_what_to_change_and_is_not_retried(shop):
-    (shop.folder / "greedy.py").write_text(
-        "import torch\nfrom unbroken.objectives.causal import Causal\n"
-        "class Greedy(Causal):\n"
-        "    def terms(self, batch, context):\n"
-        "        torch.empty(2**50 * torch.distributed.get_rank())\n"
-        "        return super().terms(batch, context)\n"
-    )
-    command = [sys.executable, "-m", "unbroken", "train", shop.file, "objective.name=greedy:Greedy", "--nproc=2"]
-    result = subprocess.run(command, cwd=shop.folder, capture_output=True, text=True, timeout=200)
-    assert result.returncode == 2
-    assert "error: Rank 1 ran out of memory" in result.stderr
-    assert "train.micro_batch_tokens" in result.stderr
-    assert (len(shop.run().events("start")), shop.run().dir.status().state) == (1, "failed")
-    with pytest.raises(UserError, match="ran out of memory"):
-        shop.run("alone").train(patch=_exhaust_the_gpu)
-
-
-def _exhaust_the_gpu(world):
-    def fail(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory.")
-
-    before(step.Stepper, "step", fail)
-
-
 @pytest.mark.timeout(600)
 def test_the_gpu_check_runs_in_its_cpu_mode():
     script = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
     result = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True, env=os.environ)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert result.stdout.count("| passed |") >= 8
-    assert "| KTO |" in result.stdout
+    assert result.stdout.count("| passed |") >= 11
+    assert "| 1B KTO | TRL" in result.stdout

@@ -13,14 +13,16 @@ from unbroken.shards import MOMENTS, Shard
 _BIAS_OR_NORM = re.compile(r"bias|norm[^.]*\.[^.]+$", re.IGNORECASE)
 
 
-def decays(name: str, parameter: nn.Parameter) -> bool:
+def decays(name: str, shape: tuple[int, ...]) -> bool:
     """Biases and norms take no weight decay. Vectors are one or the other, whatever a model calls them."""
-    return parameter.ndim > 1 and not _BIAS_OR_NORM.search(name)
+    return len(shape) > 1 and not _BIAS_OR_NORM.search(name)
 
 
 class AdamW:
-    def __init__(self, weights: list[Shard], decaying: set[str], config: OptimizerConfig, device: torch.device) -> None:
-        self._config, self._decaying, self._device = config, decaying, device
+    def __init__(self, weights: list[Shard], config: OptimizerConfig, device: torch.device) -> None:
+        self._config = config
+        self._device = device
+        self._decaying = {shard.name for shard in weights if decays(shard.name, shard.shape)}
         self._moments = {shard.name: [torch.zeros_like(shard.values) for _ in MOMENTS] for shard in weights}
         self._steps = {shard.name: torch.zeros((), device=device) for shard in weights}
 

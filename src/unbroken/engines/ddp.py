@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-from unbroken.engines.adamw import AdamW, decays
+from unbroken.engines.adamw import AdamW
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import materialise, move_buffers
@@ -56,8 +56,7 @@ class DdpEngine(Replicated):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
-        decaying = {name for name, parameter in self._trained.items() if decays(name, parameter)}
-        self._optimizer = AdamW(self._weights(), decaying, setup.optimizer, setup.world.device)
+        self._optimizer = AdamW(self._weights(), setup.optimizer, setup.world.device)
         if setup.world.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
             # which would change the order of additions and so make a resumed run differ in its last bits.

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from unbroken.engines.adamw import AdamW, decays
+from unbroken.engines.adamw import AdamW
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks
@@ -75,8 +75,7 @@ class FsdpEngine(Sharded):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        decaying = {name for name, parameter in self._trained.items() if decays(name, parameter)}
-        self._optimizer = AdamW(self._weights(), decaying, setup.optimizer, setup.world.device)
+        self._optimizer = AdamW(self._weights(), setup.optimizer, setup.world.device)
 
     def shards(self) -> list[Shard]:
         return self._optimizer.with_moments(self._weights())

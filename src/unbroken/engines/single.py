@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from unbroken.engines.adamw import AdamW, decays
+from unbroken.engines.adamw import AdamW
 from unbroken.engines.ddp import whole
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
@@ -47,8 +47,7 @@ class SingleEngine(Unsharded):
             for name, parameter in self._trained.items():
                 self._masters[name] = torch.zeros_like(parameter, dtype=torch.float32)
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self._masters[name]))
-        decaying = {name for name, parameter in self._trained.items() if decays(name, parameter)}
-        self._optimizer = AdamW(self._weights(), decaying, setup.optimizer, setup.world.device)
+        self._optimizer = AdamW(self._weights(), setup.optimizer, setup.world.device)
 
     def shards(self) -> list[Shard]:
         return self._optimizer.with_moments(self._weights())

@@ -25,6 +25,8 @@ class FailureBudget:
     began: float = field(default_factory=time.time)
     # What to take for the earlier failures, if they may have gone unrecorded.
     unrecorded: int = 0
+    # A restart with leaner settings costs nothing, since it differs from the last try and there are only so many.
+    stepped_down: bool = False
 
     @classmethod
     def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "FailureBudget":
@@ -40,19 +42,19 @@ class FailureBudget:
     def spend(self, cause: str) -> None:
         """Record a failure, and raise `RunFailed` if it is one too many, or `UserError` if memory ran out."""
         run_dir, allowed = RunDir.of(self.config.run_dir), self.config.resilience.max_restarts
-        cost = 1
+        self.stepped_down = False
         try:
             saved_step, last = run_dir.newest_step(), since_last_start(run_dir.events.read())
             if "out_of_memory" in last and last["out_of_memory"]["time"] >= self.began:
                 raise UserError(last["out_of_memory"]["message"])
-            if "step_down" in last and "failure" not in last:  # the next try differs, and there are only so many
-                cost = 0
+            self.stepped_down = "step_down" in last and "failure" not in last
         except OSError as error:
             log.warning("Cannot tell whether the run has got any further: %s", summarise(error))
             saved_step = self.saved_step
         if saved_step != self.saved_step:
             self.failures = 0
-        self.failures += cost
+        if not self.stepped_down:
+            self.failures += 1
         self.saved_step = saved_step
         record = {"failures": self.failures, "saved_step": saved_step, "gave_up": self.failures > allowed}
         if not run_dir.events.record(None, "failure", message=cause, job=self.job, **record):
@@ -66,4 +68,6 @@ class FailureBudget:
         return min(_LONGEST_PAUSE, 2 ** max(0, self.failures - 1) - 1)
 
     def __str__(self) -> str:
+        if self.stepped_down:
+            return "with settings that need less memory"
         return f"restart {self.failures} of {self.config.resilience.max_restarts}"

@@ -1,4 +1,4 @@
-"""How blocks and the head are compiled. Every use of Dynamo's and Inductor's private names is in this file."""
+"""How blocks and the head are compiled. Every private name that this takes from other libraries is in this file."""
 
 import logging
 from collections.abc import Callable
@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
 
 from unbroken.errors import summarise
 from unbroken.models.attention import Layout
+from unbroken.models.skeleton import blocks
 
 log = logging.getLogger(__name__)
+
+_ROUTER_LOGITS = "router_logits"
 
 
 class Compiled:
@@ -38,8 +43,8 @@ class Compiled:
         form = torch.is_grad_enabled()
         if form not in self.failures:
             try:
-                # A saved view of a weight would keep that weight gathered under ZeRO-3.
-                with config.patch(recompute_views=True):
+                # Under ZeRO-3 a saved view would keep its weight gathered, and DDP would cut a block at its buckets.
+                with config.patch(recompute_views=True), torch._dynamo.config.patch(optimize_ddp=False):
                     return self._compiled(function, *args, **kwargs)
             except TorchDynamoException as error:
                 self.failures[form] = summarise(error)
@@ -77,20 +82,42 @@ class BlockCompiler:
     def __init__(self, packed: bool) -> None:
         self.compiled = Compiled(dynamic=None if packed else True)
 
-    def install(self, block: nn.Module) -> None:
+    def install(self, model: PreTrainedModel) -> None:
+        if getattr(model.config.get_text_config(), "_experts_implementation", None) == "auto":
+            model.set_experts_implementation("grouped_mm")  # what "auto" chooses for training, by asking the GPU
+        for block in blocks(model):
+            self._install(block)
+
+    def _install(self, block: nn.Module) -> None:
         forward = block.forward
         trains = any(parameter.requires_grad for parameter in block.parameters())
 
         def compiled_forward(*args: Any, **kwargs: Any) -> Any:
             if not isinstance(layout := kwargs.get("layout"), Layout):
-                return self.compiled(forward, *args, **kwargs)
+                return self._call(forward, *args, **kwargs)
             hidden, *others = args or (kwargs.pop("hidden_states"),)
             if trains and torch.is_grad_enabled() and not hidden.requires_grad:
                 hidden = hidden.detach().requires_grad_()  # or the first block over frozen layers would differ
             _mark_tokens(layout, [hidden, others, kwargs])
-            return self.compiled(forward, hidden, *others, **kwargs)
+            return self._call(forward, hidden, *others, **kwargs)
 
         block.forward = compiled_forward
+
+    def _call(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """transformers collects a router's logits in a context variable, and reading one would break the graph.
+
+        So the block gets a plain list of its own. It is empty for every block, and when the block is recomputed.
+        """
+        collector = _active_collector.get()
+        collected: dict[str, list[torch.Tensor]] = {_ROUTER_LOGITS: []}
+        _active_collector.compiling, _active_collector.global_var = True, collected
+        try:
+            output = self.compiled(forward, *args, **kwargs)
+        finally:
+            _active_collector.compiling, _active_collector.global_var = False, None
+        if collector and _ROUTER_LOGITS in collector:
+            collector[_ROUTER_LOGITS] += collected[_ROUTER_LOGITS]
+        return output
 
 
 def _mark_tokens(layout: Layout, inputs: list[Any]) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import peft
+import torch
 from accelerate import init_empty_weights
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
@@ -100,7 +101,20 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str) -> peft.Lo
     for path, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper):
             model.set_submodule(path, module.original_module.requires_grad_(True))
+        elif type(module) is peft.tuners.lora.Linear and not config.use_dora and not config.lora_bias:
+            module.__class__ = _LoraLinear
     return config
+
+
+class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
+    """peft scales the adapter's output, which takes a pass over it in each direction. This scales at the rank."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result = self.base_layer(x)
+        if self.disable_adapters:
+            return result
+        narrow = self.lora_A["default"](self.lora_dropout["default"](x)) * self.scaling["default"]
+        return result + self.lora_B["default"](narrow)
 
 
 def adapter_layers(model: nn.Module) -> dict[str, BaseTunerLayer]:

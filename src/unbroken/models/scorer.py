@@ -75,8 +75,7 @@ class Scorer(nn.Module):
             head.forward = partial(_head_forward, head)
             self._first_position = first_position(model)
         if self._compiler:
-            for block in blocks(model):
-                self._compiler.install(block)
+            self._compiler.install(model)
         elif fast:  # a last block that differs from the others would double the time to compile
             TargetsOnly().install(model)
 

@@ -96,7 +96,7 @@ class Attempt:
             except SteppedDown as stepped_down:
                 if self._world.size > 1:  # the other ranks are stuck in a collective, so it takes a restart
                     raise
-                log.warning("%s", stepped_down)
+                log.warning(str(stepped_down))
             except DamagedCheckpoint as damage:
                 assert point.checkpoint is not None
                 self._world.lead(partial(recovery.discard, point.checkpoint, damage))
@@ -110,7 +110,8 @@ class Attempt:
         if services.compile_cache:
             services.compile_cache.load()
         with services.watchdog.watching(FIRST_TIME_PATIENCE):
-            return choose_kernels(config, models, self._setup, self._ready.fast, self._compiles)
+            report = partial(self._alarm, "fallback")
+            return choose_kernels(config, models, self._setup, self._ready.fast, self._compiles, report)
 
     def _run_loop(self, assembly: Assembly, began: float) -> tuple[Outcome, Progress, dict[str, float]]:
         with assembly.loop(began) as (loop, sizes):
@@ -120,7 +121,7 @@ class Attempt:
                 if memory.is_out_of_memory(error):
                     cause = memory.describe(error, self._world.rank)
                     if stepped_down := assembly.sizing.step_down(assembly.settings, cause):
-                        raise stepped_down from None
+                        raise stepped_down from error
                 raise
             return outcome, loop.progress, {"epochs": loop.progress.position / loop.cadence.epoch_size, **sizes}
 

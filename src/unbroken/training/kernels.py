@@ -1,6 +1,6 @@
 """Chooses the kernels of a run. Each must first match the plain computation on every rank's own device."""
 
-import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -17,21 +17,24 @@ from unbroken.objectives import objective_class
 from unbroken.training.planning.auto import preferred_tokens
 from unbroken.training.planning.footprint import Size
 
-log = logging.getLogger(__name__)
-
 # Enough for the compiler to tune its kernels as it would for any larger micro-batch.
 _MOST_PROBE_TOKENS = 8192
 _FEWEST_PROBE_TOKENS = 64
 
 
-def choose_kernels(config: Config, models: list[StartingModel], setup: Setup, fast: bool, compiled: bool) -> Kernels:
-    """Switch on each kernel that passes its check for all the `models`, of which the first is the one that trains."""
+def choose_kernels(
+    config: Config, models: list[StartingModel], setup: Setup, fast: bool, compiled: bool, report: Callable[[str], None]
+) -> Kernels:
+    """Switch on each kernel that passes its check for all the `models`, of which the first is the one that trains.
+
+    On rank 0, `report` is told of each that fails, and why.
+    """
     world = setup.world
     attentions = attention.kernels.installed(world.device, setup.dtype) if fast else []
     if not attentions and not compiled:
         return NO_KERNELS
     probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]
-    adopt = partial(_adopt, probes, world)
+    adopt = partial(_adopt, probes, world, report)
     kernels = NO_KERNELS
     for name in attentions:
         kernels = adopt(name, kernels, replace(kernels, attention=(name, *kernels.attention)))
@@ -42,7 +45,9 @@ def choose_kernels(config: Config, models: list[StartingModel], setup: Setup, fa
     return kernels
 
 
-def _adopt(probes: list[Probe], world: World, name: str, trusted: Kernels, candidate: Kernels) -> Kernels:
+def _adopt(
+    probes: list[Probe], world: World, report: Callable[[str], None], name: str, trusted: Kernels, candidate: Kernels
+) -> Kernels:
     """Return `candidate` if it passes on every rank, and otherwise `trusted`, on every rank."""
     reasons = (probe.unsupported_reason(trusted, candidate) for probe in probes)
     reason = world.each(lambda: next(filter(None, reasons), None))
@@ -50,7 +55,8 @@ def _adopt(probes: list[Probe], world: World, name: str, trusted: Kernels, candi
         return candidate
     failures = [(rank, each) for rank, each in enumerate(world.collect(reason)) if each]
     if failures:
-        log.warning("Going without %s, which failed the start-up check on rank %d: %s.", name, *failures[0])
+        rank, cause = failures[0]
+        report(f"Going without {name}, which failed the start-up check on rank {rank}: {cause}.")
     return trusted
 
 

@@ -43,13 +43,16 @@ def make_and_scatter(source: TensorSource, world: World, shards: list[Shard]) ->
         sizes |= part
     names = sorted(sizes, key=lambda name: (-sizes[name], name))  # so that a round's tensors take equally long
     targets = {shard.name: shard.values for shard in shards}
-    for first in range(0, len(names), world.size):
-        made = dict(enumerate(names[first : first + world.size]))
-        outgoing = world.each(partial(_make, source, made.get(world.rank), sizes, wanted))
-        incoming = [targets.get(made.get(rank, ""), torch.empty(0)) for rank in range(world.size)]
+
+    def one_round(made_by: dict[int, str]) -> None:
+        outgoing = world.each(partial(_make, source, made_by.get(world.rank), sizes, wanted))
+        incoming = [targets.get(made_by.get(rank, ""), torch.empty(0)) for rank in range(world.size)]
         received = world.all_to_all(outgoing, [target.numel() for target in incoming])
         for target, values in zip(incoming, received, strict=True):
             target.copy_(values)
+
+    for first in range(0, len(names), world.size):
+        one_round(dict(enumerate(names[first : first + world.size])))
 
 
 def _make(source: TensorSource, name: str | None, sizes: dict[str, int], wanted: list[Ranges]) -> list[torch.Tensor]:

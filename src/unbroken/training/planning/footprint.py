@@ -146,6 +146,7 @@ class MemoryModel:
         width: The bytes of a value in the precision that the model computes in.
         reference: The parameters of a frozen copy that is held beside the model.
         selective: Whether a recomputed block keeps the results of its matrix products and attention.
+        target_share: The most of a micro-batch's tokens that the head runs on.
     """
 
     size: Size
@@ -157,6 +158,7 @@ class MemoryModel:
     fast: bool
     compiled: bool
     selective: bool
+    target_share: float = 1.0
 
     @classmethod
     def of(
@@ -164,7 +166,9 @@ class MemoryModel:
     ) -> Self:
         engine = engine_kind(config.engine, config.optimizer, dtype, config.batch_size)
         selective = config.train.activation_checkpointing == "selective"
-        return cls(size, engine, ranks, config.engine.shard_size, dtype.itemsize, reference, fast, compiled, selective)
+        share = getattr(config.objective, "mask_probability", 1.0)
+        shard_size = config.engine.shard_size
+        return cls(size, engine, ranks, shard_size, dtype.itemsize, reference, fast, compiled, selective, share)
 
     def parts(self, tokens: int, recomputed: int) -> dict[str, float]:
         """The peak by part, for micro-batches of `tokens` and with the first `recomputed` blocks recomputed."""
@@ -225,7 +229,7 @@ class MemoryModel:
         if not self.fast:
             head = (12 + width) * tokens * size.vocabulary
         else:
-            logits = min(tokens, chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
+            logits = min(self.target_share * tokens, chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
             head = logits * (2 * width if self.compiled else 8 + 2 * width)
             head += width * size.head * (padded_vocabulary(size.vocabulary, "cuda") != size.vocabulary)
             if size.head_trains:
@@ -240,7 +244,7 @@ class MemoryModel:
             activations += self._one_block(tokens)
         in_transit = self._resident_copies() + width * size.block_trained
         if self._gathers:  # the head's gradient waits for the root's turn, and the last block's is being reduced
-            in_transit += width * size.head * size.head_trains + 4 * size.block_trained + width * size.block
+            in_transit += width * size.head * size.head_trains + 4 * size.block_trained
         return activations, in_transit
 
     def _at_end(self) -> tuple[float, float]:

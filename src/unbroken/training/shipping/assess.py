@@ -11,6 +11,7 @@ from unbroken.engines import Setup
 from unbroken.errors import UserError
 from unbroken.models.files import adapters_base
 from unbroken.storage import Location
+from unbroken.tracking.console import warn
 from unbroken.training.device import kernel_settings, precision
 from unbroken.training.feeds import Feeds
 from unbroken.training.kernels import choose_kernels
@@ -52,7 +53,7 @@ def assess(target: str, data: str | None, overrides: list[str], world: World) ->
     feeds = Feeds(config, inputs.corpora(config), objective, model, fast, tokens, world)
     with kernel_settings(config.train):
         # One pass over the data seldom repays a compilation.
-        kernels = choose_kernels(config, [start, *filter(None, [named])], setup, fast, compiled=False)
+        kernels = choose_kernels(config, [start, *filter(None, [named])], setup, fast, compiled=False, report=warn)
         placement = Placement(setup, fast, kernels)
         policy = placement.frozen(start, TrainedWeights(checkpoint, start.weights()) if checkpoint else None)
         reference: Reference = no_reference
