@@ -1,4 +1,4 @@
-"""Times unbroken's defaults beside the peer's settings: same model, same rows, fp32, on the CPU, taking turns."""
+"""Times unbroken beside the peer's settings: same model, same rows, fp32, on the CPU, taking turns."""
 
 import argparse
 import os
@@ -11,6 +11,7 @@ from statistics import median
 from measure import in_process, table
 from sides import ours, peer
 
+COMPILED = "unbroken, compiled"
 ENGINES = {
     "FSDP2": ({"engine.name": "fsdp"}, {"fsdp": True}),
     "ZeRO-3": ({"engine.name": "deepspeed"}, {"deepspeed": str(Path(__file__).with_name("peer_zero3.json"))}),
@@ -82,17 +83,20 @@ def rows(job: dict, turns: dict[str, list[dict]], tflops: float) -> list[list[st
 
 
 def alone(job: dict, rounds: int, tflops: float) -> list[list[str]]:
-    """After the first round, only the fastest of the peer's settings is run again."""
-    contenders, turns = settings(job), {"unbroken": []}
-    for _ in range(rounds):
-        turns["unbroken"].append(our_turn(job, {}))
-        for name, setting in contenders.items():
-            turns.setdefault(name, []).append(in_process(peer, job, *setting))
-        pace = {
-            n: turns[n][0]["seconds"] / turns[n][0].get("tokens", turns["unbroken"][0]["tokens"]) for n in contenders
-        }
-        fastest = min(pace, key=pace.get)
-        contenders = {fastest: contenders[fastest]}
+    """The first round finds the peer's fastest setting. Only that one is compiled, and run again."""
+    turns = {"unbroken": [our_turn(job, {})], COMPILED: [our_turn(job, {"train.compile": True})]}
+    contenders = settings(job)
+    turns |= {name: [in_process(peer, job, *setting)] for name, setting in contenders.items()}
+    pace = {n: turns[n][0]["seconds"] / turns[n][0].get("tokens", turns["unbroken"][0]["tokens"]) for n in contenders}
+    fastest = min(pace, key=pace.get)
+    micro_batch, options = contenders[fastest]
+    for number in range(rounds):
+        if number:
+            turns["unbroken"].append(our_turn(job, {}))
+            turns[COMPILED].append(our_turn(job, {"train.compile": True}))
+            turns[fastest].append(in_process(peer, job, micro_batch, options))
+        compiled = in_process(peer, job, micro_batch, options | {"torch_compile": True})
+        turns.setdefault(f"{fastest}, compiled", []).append(compiled)
     return rows(job, turns, tflops)
 
 

@@ -145,8 +145,11 @@ class _Gradients:
         self._dtype = head.hidden.dtype
         self._lengths = (len(head.hidden), head.vocabulary, head.vocabulary)
         shapes = (head.hidden.shape, head.weight.shape, head.weight.shape[:1])
+        # The first chunk overwrites the sums, which saves a pass to clear them and one to read them.
+        allocate = head.hidden.new_empty if len(head.hidden) else head.hidden.new_zeros
+        self._started = False
         self._sums = [
-            head.hidden.new_zeros(shape, dtype=torch.float32) if wanted else None
+            allocate(shape, dtype=torch.float32) if wanted else None
             for shape, wanted in zip(shapes, needed[:3], strict=True)
         ]
 
@@ -159,17 +162,24 @@ class _Gradients:
             factors = grad_logits.new_ones((len(grad_logits), 1), dtype=torch.float32)
         if of_hidden is not None:
             torch.mul(grad_logits @ head.weight, factors, out=of_hidden[rows])
+        factors = factors / _HEADROOM
         if of_bias is not None:
-            of_bias.add_((factors.T / _HEADROOM).to(self._dtype).mm(grad_logits)[0], alpha=_HEADROOM)
-        if of_weight is None:
-            return
-        hidden = (head.hidden[rows] * (factors / _HEADROOM)).to(self._dtype)
+            self._add_product(of_bias[None], factors.T.to(self._dtype), grad_logits, fused=False)
+        if of_weight is not None:
+            hidden = (head.hidden[rows] * factors).to(self._dtype)
+            self._add_product(of_weight, grad_logits.T, hidden, fused=head.request.fused is not None)
+        self._started = True
+
+    def _add_product(self, total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, fused: bool) -> None:
+        beta = int(self._started)
         if self._dtype == torch.float32:
-            of_weight.addmm_(grad_logits.T, hidden, alpha=_HEADROOM)
-        elif head.request.fused and hidden.is_cuda:  # only cuBLAS adds a half-precision product straight into fp32
-            torch.addmm(of_weight, grad_logits.T, hidden, torch.float32, alpha=_HEADROOM, out=of_weight)
+            total.addmm_(left, right, beta=beta, alpha=_HEADROOM)
+        elif fused and total.is_cuda:  # only cuBLAS adds a half-precision product straight into fp32
+            torch.addmm(total, left, right, torch.float32, beta=beta, alpha=_HEADROOM, out=total)
+        elif self._started:
+            total.add_(left @ right, alpha=_HEADROOM)
         else:
-            of_weight.add_(grad_logits.T @ hidden, alpha=_HEADROOM)
+            total.copy_(left @ right).mul_(_HEADROOM)
 
     def times(self, factor: torch.Tensor) -> list[torch.Tensor | None]:
         """Scale the sums, drop the padding and cast, all in one pass."""

@@ -3,6 +3,7 @@
 `plan` prints it and the `auto` settings are chosen by it. `make gpu-sim` holds it within 10% of a simulated step.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -229,7 +230,7 @@ class MemoryModel:
         if not self.fast:
             head = (12 + width) * tokens * size.vocabulary
         else:
-            logits = min(self.target_share * tokens, chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
+            logits = min(math.ceil(self.target_share * tokens), chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
             head = logits * (2 * width if self.compiled else 8 + 2 * width)
             head += width * size.head * (padded_vocabulary(size.vocabulary, "cuda") != size.vocabulary)
             if size.head_trains:
