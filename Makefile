@@ -3,7 +3,7 @@ DATA ?= data
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-cluster lint bench gpu-sim gpu-check docs
+.PHONY: setup demo test test-slow test-cluster lint bench gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -39,7 +39,11 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow"
+
+# What is slow by nature: compiling, simulating, downloading, waiting for timeouts, and starting whole commands.
+test-slow: setup
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
 test-cluster: setup

@@ -27,7 +27,7 @@ def ours(file: str, tokenizer_folder: str) -> dict:
 
     from unbroken.config.data import SourceConfig
     from unbroken.data.dataset import Dataset
-    from unbroken.data.prepare import Effort, Source, prepare
+    from unbroken.data.prepare import PrepareOptions, Source, prepare
     from unbroken.data.read.find import find_files
     from unbroken.data.render import Rendering
     from unbroken.storage import Location
@@ -36,8 +36,8 @@ def ours(file: str, tokenizer_folder: str) -> dict:
     with tempfile.TemporaryDirectory() as cache:
         began = time.perf_counter()
         source = Source(config, find_files(config, "data.train", {}), Location.of(cache), "causal")
-        folder = prepare(source, tokenizer, Rendering("causal", 2048), Effort())
-        seconds, counts = time.perf_counter() - began, Dataset(folder).census.counts
+        folder = prepare(source, tokenizer, Rendering("causal", 2048), PrepareOptions())
+        seconds, counts = time.perf_counter() - began, Dataset(folder).stats.counts
     return {"seconds": seconds, "tokens": counts["tokens"] - counts["rows"]}  # less each document's EOS
 
 
@@ -66,9 +66,9 @@ def synthesise(folder: Path, windows: bool) -> None:
     """A real table and manifest, over shards that are all links to one."""
     import numpy as np
 
-    from unbroken.data.census import Census
     from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, SHARDS, TABLE
     from unbroken.data.example import INDEX, STORED, TARGET
+    from unbroken.data.stats import DatasetStats
 
     shards, entries = -(-TRILLION // SHARD_TOKENS), SHARD_TOKENS // ROW_TOKENS
     folder.mkdir()
@@ -78,17 +78,17 @@ def synthesise(folder: Path, windows: bool) -> None:
     for number in range(shards):
         for ending in ("tokens", "index"):
             os.symlink(ending, folder / f"shard-00000-{number:05d}.{ending}")
-    census = Census()
-    census.counts.update(tokens=shards * SHARD_TOKENS, entries=shards * entries)
+    stats = DatasetStats()
+    stats.counts.update(tokens=shards * SHARD_TOKENS, entries=shards * entries)
     fields = {"windows": windows, "max_length": 4096, "opening": [], "closing": [], "digest": 0}
-    (folder / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "census": vars(census), **fields}))
+    (folder / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "census": vars(stats), **fields}))
 
 
 def first_batch(folder: str, share: float) -> dict:
     """One rank of 8, which deals a global batch of 1,024 examples and reads and packs its own."""
+    from unbroken.data.balance import Budget
     from unbroken.data.batches import Batches
     from unbroken.data.corpus import Corpus
-    from unbroken.data.deal import Budget
     from unbroken.data.order import Order
     from unbroken.data.pack import next_tokens
     from unbroken.storage import Location

@@ -29,15 +29,16 @@ import torch
 from measure import table
 
 import unbroken
+from unbroken.engines import DTYPES
 from unbroken.models.attention import kernels
 from unbroken.models.scratch import ScratchWeights
 from unbroken.models.self_check import attention_reason
+from unbroken.runs.recorder import LeadRecorder
+from unbroken.runs.run_dir import RunDir
 from unbroken.shards import WEIGHT
 from unbroken.tracking.events import since_last_start
 from unbroken.tracking.metrics import Metrics
-from unbroken.training.device import DTYPES, compiles
-from unbroken.training.recorder import LeadRecorder
-from unbroken.training.run_dir import RunDir
+from unbroken.training.device import compiles
 from unbroken.training.step import Stepper
 
 GPU = torch.cuda.is_available()

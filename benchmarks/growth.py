@@ -33,8 +33,8 @@ def phases(job: dict, shared: str) -> dict:
 
     import unbroken
     from unbroken.checkpoint.saver import Saver
+    from unbroken.exporting import publish
     from unbroken.training.placement import Placement
-    from unbroken.training.shipping import ship
     from unbroken.training.step import Stepper
 
     restoring = "resume" if Path(shared, "run/export").exists() else "load"
@@ -54,7 +54,7 @@ def phases(job: dict, shared: str) -> dict:
     watch(Placement, "restore", restoring)
     watch(Stepper, "step", "step")
     watch(Saver, "save", "save")
-    watch(ship, "export", "export")
+    watch(publish, "export", "export")
     with tempfile.TemporaryDirectory() as scratch:
         unbroken.train(sides.our_config(job, scratch, {"run_dir": f"{shared}/run", "data.cache": shared}))
     return {}
@@ -83,7 +83,8 @@ def simulate(writers: int, readers: int) -> dict:
 
     from unbroken.checkpoint import read, write
     from unbroken.checkpoint.format import MANIFEST, Receipt, RunState, ShardFile
-    from unbroken.shards import MOMENTS, WEIGHT
+    from unbroken.engines.optimizers.adamw import AdamW
+    from unbroken.shards import WEIGHT
     from unbroken.storage import Location
 
     shapes = shapes_of_70b()
@@ -114,7 +115,7 @@ def simulate(writers: int, readers: int) -> dict:
                 files.add(file)
                 pieces += len(touched)
                 fetched += sum(min(end - at, write.PIECE_ELEMENTS) for at in touched)
-        requests.append(1 + len(files) + len((WEIGHT, *MOMENTS)) * pieces)
+        requests.append(1 + len(files) + len((WEIGHT, *AdamW.state_kinds)) * pieces)
     total = sum(map(math.prod, shapes.values()))
     return {
         "bytes": size,

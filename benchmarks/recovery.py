@@ -43,7 +43,9 @@ if __name__ == "__main__":
         for engine in ("fsdp", "deepspeed"):
             config = small_jobs.config(folder, "causal", engine)
             report = drill(config, ["kill-in-a-step"] * ROUNDS, 2, 0, None, say=lambda line: None)
-            times[f"unbroken after a SIGKILL, 2 {engine} ranks"] = [blow.recovery_seconds for blow in report.blows]
+            times[f"unbroken after a SIGKILL, 2 {engine} ranks"] = [
+                result.recovery_seconds for result in report.results
+            ]
     print("| Side | Seconds | Share of TRL's |\n|---|---|---|")
     for side, seconds in times.items():
         share = median(seconds) / median(next(iter(times.values())))

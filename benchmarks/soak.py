@@ -25,8 +25,8 @@ if __name__ == "__main__":
         for number, (objective, engine) in enumerate(jobs):
             config = small_jobs.config(Path(name), objective, engine)
             report = drill(config, faults, 2, arguments.seed + number, None, say=lambda line: None)
-            landed = [blow for blow in report.blows if blow.lost_steps is not None]
-            in_saves = sum(blow.fault == "kill-in-a-save" and not blow.remark for blow in landed)
+            landed = [result for result in report.results if result.lost_steps is not None]
+            in_saves = sum(result.fault == "kill-in-a-save" and not result.remark for result in landed)
             lost, recovery = max(b.lost_steps for b in landed), median(b.recovery_seconds for b in landed)
             verdict = "yes" if report.passed else "; ".join(report.findings)
             print(

@@ -25,5 +25,5 @@ class SimPO(Objective):
         # Give sums, never means: each is divided once, by a count over the whole global batch.
         return Terms(
             loss=[Sum(losses.sum(), per="examples")],
-            figures={"rewards/accuracies": Sum((chosen > rejected).sum(), per="examples")},
+            metrics={"rewards/accuracies": Sum((chosen > rejected).sum(), per="examples")},
         )

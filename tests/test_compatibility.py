@@ -5,10 +5,15 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import unbroken
-from tests.support.runs import Run, assert_same_curve
+from tests.support import tiny
+from tests.support.runs import Run, assert_identical, assert_same_curve
 from unbroken.data.dataset import Dataset
+from unbroken.objectives import Sum
+from unbroken.objectives.kto import Kto
+from unbroken.runs.inputs import gather_inputs
 from unbroken.storage import Location
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
@@ -38,3 +43,39 @@ def test_prepared_data_of_version_1_opens(tokenizer):
 
 def test_the_public_interface_only_grows():
     assert set(unbroken.__all__) >= {"Config", "Outcome", "RunFailed", "UserError", "load_config", "train"}
+
+
+def test_the_released_example_of_an_objective_trains_as_todays_does(shop, monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[1])
+    settings = {"data.train": shop.data("pairs", tiny.pair_rows(14)), "train.max_steps": 2}
+    released = shop.run("released", settings | {"objective.name": "tests.fixtures.objective-1.simpo:SimPO"}).train()
+    current = shop.run("current", settings | {"objective.name": "examples.simpo:SimPO"}).train()
+    assert_identical(released, current)
+    assert released.curve("rewards/accuracies") == current.curve("rewards/accuracies") != []
+
+
+class InReleasedWords(Kto):
+    kind = "votes"
+
+    def survey(self, batch, context):
+        return super().survey(batch, context) | {"one": Sum(torch.tensor(len(batch.examples)), "examples")}
+
+    def terms(self, batch, context):
+        terms = super().terms(batch, context)
+        assert (context.survey["one"], self.job.max_length) == (1, 64)
+        return terms._replace(figures=terms.figures | {"also_kl": terms.figures["kl"]})
+
+
+def test_an_objective_and_a_config_in_the_released_words_still_work(shop):
+    settings = {"data.train": shop.data("rows", tiny.vote_rows(14)), "train.max_steps": 2}
+    own = {"name": f"{__name__}:InReleasedWords", "loss": "kto", "beta": 0.1}
+    own |= {"desirable_weight": 1.0, "undesirable_weight": 1.0}
+    run = shop.run(settings=settings | {"objective": own, "data.shape": "votes"}).train()
+    assert_identical(run, shop.run("kto", settings | {"objective.name": "kto"}).train())
+    assert run.curve("also_kl") == run.curve("kl")
+
+
+def test_unpaired_data_keeps_the_address_that_the_release_gave_it(shop):
+    settings = {"objective.name": "kto", "data.shape": "unpaired", "data.train": shop.data("rows", tiny.vote_rows(3))}
+    (folder,) = gather_inputs(shop.run(settings=settings).config(), weights=False).data["data.train"]
+    assert folder.name == "3bb6eec13f0d75b96b11f34c3c685b3a"

@@ -14,13 +14,12 @@ from unbroken import UserError, load_config
 from unbroken.checkpoint import format as checkpoint_format
 from unbroken.checkpoint.verify import verify
 from unbroken.config import dump_config
-from unbroken.config.bundled import bundled_configs
 from unbroken.config.data import Reading
-from unbroken.config.documents import read_document
+from unbroken.config.documents import bundled_configs, read_document
 from unbroken.data.chunks import Rows, tokenise
 from unbroken.data.read.records import Record
 from unbroken.data.render import Renderer, Rendering
-from unbroken.training.progress import Progress
+from unbroken.runs.progress import Progress
 
 SECONDS = 4
 ODD = [None, True, 0, -1, 1.5, 2**70, float("nan"), float("inf"), "", " ", "a", "\0", "\ud83d", "(", "../x", "[{", "{}"]
@@ -93,7 +92,7 @@ def test_configs_as_text(tmp_path):
     assert refused > 20
 
 
-@pytest.mark.parametrize("kind", ["causal", "masked", "pairs", "votes"])
+@pytest.mark.parametrize("kind", ["causal", "masked", "pairs", "unpaired"])
 def test_rows(tokenizer, kind):
     originals = [ALPACA | {"kto_tag": True}, ALPACA, {"conversations": SHARED}, calling("fly", "height"), {"text": "a"}]
     originals += [
@@ -107,7 +106,7 @@ def test_rows(tokenizer, kind):
     originals += [{"input": {"messages": TALK[:2]}, "preferred_output": TALK[2:3], "non_preferred_output": TALK[4:]}]
     originals += [{"prompt": chat("a"), "completion": "b", "label": 1, "chat_template_kwargs": {"a": 1}}]
     rows, renderer = Rows(Reading(), kind, skips_bad_rows=True), Renderer(tokenizer, Rendering(kind, 64))
-    counts = [tokenise([Record("here", row, 1)], rows, renderer).census.counts for row in mutations(originals)]
+    counts = [tokenise([Record("here", row, 1)], rows, renderer).stats.counts for row in mutations(originals)]
     assert sum(count["bad"] for count in counts) > 20
     assert sum(count["entries"] for count in counts) > 0
 

@@ -12,6 +12,7 @@ import torch
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 pytestmark = [
     pytest.mark.skipif(torch.version.cuda is not None, reason="the simulator needs a CPU build of torch"),
+    pytest.mark.slow,
     pytest.mark.timeout(900),
 ]
 
@@ -25,10 +26,10 @@ def simulate(*arguments, folder=BENCHMARKS):
 def test_the_short_form_passes_and_gives_the_recorded_figures(tmp_path):
     result = simulate("--short", "--json", tmp_path / "figures.json")
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]
-    figures, recorded = (json.loads(f.read_text()) for f in (tmp_path / "figures.json", BENCHMARKS / "modelled.json"))
-    assert len(figures) == 4
-    for job in figures:
-        assert figures[job] == pytest.approx(recorded[job], rel=0.02), "see docs/performance.md on modelled.json"
+    metrics, recorded = (json.loads(f.read_text()) for f in (tmp_path / "figures.json", BENCHMARKS / "modelled.json"))
+    assert len(metrics) == 4
+    for job in metrics:
+        assert metrics[job] == pytest.approx(recorded[job], rel=0.02), "see docs/performance.md on modelled.json"
 
 
 WASTEFUL = """

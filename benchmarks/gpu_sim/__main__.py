@@ -15,8 +15,8 @@ from measure import in_process, table
 
 from gpu_sim import costs, preload, torchtitan
 from gpu_sim.step import simulate
-from unbroken.config.load import _parse_override
-from unbroken.training.planning.gpus import GPUS
+from unbroken.config.load import parse_override
+from unbroken.gpus import GPUS
 
 GIB = 2**30
 PLAN_TOLERANCE = 0.1
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the modelled speed and memory to this file")
     arguments = parser.parse_args()
     names = arguments.job or (SHORT if arguments.short else [*CASES, PUBLISHED])
-    overrides = dict(map(_parse_override, arguments.overrides))
+    overrides = dict(map(parse_override, arguments.overrides))
     cases = {
         name: Case(case.job, arguments.ranks or case.ranks, case.changes | overrides, arguments.gpu or case.gpu)
         for name, case in CASES.items()

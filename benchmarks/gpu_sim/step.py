@@ -3,8 +3,6 @@
 import math
 import tempfile
 from collections import Counter
-from dataclasses import replace
-from functools import partial
 from itertools import groupby
 
 import sides
@@ -17,23 +15,23 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from gpu_sim import costs, fake_cuda, inductor, torchtitan
 from gpu_sim.trace import Trace
 from unbroken.config import Config
-from unbroken.data.skips import Skips
+from unbroken.data.prepare import PrepareOptions
 from unbroken.distributed import World
-from unbroken.engines import Engine, Setup, start_frozen
-from unbroken.engines.adamw import AdamW
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
+from unbroken.gpus import GPUS
 from unbroken.models import head
 from unbroken.models.attention.kernels import FLASH_2
 from unbroken.models.flops import Flops
-from unbroken.models.scorer import Kernels, Scorer
-from unbroken.models.start import StartingModel
+from unbroken.models.scorer import Kernels
+from unbroken.planning.forecast import Cluster, forecast
+from unbroken.resilience.watchdog import Watchdog
+from unbroken.runs.progress import Progress
+from unbroken.runs.recovery import StartingPoint
 from unbroken.shards import WEIGHT
-from unbroken.training.device import compiles, gpu_precision
-from unbroken.training.feeds import Feeds
+from unbroken.training import device
+from unbroken.training import run as training_run
 from unbroken.training.placement import Placement
-from unbroken.training.planning.forecast import Cluster, forecast
-from unbroken.training.planning.gpus import GPUS
-from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
-from unbroken.training.startup.inputs import build_objective, gather_inputs
+from unbroken.training.run import Supervision, build, resolve
 from unbroken.training.step import Stepper
 
 IN_TRANSIT = "in transit"
@@ -46,25 +44,25 @@ def simulate(job: dict, changes: dict, ranks: int, gpu: str, as_torchtitan: bool
         return _simulate(config, ranks, gpu, as_torchtitan)
 
 
+class _OnlyRank(World):
+    """Rank 0, which does not wait for ranks that do not exist."""
+
+    def each(self, work):
+        return work()
+
+
 def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict:
-    inputs = gather_inputs(config, weights=False)
-    start = inputs.sources.starting_model(config)
+    spec = resolve(config, PrepareOptions(), weights=False)
     planned = forecast(config, Cluster(ranks, GPUS[gpu], 4, 2e9, 300))
-    settings = planned.settings[planned.engine]
+    start = spec.models()[0]
     flops = Flops(start.skeleton(), causal=not start.masked)
-    objective = build_objective(config, start)
-    model = start.architecture.config.get_text_config()
-    feeds = Feeds(config, inputs.corpora(config), objective, model, True, settings.micro_batch_tokens, World.alone())
-    micro_batches = feeds.training(None, Skips()).at(0, config.batch_size // ranks)
 
     fake_cuda.install()
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    world = replace(World.alone(), size=ranks, device=fake_cuda.DEVICE)
-    setup = Setup(config.engine, config.optimizer, gpu_precision(config.train, True), config.batch_size, world)
-    compiled = compiles(config.train, True, "cuda")
-    placement = Placement(setup, True, Kernels((FLASH_2,), compiled, compiled))
+    world = _OnlyRank(0, ranks, 0, fake_cuda.DEVICE, dist.HashStore())
     trace = Trace(torchtitan.install() if as_torchtitan else costs.H100)
     inductor.install(trace)
+    _leave_out_values(trace, gpu)
     in_micro_batches: list[str] = []
     _label_work(trace, in_micro_batches)
     needed = Counter()
@@ -72,16 +70,19 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
     def count(pack, backward: bool) -> None:
         needed["flops"] += flops.of_pack(pack, backward)
 
-    with trace:
-        engine = _policy(trace, placement, start, config, settings.recomputed_blocks)
-        reference = _reference(trace, placement, start, config, engine)
-        stepper = Stepper(engine, objective, reference, world, lambda: None, count)
+    beginning = StartingPoint(None, Progress(), [])
+    with trace, build(spec, world, beginning, Supervision(Watchdog.off(), lambda: False, print)) as run:
+        engine = run.engine
+        trace.memory.name((shard.values for shard in engine.shards() if shard.kind != WEIGHT), "optimizer")
+        micro_batches = run.train_batches.at(0, config.batch_size)
+        stepper = Stepper(engine, run.objective, run.reference, world, lambda: None, count)
         for step in (1, 2):  # the first compiles
             trace.start_over()
             needed.clear()
             taken = stepper.step(micro_batches, step, 1e-4, 1.0, math.inf)
             taken.tally.local()
 
+    settings = planned.settings[planned.engine]
     ledger = trace.ledger
     plan = planned.memory[planned.engine]
     return {
@@ -101,23 +102,16 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
     } | {name: value for name, value in vars(ledger).items() if name != "hardware"}
 
 
-def _policy(trace: Trace, placement: Placement, start: StartingModel, config: Config, recomputed: int) -> Engine:
-    with trace.labelled("start-up", "weights"):
-        engine = placement.policy(start, recomputed, config.train.activation_checkpointing == "selective")
-        engine.loaded(0)
-    trace.memory.name((shard.values for shard in engine.shards() if shard.kind != WEIGHT), "optimizer")
-    return engine
-
-
-def _reference(trace: Trace, placement: Placement, start: StartingModel, config: Config, engine: Engine) -> Reference:
-    mode = reference_mode(config, start, repeats=1)
-    if mode is None:
-        return no_reference
-    if mode == "adapter_off":
-        return adapter_off_reference(engine)
-    with trace.labelled("start-up", "reference"):
-        frozen = start_frozen(Scorer(start.skeleton(), True, placement.kernels), placement.setup)
-    return partial(score_sequences, frozen)
+def _leave_out_values(trace: Trace, gpu: str) -> None:
+    """Fake tensors have no values to load or to check, so every kernel passes and nothing is read."""
+    training_run.choose_kernels = lambda config, models, setup, fast, compiled, _: Kernels(
+        (FLASH_2,), compiled, compiled
+    )
+    device.smallest_gpu_bytes = lambda _: GPUS[gpu].memory_gib * 2**30
+    Placement.restore = lambda self, engine, *_: engine.loaded(0)
+    Placement._fill_frozen = lambda *_: None
+    Placement.policy = trace.labelled("start-up", "weights")(Placement.policy)
+    Placement.frozen = trace.labelled("start-up", "reference")(Placement.frozen)
 
 
 def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
@@ -128,7 +122,7 @@ def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
         labelled = trace.labelled("head, besides products")(getattr(head._ChunkedHead, name))
         setattr(head._ChunkedHead, name, staticmethod(labelled))
     resize = torch.UntypedStorage.resize_
-    update = AdamW.step
+    update = ShardedOptimizer.step
 
     def resize_and_count(storage, size):
         resize(storage, size)
@@ -142,4 +136,4 @@ def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
             return update(optimizer, weights, gradients, *arguments, **options)
 
     torch.UntypedStorage.resize_ = resize_and_count
-    AdamW.step = labelled_update
+    ShardedOptimizer.step = labelled_update

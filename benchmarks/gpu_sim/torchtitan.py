@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch.utils.checkpoint import CheckpointPolicy
 
 from gpu_sim import costs
-from unbroken.models import scorer
+from unbroken.models import recompute
 
 TOKENS_PER_SECOND = 5762
 JOB = ("causal", "8B", 2, 8192, {})
@@ -20,7 +20,7 @@ _MEMORY_SHARE = 2.4 / 3.35
 
 def install() -> costs.Hardware:
     """Recompute every second matrix product, as that run did, and return its hardware."""
-    keeps_costly = scorer._keeps_costly
+    keeps_costly = recompute._keeps_costly
     products: Counter[bool] = Counter()
 
     def policy(context, operation, *args, **kwargs) -> CheckpointPolicy:
@@ -30,5 +30,5 @@ def install() -> costs.Hardware:
             return CheckpointPolicy.PREFER_RECOMPUTE if place % 2 else CheckpointPolicy.MUST_SAVE
         return keeps_costly(context, operation)
 
-    scorer._keeps_costly = policy
+    recompute._keeps_costly = policy
     return replace(costs.H100, memory_bytes=_MEMORY_SHARE * costs.H100.memory_bytes)

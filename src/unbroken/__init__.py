@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from unbroken.api import evaluate, export, read_metrics, train
     from unbroken.config import Config, load_config
     from unbroken.errors import RunFailed, UserError
-    from unbroken.launch import train
-    from unbroken.training.outcome import Outcome
+    from unbroken.runs.outcome import Outcome
 
-__all__ = ["Config", "Outcome", "RunFailed", "UserError", "load_config", "train"]
+__all__ = ["Config", "Outcome", "RunFailed", "UserError", "evaluate", "export", "load_config", "read_metrics", "train"]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
@@ -17,8 +17,11 @@ _HOMES = {
     "load_config": "config",
     "RunFailed": "errors",
     "UserError": "errors",
-    "train": "launch",
-    "Outcome": "training.outcome",
+    "Outcome": "runs.outcome",
+    "train": "api",
+    "evaluate": "api",
+    "export": "api",
+    "read_metrics": "api",
 }
 
 

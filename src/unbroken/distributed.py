@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
+from unbroken import torch_internals
 from unbroken.errors import Interrupted, RankError, RunFailed, UserError, summarise
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class World:
         return result
 
     def table(self, values: Mapping[str, float]) -> dict[str, list[float]]:
-        """Under each key, every rank's value, on every rank. It takes one all-reduce."""
+        """Give every rank a list of all ranks' values under each key. It takes one all-reduce."""
         keys = sorted(values)
         columns = torch.zeros(len(keys), self.size, dtype=torch.float64)
         columns[:, self.rank] = torch.tensor([values[key] for key in keys], dtype=torch.float64)
@@ -153,12 +153,13 @@ def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[W
         dist.init_process_group("nccl", device_id=device, timeout=_COLLECTIVE_TIMEOUT, **options)
         host_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
     else:
-        device, host_group = torch.device("cpu"), None
+        device = torch.device("cpu")
+        host_group = None
         dist.init_process_group("gloo", timeout=_COLLECTIVE_TIMEOUT, **options)
     world = World(rank, size, local_rank, device, dist.PrefixStore("unbroken", store), host_group)
     try:
         # FSDP2's mesh and DeepSpeed make groups of their own, and take no timeout for them.
-        with patch.object(dist.distributed_c10d, "_get_default_timeout", lambda _: _COLLECTIVE_TIMEOUT):
+        with torch_internals.default_group_timeout(_COLLECTIVE_TIMEOUT):
             yield world
     except _SHARED_ERRORS:
         _leave(world)
@@ -177,10 +178,10 @@ def _leave(world: World) -> None:
 
 
 def flight_record() -> bytes | None:
-    """NCCL's record of this rank's latest collectives, as JSON. None unless the run is on GPUs."""
+    """Return NCCL's record of this rank's latest collectives as JSON, or None unless the run is on GPUs."""
     if not dist.is_initialized() or dist.get_backend() != "nccl":
         return None
-    return torch._C._distributed_c10d._dump_nccl_trace_json()  # type: ignore[attr-defined]
+    return torch_internals.nccl_flight_record()
 
 
 def collectives_started(record: bytes) -> int:

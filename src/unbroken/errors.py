@@ -33,11 +33,13 @@ class Interrupted(Exception):
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:
     """A sentence that suggests the candidate nearest to a misspelt word, or nothing."""
     nearest = difflib.get_close_matches(word, list(candidates), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    if nearest:
+        return f" Did you mean {nearest[0]}?"
+    return ""
 
 
 def without_secrets(value: Any) -> Any:
-    """Text, or nested settings, with the credentials that its URLs may carry starred out."""
+    """Star out the credentials of any URL in a text, or in nested settings."""
     if isinstance(value, dict):
         return {key: without_secrets(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -52,7 +54,9 @@ def without_secrets(value: Any) -> Any:
 def summarise(error: BaseException) -> str:
     """A library's error as one line, for quoting inside one of ours."""
     text = " ".join(without_secrets(str(error)).split()) or type(error).__name__
-    return text if len(text) <= 300 else text[:297] + "..."
+    if len(text) <= 300:
+        return text
+    return text[:297] + "..."
 
 
 def some_of(names: Iterable[str], limit: int = 4) -> str:
@@ -64,7 +68,8 @@ def some_of(names: Iterable[str], limit: int = 4) -> str:
 
 def json_problem(error: json.JSONDecodeError) -> str:
     """What is wrong with some JSON, quoting the place."""
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20]
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos : error.pos + 20]
     if before.endswith(",") and rest[:1] in ("]", "}"):
         return f"not valid JSON: a comma before {rest[0]}"
     return f"not valid JSON: {error.msg} at column {error.colno}, which holds {repr(rest) if rest else 'nothing'}"

@@ -22,7 +22,7 @@ _work: Callable[[Any], Any]
 
 
 def die_with(parent: int) -> None:
-    """Even if that is killed outright."""
+    """Kill this process when its parent dies, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -33,11 +33,12 @@ class Workers(Generic[T, R]):
     """Applies `work` on several cores. It is inherited by forking, so it need not pickle and must not use torch."""
 
     def __init__(self, work: Callable[[T], R], count: int | None) -> None:
-        self._work, self._count = work, count or len(os.sched_getaffinity(0))
+        self._work = work
+        self._count = count or len(os.sched_getaffinity(0))
         self._pool: ProcessPoolExecutor | None = None
 
     def map(self, items: Iterable[T]) -> Iterator[R]:
-        """In order, and reading only a little ahead. A lone item is not worth starting processes for."""
+        """Map the items in order, reading only a little ahead. A lone item is not worth starting processes for."""
         rest = iter(items)
         first = list(islice(rest, 2))
         if self._count == 1 or len(first) < 2:

@@ -13,13 +13,13 @@ def derive_seed(seed: int, *purpose: str | int) -> int:
 
 
 def uniforms(seed: int, count: int) -> NDArray[np.float64]:
-    """Numbers in [0, 1) from SplitMix64. Unlike a library's stream, they cannot change with an upgrade."""
+    """Draw numbers in [0, 1) from SplitMix64. Unlike a library's stream, they cannot change with an upgrade."""
     states = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
     return (mix(states) >> np.uint64(11)) / 2.0**53
 
 
 def mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finaliser: every input bit reaches every output bit."""
+    """Apply SplitMix64's finaliser, in which every input bit reaches every output bit."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

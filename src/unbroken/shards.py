@@ -11,7 +11,6 @@ from typing import Protocol
 import torch
 
 WEIGHT = "weight"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -36,12 +35,12 @@ class TensorSource(Protocol):
     """Anything that can produce a range of a tensor: a checkpoint, a model's files, an initialiser."""
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
-        """Elements `start` to `stop` of the flattened tensor, on the host."""
+        """Return elements `start` to `stop` of the flattened tensor, on the host."""
         ...
 
 
 def owners(shards: list[Shard], replicas: int) -> dict[str, int]:
-    """Which replica writes and reads each tensor. Every replica comes to the same division, by size."""
+    """Choose the replica that writes and reads each tensor. Every replica comes to the same division, by size."""
     sizes = {shard.name: math.prod(shard.shape) for shard in shards}
     loads = [0] * replicas
     owner = {}

@@ -34,7 +34,8 @@ def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, st
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + math.prod(tensor.shape) * tensor.element_size()
+        start = end
+        end = end + math.prod(tensor.shape) * tensor.element_size()
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -43,6 +43,7 @@ def _die_at(point, rank, world):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("rank", "at_least"), [(0, 16), (1, 7)])  # the folder, 3 for each file written, 6 deletions
+@pytest.mark.slow
 def test_a_kill_at_every_point_of_saving_and_pruning_resumes_to_the_same_bits(shop, rank, at_least):
     settings = DROPOUT | {"checkpoint.every_steps": 1, "checkpoint.keep": 1, "train.max_steps": 3}
     clean, first = shop.run("clean", settings).train(ranks=2), shop.run("first", settings).train(ranks=2, stop_at=1)
@@ -198,7 +199,7 @@ def test_retention_keeps_the_last_every_nth_each_epochs_and_the_best_across_rest
     assert run.checkpoints() == sorted(others | {best})
     assert run.json("train_results.json")["best_step"] == best
 
-    # Another figure starts a new search, and dropping a rule deletes nothing that it kept.
+    # Another metric starts a new search, and dropping a rule deletes nothing that it kept.
     run.train(
         changes={
             "checkpoint": {

@@ -5,7 +5,7 @@ import pytest
 from tests.config.manual import MANUAL, up_to_date
 from unbroken import Config, UserError, load_config
 from unbroken.config import dump_config
-from unbroken.config.bundled import bundled_configs
+from unbroken.config.documents import bundled_configs
 from unbroken.config.explain import keys_of
 
 MINIMAL = "run_dir: out\nmodel:\n  path: m\ndata:\n  train: d.jsonl\n"
@@ -104,3 +104,9 @@ def test_every_key_is_documented():
     keys = {re.sub(r"^data\.(train|eval)\.", "", key) for key in keys}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     assert {key for key in leaves if f"`{key}`" not in manual} == set()
+
+
+@pytest.mark.parametrize("key", ["model.overrides.limits", "model.lora.alpha_pattern"])
+def test_a_number_that_could_not_be_saved_is_refused(shop, key):
+    with pytest.raises(UserError, match="not finite"):
+        load_config(shop.file, {key: {"upper": [0.0, float("inf")]}})

@@ -9,12 +9,11 @@ import pytest
 import yaml
 
 from unbroken import UserError, load_config
-from unbroken.config.bundled import bundled_configs
 from unbroken.config.describe import json_schema
-from unbroken.config.documents import read_document
+from unbroken.config.documents import bundled_configs, read_document
+from unbroken.gpus import GPUS
+from unbroken.planning.forecast import Cluster, forecast
 from unbroken.recipes import recipes, write_recipe
-from unbroken.training.planning.forecast import Cluster, forecast
-from unbroken.training.planning.gpus import GPUS
 
 
 def llama(width, inner, layers, heads, key_heads, vocabulary, tied):
@@ -78,6 +77,7 @@ def test_the_schema_describes_keys_and_rejects_unknown_ones():
     assert len(PLANNED) == 7
 
 
+@pytest.mark.slow
 def test_the_demo_trains_from_a_wheel_away_from_the_checkout(tmp_path):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--target", tmp_path / "site", bundled_configs().parent], check=True)

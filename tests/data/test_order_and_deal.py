@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from unbroken.data import order
+from unbroken.data.balance import Budget, balance
 from unbroken.data.batches import prefetched
-from unbroken.data.deal import Budget, deal
 from unbroken.data.order import Order
 
 
@@ -40,7 +40,7 @@ def test_a_step_is_dealt_whole_and_evenly(padded):
     for _ in range(300):
         lengths = [rng.randint(1, 100) for _ in range(rng.randint(1, 60))]
         ranks, budget = rng.randint(1, 8), rng.randint(1, 400)
-        hands = deal(lengths, ranks, Budget(budget, padded))
+        hands = balance(lengths, ranks, Budget(budget, padded))
         assert sorted(place for hand in hands for group in hand for place in group) == list(range(len(lengths)))
         assert len(hands) == ranks
         assert len({len(hand) for hand in hands}) == 1

@@ -74,7 +74,7 @@ def test_long_rows_keep_their_start_and_rows_left_without_targets_are_counted(tm
     rows = [{"prompt": "a" + " a" * prompt, "completion": " the" * 5} for prompt in (0, 5, 20)]
     dataset = prepared_rows(tmp_path, [*rows, {"messages": chat("the")}], tokenizer, max_length=10)
     assert all_tokens(dataset)[1] == tokenizer(rows[1]["prompt"] + rows[1]["completion"])["input_ids"][:10]
-    counts = dataset.census.counts
+    counts = dataset.stats.counts
     assert (len(dataset), counts["truncated"], counts["dropped_for_length"], counts["dropped_empty"]) == (2, 1, 1, 1)
 
 

@@ -21,9 +21,9 @@ from tests.support import tiny
 from tests.support.hub import Hub, serving
 from tests.support.prepared import all_tokens, chat, prepared, prepared_rows, source_of
 from unbroken import UserError
-from unbroken.data.census import Census
 from unbroken.data.read import json_rows, records
 from unbroken.data.rows import Prompted
+from unbroken.data.stats import DatasetStats
 
 BITS = [
     "NA",
@@ -90,7 +90,7 @@ SAVED = {
 
 def read_rows(path, cache, **reading):
     source = source_of(path, cache, **reading)
-    return [source.rows.of(record, Census()) for record in source.records(source.files)]
+    return [source.rows.of(record, DatasetStats()) for record in source.records(source.files)]
 
 
 def expected(rows):
@@ -155,6 +155,7 @@ def test_urls_stream_and_a_signed_link_leaves_no_trace(tmp_path, tokenizer):
     assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "cache").rglob("*.json"))
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_is_read_by_config_and_split_and_stays_at_its_first_commit(shop):
     card = b"""---
 configs:
@@ -250,6 +251,6 @@ def test_bad_rows_can_be_skipped_and_are_counted(tmp_path, tokenizer):
     (tmp_path / "a.jsonl").write_text("\n".join(lines), errors="surrogateescape")
     dataset = prepared(tmp_path / "a.jsonl", tokenizer, skips=True)
     assert all_tokens(dataset) == all_tokens(prepared_rows(tmp_path, good, tokenizer))
-    assert dataset.census.counts["bad"] == 3
-    assert "a.jsonl, line 2: not valid JSON" in dataset.census.firsts["bad"]
+    assert dataset.stats.counts["bad"] == 3
+    assert "a.jsonl, line 2: not valid JSON" in dataset.stats.firsts["bad"]
     assert len(prepared(tmp_path / "a.jsonl", tokenizer, skips=True, limit=2)) == 2

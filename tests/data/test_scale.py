@@ -9,7 +9,7 @@ import pytest
 from tests.support import tiny
 from tests.support.prepared import all_tokens, prepared, prepared_rows, source_of
 from unbroken.data import fingerprint, prepare
-from unbroken.data.prepare import Effort
+from unbroken.data.prepare import PrepareOptions
 from unbroken.data.render import Rendering
 from unbroken.errors import Interrupted
 
@@ -24,9 +24,9 @@ def build(tmp_path, tokenizer, monkeypatch):
     for number in range(5):
         tiny.write_rows(tmp_path / f"raw/{number}.jsonl", ROWS[18 * number : 18 * number + 18])
 
-    def build(cache, **effort):
+    def build(cache, **options):
         source = source_of(tmp_path / "raw", tmp_path / cache)
-        folder = prepare.prepare(source, tokenizer, Rendering("causal", 256), Effort(**effort))
+        folder = prepare.prepare(source, tokenizer, Rendering("causal", 256), PrepareOptions(**options))
         # Hidden files are writes that another job has under way.
         return folder and {file.name: file.read_bytes() for file in Path(folder.path).glob("[!.]*")}
 

@@ -36,15 +36,15 @@ def test_every_spelling_of_a_conversation_has_the_ids_of_inference(tmp_path, tok
     dataset = prepared_rows(tmp_path, [row], tokenizer)
     assert all_tokens(dataset) == [tokenizer.apply_chat_template(TALK)["input_ids"]]
     assert target_text(dataset.read(0), tokenizer) == "hill<|im_end|>rain<|im_end|>"
-    assert dataset.census.shapes == {name: 1}
+    assert dataset.stats.shapes == {name: 1}
 
 
 @pytest.mark.parametrize(
     "row", [ALPACA | {"kto_tag": False}, {"conversations": SHARED, "system": "slowly", "kto_tag": "no"}]
 )
 def test_kto_tag_is_a_label(tmp_path, tokenizer, row):
-    plain = prepared_rows(tmp_path, [{"messages": TALK, "label": False}], tokenizer, "votes")
-    assert prepared_rows(tmp_path, [row], tokenizer, "votes").fingerprint == plain.fingerprint
+    plain = prepared_rows(tmp_path, [{"messages": TALK, "label": False}], tokenizer, "unpaired")
+    assert prepared_rows(tmp_path, [row], tokenizer, "unpaired").fingerprint == plain.fingerprint
     with pytest.raises(UserError, match=r"objective\.name: kto"):
         prepared_rows(tmp_path, [row | {"kto_tag": 0}], tokenizer)
 
@@ -73,7 +73,7 @@ def test_further_spellings_of_a_pair(tmp_path, tokenizer, row):
 def test_a_column_is_reported_as_unused_unless_the_mapping_reads_inside_it(tmp_path, tokenizer):
     rows = [{"input": {"question": "a"}, "topic": "b", "completion": "c"}]
     mappings = ({"prompt": "topic"}, {"prompt": "input.question"})
-    notes = [list(prepared_rows(tmp_path, rows, tokenizer, columns=columns).census.notes) for columns in mappings]
+    notes = [list(prepared_rows(tmp_path, rows, tokenizer, columns=columns).stats.notes) for columns in mappings]
     assert notes == [["lose their column input, which their shape does not use"], []]
 
 
@@ -81,7 +81,7 @@ def test_an_ambiguous_row_is_refused_until_a_shape_or_a_mapping_settles_it(tmp_p
     row = ALPACA | {"text": "the hill", "answers": [{"text": " rain"}]}
     with pytest.raises(UserError, match=r"could be text or alpaca.*Columns found: instruction, .*The shapes accepted"):
         prepared_rows(tmp_path, [row], tokenizer)
-    assert prepared_rows(tmp_path, [row], tokenizer, shape="alpaca").census.shapes == {"Alpaca": 1}
+    assert prepared_rows(tmp_path, [row], tokenizer, shape="alpaca").stats.shapes == {"Alpaca": 1}
     mapped = prepared_rows(tmp_path, [row], tokenizer, columns={"prompt": "Text", "completion": "answers.0.text"})
     assert target_text(mapped.read(0), tokenizer) == " rain<|im_end|>\n"  # a chat, since it has a system prompt
     with pytest.raises(UserError, match="columns names question, which this row lacks"):
@@ -128,7 +128,7 @@ def test_tool_calls_are_trained_in_openais_spelling_and_in_sharegpts(tmp_path):
     row = calling("fly", "height", as_text=False)
     assert all_tokens(dataset) == [tokenizer.apply_chat_template(row["messages"], tools=row["tools"])["input_ids"]] * 2
     assert target_text(dataset.read(0), tokenizer) == CALL
-    assert not dataset.census.notes
+    assert not dataset.stats.notes
 
 
 def test_a_row_renders_the_same_alone_as_among_others_whose_tools_differ(tmp_path):
@@ -150,7 +150,7 @@ def test_what_the_template_has_no_place_for_is_reported(tmp_path, tokenizer):
     ]
     dataset = prepared_rows(tmp_path, [calling("fly", "height"), {"messages": seeing}], tokenizer)
     assert target_text(dataset.read(0), tokenizer) == CALL
-    assert {note.partition(",")[0] for note in dataset.census.notes} == {
+    assert {note.partition(",")[0] for note in dataset.stats.notes} == {
         "have their tool calls written as <tool_call> text",
         "lose their tool definitions",
         "lose their images",
@@ -204,5 +204,5 @@ def test_what_is_parsed_from_text_is_checked_too(tmp_path, tokenizer, extra, mes
 
 def test_duplicates_and_lengths_are_counted(tmp_path, tokenizer):
     rows = [{"input_ids": [1] * length} for length in (2, 3, 4, 4, 4, 9)]
-    census = prepared_rows(tmp_path, rows, tokenizer, max_length=8).census
-    assert (census.counts["duplicates"], census.lengths) == (2, {"2": 1, "4": 4, "16": 1})
+    stats = prepared_rows(tmp_path, rows, tokenizer, max_length=8).stats
+    assert (stats.counts["duplicates"], stats.lengths) == (2, {"2": 1, "4": 4, "16": 1})

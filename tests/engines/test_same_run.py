@@ -67,6 +67,7 @@ def _forbid_recompiling_after_the_first_step(world):
     )
 
 
+@pytest.mark.slow
 def test_compiled_blocks_give_the_same_run(shop, oracle):
     changes = {"train.compile": True, "train.activation_checkpointing": True}
     run = shop.run(settings=IN_ORDER).train("fsdp", 2, changes, patch=_forbid_recompiling_after_the_first_step)
@@ -92,6 +93,7 @@ def test_it_equals_trl(shop, tokenizer, chat):
     assert_same_curve(run.lines(), oracles.trl_lines(trainer))
 
 
+@pytest.mark.slow
 def test_a_run_moved_between_every_two_engines_keeps_its_curve(shop):
     # Each of the five is followed by each of the others once.
     names = ["fsdp", "zero1", "zero2", "zero3", "ddp"]

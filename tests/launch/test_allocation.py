@@ -27,7 +27,7 @@ def test_a_job_with_gpus_never_trains_on_cpus_in_silence(monkeypatch, tmp_path, 
     monkeypatch.setattr(allocation.torch.cuda, "is_available", lambda: False)
     if outcome == "refused":
         with pytest.raises(UserError, match=r"gives this job GPUs.*CUDA_VISIBLE_DEVICES"):
-            allocation.check_gpus_usable(speaks=True)
+            allocation.check_gpus_usable(is_rank_zero=True)
     else:
-        allocation.check_gpus_usable(speaks=True)
+        allocation.check_gpus_usable(is_rank_zero=True)
     assert ("Training on CPUs" in capsys.readouterr().err) == (outcome == "warned")

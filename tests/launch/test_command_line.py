@@ -320,6 +320,8 @@ def test_a_script_can_train_again_after_a_crash(shop):
     script = """
 import sys, unbroken
 from unbroken.training.step import Stepper
+
+pytestmark = pytest.mark.slow
 config, step = unbroken.load_config(sys.argv[1]), Stepper.step
 Stepper.step = None
 try:

@@ -6,6 +6,8 @@ import pytest
 from tests.support.runs import assert_identical
 from tests.support.waiting import free_port
 
+pytestmark = pytest.mark.slow
+
 TRAIN = ["-m", "unbroken", "train"]
 
 

@@ -16,7 +16,7 @@ from tests.support import oracles, tiny
 from tests.support.prepared import chat
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
-from unbroken.training.startup.inputs import gather_inputs
+from unbroken.runs.inputs import gather_inputs
 
 LORA = {"model.lora": {"r": 3, "alpha": 6}, "optimizer.lr": 1e-2}
 
@@ -95,6 +95,7 @@ def test_a_new_adapter_is_drawn_as_peft_draws_it(shop):
         )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_only_the_adapter_and_a_clean_process_loads_the_export(shop):
     base = shutil.copytree(shop.model, shop.folder / "base")
     run = shop.run(settings=LORA | evaluated(shop) | {"model.path": base}).train("zero3", 3)

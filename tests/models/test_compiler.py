@@ -14,6 +14,8 @@ from unbroken.data.pack import completions, next_tokens, pack
 from unbroken.models import compiler, head, lora
 from unbroken.models.scorer import Kernels, Scorer
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = Kernels(compiled_blocks=True)
 # Some families have several kinds of block: with and without a window, a rotary embedding or a first norm.
 KINDS_OF_BLOCK = {"gemma2": 2, "smollm3": 2, "modernbert": 3}
@@ -47,8 +49,7 @@ def results(scorer, packed, summed=False):
 
 
 def assert_same(model, kernels, packed_list, recomputed=0, summed=False):
-    eager, compiled = Scorer(copy.deepcopy(model), True), Scorer(model, True, kernels)
-    compiled.checkpoint_activations(recomputed)
+    eager, compiled = Scorer(copy.deepcopy(model), True), Scorer(model, True, kernels, recomputed)
     for packed in packed_list:
         expected = results(eager, packed, summed)
         torch.testing.assert_close(results(compiled, packed, summed), expected, rtol=1e-4, atol=1e-4)
@@ -76,8 +77,7 @@ def test_inductor_gives_the_eager_values_and_gradients_with_an_adapter_over_froz
 
 def test_a_compiled_block_draws_the_same_dropout_when_it_is_recomputed(traced_only):
     model = tiny.model("bert", hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.2).train()
-    kept, recomputed = (Scorer(copy.deepcopy(model), True, BLOCKS) for _ in range(2))
-    recomputed.checkpoint_activations()
+    kept, recomputed = (Scorer(copy.deepcopy(model), True, BLOCKS, count) for count in (0, 2))
     packed = packs(masked=True)[0]
     torch.testing.assert_close(results(recomputed, packed), results(kept, packed), rtol=0, atol=0)
     assert not torch.equal(results(kept, packed)[0], results(kept.eval(), packed)[0])
@@ -116,3 +116,9 @@ def test_a_form_that_fails_to_compile_runs_eagerly_and_says_why(monkeypatch, cap
     scorer = Scorer(model, True, BLOCKS)
     torch.testing.assert_close(results(scorer, packed), expected, rtol=1e-4, atol=1e-4)
     assert ["no compiler here" in reason for reason in scorer.compile_failures()] == [True]
+
+
+def test_with_dropout_inductor_draws_the_eager_masks():
+    model = tiny.model("bert", hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1, num_hidden_layers=3)
+    assert_same(model.train(), BLOCKS, packs(masked=True), recomputed=1)
+    assert counters["stats"]["unique_graphs"] == 1

@@ -58,7 +58,7 @@ def test_both_paths_give_the_models_own_values_and_gradients(kind, summed, monke
 
 @pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
 def test_the_self_check_admits_it(kind):
-    assert fast_path.objection(Architecture(tiny.config(kind), kind in tiny.MASKED), 64) is None
+    assert fast_path.unsupported_reason(Architecture(tiny.config(kind), kind in tiny.MASKED), 64) is None
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_the_self_check_shrinks_a_full_size_config(kind):
     config = AutoConfig.for_model(kind)
     small = Architecture(fast_path._shrunk(config, 4096), kind in tiny.MASKED)
     assert sum(parameter.numel() for parameter in small.skeleton().parameters()) < 40e6
-    assert fast_path.objection(Architecture(config, kind in tiny.MASKED), 2048) is None
+    assert fast_path.unsupported_reason(Architecture(config, kind in tiny.MASKED), 2048) is None
 
 
 @pytest.mark.parametrize(
@@ -95,18 +95,20 @@ def test_sizes_that_differ_between_layers_are_shrunk_too(kind, changes):
     ],
 )
 def test_a_model_that_cannot_be_packed_is_told_why(kind, changes, reason):
-    assert reason in fast_path.objection(Architecture(tiny.config(kind, **changes)), 64)
+    assert reason in fast_path.unsupported_reason(Architecture(tiny.config(kind, **changes)), 64)
 
 
 def test_the_self_check_catches_a_logit_transform_that_it_does_not_know(monkeypatch):
     monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
-    assert "values differ" in fast_path.objection(Architecture(tiny.config("gemma2", final_logit_softcapping=30.0)), 64)
+    assert "values differ" in fast_path.unsupported_reason(
+        Architecture(tiny.config("gemma2", final_logit_softcapping=30.0)), 64
+    )
 
 
 def test_the_self_check_catches_right_values_with_wrong_gradients(monkeypatch):
     by_span = attention.spans.by_span
     monkeypatch.setattr(attention.spans, "by_span", lambda q, k, v, *rest: by_span(q, k, v.detach(), *rest))
-    assert "gradients differ" in fast_path.objection(Architecture(tiny.config("llama")), 64)
+    assert "gradients differ" in fast_path.unsupported_reason(Architecture(tiny.config("llama")), 64)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -148,12 +150,11 @@ def test_the_last_feed_forward_layer_runs_at_the_targets_alone(kind):
 @pytest.mark.parametrize(("kind", "changes"), [("albert", {}), ("bert", {"chunk_size_feed_forward": 1})])
 def test_a_layer_that_is_run_again_or_in_chunks_keeps_the_fast_path(kind, changes):
     config = AutoConfig.for_model(kind, hidden_size=32, num_attention_heads=4, num_hidden_layers=3, **changes)
-    assert fast_path.objection(Architecture(config, masked=True), 64) is None
+    assert fast_path.unsupported_reason(Architecture(config, masked=True), 64) is None
 
 
 def test_recomputation_finds_its_own_targets_after_another_forward():
-    plain, recomputed = (Scorer(tiny.model("llama"), fast=True) for _ in range(2))
-    recomputed.checkpoint_activations()
+    plain, recomputed = (Scorer(tiny.model("llama"), fast=True, recomputed_blocks=count) for count in (0, 2))
     total = recomputed(pack(sequences(), padded=False), summed=True).logprobs
     with torch.no_grad():
         recomputed(pack(sequences()[:2], padded=False))

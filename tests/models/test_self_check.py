@@ -158,7 +158,24 @@ def test_a_fused_head_that_forgets_the_soft_cap_is_caught(monkeypatch):
     assert "values differ" in probe("gemma2").unsupported_reason(NO_KERNELS, Kernels(fused_head=True))
 
 
+@pytest.mark.slow
 def test_inductors_rounding_in_bf16_stays_well_inside_the_tolerance(monkeypatch):
     monkeypatch.setitem(TOLERANCES, torch.bfloat16, TOLERANCES[torch.bfloat16] / 3)
     wide = probe("qwen3", torch.bfloat16, hidden_size=256, intermediate_size=512, head_dim=64)
     assert wide.unsupported_reason(NO_KERNELS, Kernels(fused_head=True, compiled_blocks=True)) is None
+
+
+@pytest.mark.parametrize("spoilt", [(False, True), (False, False), (True, False)], ids=str)
+def test_every_form_of_the_fused_head_is_checked(monkeypatch, spoilt):
+    def formula(raw, labels, wanted):
+        return right(raw.roll(int((wanted.details, wanted.gradient) == spoilt), 1), labels, wanted)
+
+    right = softmax._formula
+    _compiling_with(monkeypatch, lambda chunk: chunk)
+    monkeypatch.setattr(softmax, "_formula", formula)
+    assert "differ" in probe("llama").unsupported_reason(NO_KERNELS, Kernels(fused_head=True))
+
+
+def test_the_blocks_graph_without_gradients_is_checked(monkeypatch):
+    _compiling_with(monkeypatch, lambda hidden: hidden if torch.is_grad_enabled() else hidden.roll(1, 1))
+    assert "without gradients differ" in probe("llama").unsupported_reason(NO_KERNELS, Kernels(compiled_blocks=True))

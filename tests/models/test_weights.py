@@ -19,9 +19,9 @@ from unbroken.models.pretrained import PretrainedWeights
 from unbroken.models.scratch import ScratchWeights
 from unbroken.models.skeleton import Architecture
 from unbroken.models.tensor_files import TensorFiles
+from unbroken.runs.inputs import gather_inputs
 from unbroken.storage import Draft
 from unbroken.training.placement import Placement
-from unbroken.training.startup.inputs import gather_inputs
 
 
 def in_thirds(source, name, like):

@@ -15,9 +15,9 @@ from tests.support.prepared import chat
 from tests.support.runs import assert_same_curve
 from unbroken.data.dataset import Dataset as Prepared
 from unbroken.objectives import MAIN
-from unbroken.training.startup.inputs import build_objective, gather_inputs
+from unbroken.runs.inputs import build_objective, gather_inputs
 
-SIDES = [f"{figure}/{side}" for figure in ("rewards", "logps", "logits") for side in ("chosen", "rejected")]
+SIDES = [f"{metric}/{side}" for metric in ("rewards", "logps", "logits") for side in ("chosen", "rejected")]
 # Short enough to cut some completions, and long enough for every prompt.
 IN_ORDER = {"data.shuffle": False, "train.micro_batch_tokens": 120, "data.max_length": 40}
 

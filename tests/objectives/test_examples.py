@@ -112,7 +112,7 @@ def test_every_spelling_of_a_chat_pair_gives_the_same_example_and_unpairs_into_v
         ["a bird<|im_end|>\n", "a stone<|im_end|>\n"],
     )
     assert decoded(prepared_rows(tmp_path, [row], tokenizer, "pairs"), tokenizer) == [prompt, *replies]
-    votes = prepared_rows(tmp_path, [row], tokenizer, "votes")
+    votes = prepared_rows(tmp_path, [row], tokenizer, "unpaired")
     assert [(decoded(votes, tokenizer, i), votes.read(i).label) for i in range(2)] == [
         ([prompt, replies[0]], True),
         ([prompt, replies[1]], False),
@@ -138,13 +138,13 @@ def test_a_long_prompt_keeps_its_end(tmp_path, tokenizer):
     row = {"prompt": "a" + " a" * 50 + " the", "chosen": " a", "rejected": " the"}
     dataset = prepared_rows(tmp_path, [row], tokenizer, "pairs", 16, max_prompt_length=3)
     assert decoded(dataset, tokenizer) == [" a a the", " a</s>", " the</s>"]
-    assert dataset.census.counts["truncated"] == 1
-    assert prepared_rows(tmp_path, [row], tokenizer, "pairs", 16).census.counts["dropped_for_length"] == 1
+    assert dataset.stats.counts["truncated"] == 1
+    assert prepared_rows(tmp_path, [row], tokenizer, "pairs", 16).stats.counts["dropped_for_length"] == 1
 
 
 def test_only_the_last_reply_of_a_labelled_conversation_is_judged(tmp_path, tokenizer):
     dataset = prepared_rows(
-        tmp_path, [{"messages": chat("a", "hill", "the", "rain"), "label": True}], tokenizer, "votes"
+        tmp_path, [{"messages": chat("a", "hill", "the", "rain"), "label": True}], tokenizer, "unpaired"
     )
     assert decoded(dataset, tokenizer)[1] == "rain<|im_end|>\n"
 
@@ -152,7 +152,7 @@ def test_only_the_last_reply_of_a_labelled_conversation_is_judged(tmp_path, toke
 def test_labels_are_read_in_their_usual_spellings_and_no_others(tmp_path, tokenizer):
     def read(*labels):
         rows = [{"prompt": "a", "completion": " a", "label": label} for label in labels]
-        dataset = prepared_rows(tmp_path, rows, tokenizer, "votes")
+        dataset = prepared_rows(tmp_path, rows, tokenizer, "unpaired")
         return [dataset.read(index).label for index in range(len(labels))]
 
     assert read(False, "false", "FALSE ", 0, "0", 0.0, "no") == [False] * 7
@@ -178,7 +178,7 @@ def test_kto_says_when_its_weights_do_not_offset_the_labels(tmp_path, tokenizer,
 
     def check(rows, **weights):
         objective = Kto(Job(KtoConfig(name="kto", **weights), tokenizer, 0, 64, False))
-        objective.check(Corpus([prepared_rows(tmp_path, tiny.vote_rows(rows), tokenizer, "votes")]), "data.train")
+        objective.check(Corpus([prepared_rows(tmp_path, tiny.vote_rows(rows), tokenizer, "unpaired")]), "data.train")
 
     check(9, desirable_weight=0.5)
     assert not caplog.text

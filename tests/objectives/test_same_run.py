@@ -26,7 +26,7 @@ def job(shop, objective, **model):
     return settings
 
 
-def figures_of(run):
+def metrics_of(run):
     measured = ("tflops", "_seconds", "_second", "_gib", "_percent")
     return sorted(
         {name for line in run.lines() for name in line if not name.endswith(measured)} - {"loss", "grad_norm"}
@@ -35,6 +35,7 @@ def figures_of(run):
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("objective", ROWS)
+@pytest.mark.slow
 def test_one_curve_on_1_2_and_3_ranks_under_every_engine_and_across_resumes(shop, objective, lora):
     settings = job(shop, objective) | (LORA if lora else {}) | {"train.max_steps": 12}
     clean, moved = shop.run("clean", settings).train(), shop.run("moved", settings)
@@ -42,7 +43,7 @@ def test_one_curve_on_1_2_and_3_ranks_under_every_engine_and_across_resumes(shop
     for leg, (engine, ranks) in enumerate(tour, 1):
         changes = {"train.activation_checkpointing": True, "train.micro_batch_tokens": 1 if leg % 2 else 100}
         moved.train(engine, ranks, changes, stop_at=2 * leg if leg < len(tour) else None)
-    assert_same_curve(moved.lines(), clean.lines(), figures_of(clean))
+    assert_same_curve(moved.lines(), clean.lines(), metrics_of(clean))
     assert objective not in FIRST_LOSS or moved.curve("loss")[0] == pytest.approx(FIRST_LOSS[objective], abs=1e-6)
 
 
@@ -59,7 +60,7 @@ def test_all_three_references_give_the_same_losses_and_may_change_at_a_restart(s
     assert copy.curve("loss")[0] == pytest.approx(FIRST_LOSS[objective], abs=1e-6)  # dropout is off on both sides
     for mode, engine in (("adapter_off", "ddp"), ("precompute", "zero3")):
         run = shop.run(mode, settings | {"objective.reference_mode": mode}).train(engine, 2)
-        assert_same_curve(run.lines(), copy.lines(), figures_of(copy))
+        assert_same_curve(run.lines(), copy.lines(), metrics_of(copy))
     mixed = shop.run("mixed", settings).train(stop_at=3).train("fsdp", 3, {"objective.reference_mode": "precompute"})
     assert_same_curve(mixed.lines(), copy.lines())
 

@@ -11,7 +11,7 @@ from tests.support.ranks import KILLED
 from tests.support.runs import assert_identical, assert_same_curve
 from unbroken import UserError
 from unbroken.data.skips import Skips
-from unbroken.training.recovery import Recovery
+from unbroken.runs.recovery import Recovery
 from unbroken.training.schedule import spans
 
 

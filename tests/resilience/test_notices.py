@@ -12,8 +12,8 @@ from tests.support.faults import before
 from tests.support.runs import assert_identical
 from unbroken import Outcome
 from unbroken.resilience.clouds import CloudWatcher
-from unbroken.resilience.control import Control
 from unbroken.resilience.notices import Notices
+from unbroken.runs.control import Control
 from unbroken.storage import Location
 from unbroken.training import attempt
 from unbroken.training.step import Stepper

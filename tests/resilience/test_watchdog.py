@@ -21,12 +21,14 @@ from tests.support.ranks import on_ranks
 from unbroken import Outcome
 from unbroken.checkpoint import saver
 from unbroken.distributed import collectives_started
+from unbroken.exporting import publish
 from unbroken.objectives.causal import Causal
 from unbroken.resilience import pulse
 from unbroken.resilience.watchdog import HUNG, furthest_behind
 from unbroken.training import attempt, placement, precompute
 from unbroken.training.placement import Placement
-from unbroken.training.shipping import ship
+
+pytestmark = pytest.mark.slow
 
 
 def _stuck_in_a_layer(how, world):
@@ -58,7 +60,7 @@ def test_a_hang_ends_the_attempt_with_every_stack_and_the_name_of_the_rank_that_
 
 
 def _slow_but_sound(world):
-    for owner, name in ((attempt, "preflight"), (Placement, "restore"), (saver, "commit"), (ship, "export")):
+    for owner, name in ((attempt, "preflight"), (Placement, "restore"), (saver, "commit"), (publish, "export")):
         before(owner, name, lambda *_: time.sleep(1.6))
     calls = itertools.count()
     before(Causal, "terms", lambda *_: time.sleep(0.2 if next(calls) else 1.6))  # the first compiles

@@ -14,9 +14,11 @@ from tests.support.faults import before
 from tests.support.prepared import prepared_rows, source_of
 from tests.support.runs import assert_identical
 from unbroken import Outcome, UserError
-from unbroken.resilience.control import Control
+from unbroken.runs.control import Control
 from unbroken.storage import Location, StorageError, location, mirror, s3, transfers, writing_folder
 from unbroken.training.step import Stepper
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,7 @@ def ftp(tmp_path):
         server.kill()
 
 
+@pytest.mark.slow
 def test_a_run_on_another_file_system_is_the_same_and_records_no_credentials(shop, ftp):
     run = shop.run(f"{ftp}/run", {"data.cache": f"{ftp}/cache", "checkpoint.keep": 1})
     run.train(ranks=2, stop_at=2).train(ranks=2)

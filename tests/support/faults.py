@@ -31,8 +31,8 @@ def scale_loss(factor_of):
     terms = Causal.terms
 
     def scaled(self, batch, context):
-        ((value, per),), figures = terms(self, batch, context)
-        return Terms([Sum(value * factor_of(batch), per)], figures)
+        ((value, per),), metrics = terms(self, batch, context)
+        return Terms([Sum(value * factor_of(batch), per)], metrics)
 
     Causal.terms = scaled
 

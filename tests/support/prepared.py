@@ -3,7 +3,7 @@
 from tests.support import tiny
 from unbroken.config.data import SourceConfig
 from unbroken.data.dataset import Dataset
-from unbroken.data.prepare import Effort, Source, prepare
+from unbroken.data.prepare import PrepareOptions, Source, prepare
 from unbroken.data.read.find import find_files
 from unbroken.data.render import Rendering
 from unbroken.storage import Location
@@ -16,7 +16,7 @@ def source_of(path, cache, kind="causal", skips=False, **reading):
 
 def prepared(file, tokenizer, kind="causal", max_length=256, max_prompt_length=None, mask="replies", **reading):
     source = source_of(file, reading.pop("cache", None) or file.parent / ".cache", kind, **reading)
-    return Dataset(prepare(source, tokenizer, Rendering(kind, max_length, max_prompt_length, mask), Effort()))
+    return Dataset(prepare(source, tokenizer, Rendering(kind, max_length, max_prompt_length, mask), PrepareOptions()))
 
 
 def prepared_rows(folder, rows, tokenizer, *arguments, **options):

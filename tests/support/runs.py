@@ -13,11 +13,12 @@ import torch
 from tests.support import tiny
 from tests.support.ranks import on_ranks
 from unbroken import Outcome, load_config
+from unbroken.engines.optimizers.adamw import AdamW
 from unbroken.resilience.notices import Notices
-from unbroken.shards import MOMENTS, WEIGHT
+from unbroken.runs.run_dir import RunDir
+from unbroken.shards import WEIGHT
 from unbroken.tracking.metrics import Metrics
 from unbroken.training.attempt import run_attempt
-from unbroken.training.run_dir import RunDir
 from unbroken.training.step import Stepper
 
 ENGINES = {
@@ -87,8 +88,8 @@ class Run:
     def json(self, name):
         return (self.dir.root / name).read_json()
 
-    def curve(self, figure):
-        return [line[figure] for line in self.lines() if figure in line]
+    def curve(self, metric):
+        return [line[metric] for line in self.lines() if metric in line]
 
     def checkpoints(self):
         return sorted(int(folder.name[5:]) for folder in self.dir.checkpoints.children())
@@ -99,7 +100,7 @@ class Run:
         return {
             (kind, name): checkpoint.read(name, 0, math.prod(tensor.shape), kind).view(tensor.shape)
             for name, tensor in checkpoint.manifest.tensors.items()
-            for kind in (WEIGHT, *MOMENTS)
+            for kind in (WEIGHT, *AdamW.state_kinds)
         }
 
 
@@ -118,15 +119,15 @@ def _attempt(world, config, stop_at, patch):
     return run_attempt(config, world, notices)
 
 
-def assert_same_curve(lines, expected, figures=()):
+def assert_same_curve(lines, expected, metrics=()):
     """The bounds of the promise: loss within 1e-4 and gradient norm within 1e-3, relative."""
     assert len(lines) == len(expected) > 0
-    for figure, tolerance in {"loss": 1e-4, "grad_norm": 1e-3, **dict.fromkeys(figures, 1e-4)}.items():
+    for metric, tolerance in {"loss": 1e-4, "grad_norm": 1e-3, **dict.fromkeys(metrics, 1e-4)}.items():
         ours, theirs = (
-            [math.nan if line.get(figure) is None else line[figure] for line in s] for s in (lines, expected)
+            [math.nan if line.get(metric) is None else line[metric] for line in s] for s in (lines, expected)
         )
-        assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-5 if figure in figures else 0, nan_ok=True), figure
-        assert not all(map(math.isnan, ours)), figure
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=1e-5 if metric in metrics else 0, nan_ok=True), metric
+        assert not all(map(math.isnan, ours)), metric
 
 
 def assert_identical(run, expected):

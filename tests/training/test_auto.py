@@ -12,12 +12,11 @@ from tests.support.faults import before
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
 from unbroken.config.schema import TrainConfig
+from unbroken.engines.memory_model import MemoryModel, Size
 from unbroken.models.skeleton import Architecture
-from unbroken.training import memory
+from unbroken.training import auto_settings, out_of_memory
+from unbroken.training.auto_settings import Chooser, Settings, Workload
 from unbroken.training.device import compiles, gpu_precision
-from unbroken.training.planning import auto
-from unbroken.training.planning.auto import Chooser, Settings, Workload
-from unbroken.training.planning.footprint import MemoryModel, Size
 from unbroken.training.step import Stepper
 
 SHAPES = {"1B": (2048, 8192, 16, 32), "8B": (4096, 14336, 32, 32)}
@@ -84,7 +83,7 @@ def test_a_gpu_without_bf16_gets_fp16():
 
 
 def _prefer(tokens, world):
-    auto._CPU_TOKENS = tokens
+    auto_settings._CPU_TOKENS = tokens
 
 
 def test_the_choice_is_kept_while_the_layout_stays_the_same(shop):
@@ -104,8 +103,8 @@ def test_the_choice_is_kept_while_the_layout_stays_the_same(shop):
     ids=["torch", "cuBLAS", "NCCL", "Triton"],
 )
 def test_each_librarys_way_of_running_out_is_known(error):
-    assert memory.is_out_of_memory(error)
-    assert not memory.is_out_of_memory(type(error)("something else")) or type(error) is torch.OutOfMemoryError
+    assert out_of_memory.is_out_of_memory(error)
+    assert not out_of_memory.is_out_of_memory(type(error)("something else")) or type(error) is torch.OutOfMemoryError
 
 
 def _exhaust_above(tokens, world):
@@ -147,6 +146,7 @@ class Greedy(Causal):
 
 
 @pytest.mark.parametrize(("most", "code", "state"), [(70, 0, "finished"), (0, 2, "failed")])
+@pytest.mark.slow
 def test_several_ranks_restart_on_each_step_down_without_spending_the_failure_budget(shop, most, code, state):
     (shop.folder / "greedy.py").write_text(GREEDY.replace("self.job.config.most", str(most)))
     options = ["objective.name=greedy:Greedy", "resilience.max_restarts=0", "--nproc=2"]
@@ -157,3 +157,9 @@ def test_several_ranks_restart_on_each_step_down_without_spending_the_failure_bu
     assert len(run.events("start")) == len(run.events("step_down")) + 1 == 5
     assert "Stepping down to micro-batches of up to 64 tokens, with 2 of 2 blocks recomputed" in result.stderr
     assert ("error: Rank 1 ran out of memory" in result.stderr) == bool(code)
+
+
+def test_the_host_of_a_gpu_running_out_is_no_reason_to_step_down():
+    error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    assert [out_of_memory.is_on_device(error, device) for device in ("cpu", "cuda")] == [True, False]
+    assert out_of_memory.is_on_device(torch.OutOfMemoryError("CUDA out of memory."), "cuda")

@@ -15,11 +15,14 @@ from tests.support.faults import before
 from tests.support.ranks import KILLED
 from tests.support.runs import assert_identical, assert_same_curve
 from tests.training.test_speed import job
+from unbroken import torch_internals
 from unbroken.engines.zero import ZeroEngine
 from unbroken.models import compiler
 from unbroken.training.attempt import Attempt
 from unbroken.training.placement import Placement
 from unbroken.training.step import Stepper
+
+pytestmark = pytest.mark.slow
 
 COMPILED = {"train.compile": True}
 ALL_KERNELS = {"attention": [], "fused_head": True, "compiled_blocks": True}
@@ -103,6 +106,25 @@ def test_if_one_rank_fails_a_check_all_go_without_that_kernel(shop):
     (fallback,) = run.events("fallback")
     assert "compiled blocks, which failed the start-up check on rank 1: its values differ" in fallback["message"]
     assert_same_curve(run.lines(), shop.run("eager").train().lines())
+
+
+def _fail_to_compile_later_on_the_last_rank(world):
+    def fail(*_):
+        raise torch_internals.compile_error()("no space left")
+
+    def spoil(stepper, batches, step, *_):
+        if step == 2 and world.rank == 1:
+            stepper.engine.scorer._compiler.compiled._compiled = fail
+
+    compiler.compile_function = lambda function, dynamic: function
+    before(Stepper, "step", spoil)
+
+
+def test_a_rank_that_later_fails_to_compile_runs_eagerly_and_records_it(shop):
+    run = shop.run(settings=COMPILED).train(ranks=2, patch=_fail_to_compile_later_on_the_last_rank)
+    assert [event["message"] for event in run.events("fallback")] == [
+        "Part of the model runs eagerly on rank 1: no space left"
+    ]
 
 
 def _forbid_gathered_blocks_after_forward(world):

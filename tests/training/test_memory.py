@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support import tiny
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.saver import Saver
+from unbroken.exporting import publish
 from unbroken.training.placement import Placement
-from unbroken.training.shipping import ship
 
 
 class PeakBytes(TorchDispatchMode):
@@ -51,7 +51,7 @@ def _measure(folder, world):
 
         setattr(owner, name, watched)
 
-    for owner, name in ((Placement, "policy"), (Placement, "restore"), (Saver, "save"), (ship, "export")):
+    for owner, name in ((Placement, "policy"), (Placement, "restore"), (Saver, "save"), (publish, "export")):
         watch(owner, name)
 
 

@@ -9,10 +9,10 @@ import torch
 
 from tests.support import tiny
 from tests.support.faults import before
-from unbroken.engines.adamw import AdamW
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.zero import ZeroEngine
-from unbroken.training.planning.forecast import Cluster, forecast
-from unbroken.training.planning.gpus import GPUS
+from unbroken.gpus import GPUS
+from unbroken.planning.forecast import Cluster, forecast
 
 
 def _measure(file, world):
@@ -25,7 +25,7 @@ def _measure(file, world):
             file.write_text(str(sum(sizes.values())))
 
     gc.unfreeze()
-    before(AdamW, "step", weigh)
+    before(ShardedOptimizer, "step", weigh)
     before(ZeroEngine, "step", weigh)
 
 

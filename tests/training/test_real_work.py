@@ -8,6 +8,8 @@ from tests.support import tiny
 from tests.support.prepared import chat
 from unbroken import load_config
 
+pytestmark = pytest.mark.slow
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -2,8 +2,10 @@ import pytest
 import torch
 from transformers import get_scheduler
 
+from unbroken import Outcome
 from unbroken.config.schema import OptimizerConfig
-from unbroken.training.progress import LossScale
+from unbroken.runs.progress import LossScale
+from unbroken.training.loop import outcome_of, planned_ending
 from unbroken.training.schedule import learning_rate
 
 
@@ -34,3 +36,22 @@ def test_a_lone_step_is_not_spent_on_warming_up():
 def test_the_loss_scale_doubles_after_a_thousand_good_steps():
     scale = LossScale().after(float("inf"))
     assert [(scale := scale.after(1.0)).value for _ in range(1000)] == [2.0**15] * 999 + [2.0**16]
+
+
+@pytest.mark.parametrize(
+    ("due", "at_last_step", "owes_evaluation", "outcome"),
+    [
+        ("", False, False, None),
+        ("timer warning save_now", False, False, None),
+        ("", True, False, Outcome.FINISHED),
+        ("abort stop", True, False, Outcome.FINISHED),
+        ("abort stop", False, False, Outcome.ABORTED),
+        ("stop leave", False, False, Outcome.PAUSED),
+        ("leave", False, False, Outcome.INTERRUPTED),
+        ("leave", True, False, Outcome.INTERRUPTED),
+        ("abort", False, True, Outcome.INTERRUPTED),
+    ],
+)
+def test_how_an_attempt_ends(due, at_last_step, owes_evaluation, outcome):
+    due = set(due.split())
+    assert outcome_of(due, planned_ending(due, at_last_step), owes_evaluation) is outcome

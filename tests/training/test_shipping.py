@@ -23,9 +23,9 @@ from tests.support.ranks import on_ranks
 from unbroken import RunFailed, UserError
 from unbroken.cli.app import app
 from unbroken.data.pack import Sequence
+from unbroken.training.evaluate import evaluate_model
 from unbroken.training.loop import Loop
 from unbroken.training.placement import Placement
-from unbroken.training.shipping.assess import assess
 
 ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "dpo": tiny.pair_rows, "kto": tiny.vote_rows}
 PROBE = [1, 40, 41, 5, 300, 77, 12, 2]
@@ -63,6 +63,7 @@ def _probe_the_live_model(file, world):
     before(Loop, "_act", probe)
 
 
+@pytest.mark.slow
 def test_exports_of_each_objective_give_the_trained_models_logits_in_a_clean_process(shop):
     bert, expected = tiny.save_model("bert", shop.folder / "bert"), {}
     for objective, rows in ROWS.items():
@@ -173,7 +174,7 @@ def test_a_push_is_private_checked_before_training_and_can_be_repeated(shop, mon
 
 
 def test_two_rounds_of_the_per_language_recipe_leave_two_versions_and_the_second_continues_the_first(shop):
-    from unbroken.config.bundled import bundled_configs
+    from unbroken.config.documents import bundled_configs
 
     votes = [row | {"language": ("fr", "en")[number % 2]} for number, row in enumerate(tiny.vote_rows(40))]
     shop.file = bundled_configs() / "kto_per_language.yaml"
@@ -218,7 +219,7 @@ def test_a_library_never_continues_the_adapter_of_another_base_or_forgets_a_name
 
 
 def _assess(target, data, overrides, world):
-    return assess(str(target), data, overrides, world)
+    return evaluate_model(str(target), data, overrides, world)
 
 
 def test_eval_scores_a_run_a_checkpoint_an_adapter_and_a_plain_model(shop, tokenizer):
@@ -237,8 +238,8 @@ def test_eval_scores_a_run_a_checkpoint_an_adapter_and_a_plain_model(shop, token
 
     batch = oracles.padded([oracles.labelled(tokenizer, row) for row in shop.rows])
     command = [sys.executable, "-m", "unbroken", "eval", shop.model, "--data", shop.folder / "train.jsonl", "--json"]
-    figures = json.loads(subprocess.check_output([*command, "data.max_length=64", as_dpo[-1]], timeout=200))
-    assert figures["eval_loss"] == pytest.approx(
+    metrics = json.loads(subprocess.check_output([*command, "data.max_length=64", as_dpo[-1]], timeout=200))
+    assert metrics["eval_loss"] == pytest.approx(
         AutoModelForCausalLM.from_pretrained(shop.model)(**batch).loss.item(), rel=1e-5
     )
 
@@ -253,9 +254,9 @@ def test_generate_takes_a_run_or_an_adapter_as_a_chat_or_raw_and_fills_masks(sho
         return tokenizer.decode(new, skip_special_tokens=True)
 
     def generated(name, *options):
-        from unbroken.training.shipping.generate import Request, generate
+        from unbroken.exporting.generate import GenerateOptions, generate
 
-        return generate(str(name), Request("the bird", max_new_tokens=9, **dict(options)))
+        return generate(str(name), GenerateOptions("the bird", max_new_tokens=9, **dict(options)))
 
     as_chat = greedy(tokenizer.apply_chat_template(chat("the bird"), add_generation_prompt=True)["input_ids"])
     assert generated(run.folder) == generated(run.folder / "export") == as_chat

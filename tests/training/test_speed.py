@@ -17,10 +17,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support import tiny
 from tests.support.faults import before
 from tests.support.runs import assert_identical, assert_same_curve
-from unbroken.engines.adamw import AdamW
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
+from unbroken.gpus import gpu_named
 from unbroken.models.scorer import Scorer
 from unbroken.training import step
-from unbroken.training.planning.gpus import gpu_named
 
 ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "dpo": tiny.pair_rows, "kto": tiny.vote_rows}
 
@@ -59,7 +59,7 @@ def _forbid_waits(world):
         mode.__exit__(None, None, None)
         assert mode.seen == []
 
-    before(AdamW, "step", check)
+    before(ShardedOptimizer, "step", check)
 
 
 @pytest.mark.parametrize("objective", ROWS)
@@ -73,9 +73,9 @@ def _count_flops(file, world):
 
     def counted(*arguments):
         with FlopCounterMode(display=False) as counter:
-            figures = take_step(*arguments)
+            metrics = take_step(*arguments)
         file.write_text(str(counter.get_total_flops()))
-        return figures
+        return metrics
 
     step.Stepper.step = counted
 
@@ -160,6 +160,7 @@ def test_garbage_is_collected_at_the_same_steps_on_every_rank(shop):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_the_gpu_check_runs_in_its_cpu_mode():
     script = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
     result = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True, env=os.environ)

@@ -26,7 +26,10 @@ class DamagedCheckpoint(UserError):
 
 
 def unreadable(file: Location, error: OSError) -> RunFailed:
-    """Unlike damage this may pass, so the checkpoint is not given up for an older one."""
+    """Return the error for a file that cannot be read.
+
+    Unlike damage this may pass, so the checkpoint is not given up for an older one.
+    """
     advice = "Try again once the storage works, or move its folder away to use the checkpoint before it."
     return RunFailed(f"Cannot read {file}: {error.strerror or summarise(error)}. {advice}")
 
@@ -40,7 +43,7 @@ class ShardFile(BaseModel):
 
 
 class StoredTensor(BaseModel):
-    """Which files hold a parameter and its moments.
+    """The files that hold a parameter and its optimizer state.
 
     Each run is (first file, files, elements in each), and the runs follow each other through the flattened tensor.
     Evenly cut tensors take one or two runs, so the manifest does not grow with tensors times ranks.
@@ -113,7 +116,7 @@ def committed(root: Location) -> list[Location]:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    """With a checksum of its own: a changed digit in a step or a position would still be valid JSON."""
+    """Encode the manifest with its own checksum, since a changed digit would still be valid JSON."""
     document = manifest.model_dump(mode="json")
     return json.dumps(document | {"crc32": _checksum(document)}, separators=(",", ":")).encode()
 
@@ -123,7 +126,8 @@ def read_manifest(folder: Location) -> Manifest:
     try:
         document = dict(file.read_json())
         checksum = document.pop("crc32", None)
-        intact, version = checksum == _checksum(document), document.get("version")
+        intact = checksum == _checksum(document)
+        version = document.get("version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}. Upgrade unbroken to open it.")
         if not intact:

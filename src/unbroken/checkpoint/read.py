@@ -3,13 +3,14 @@
 import json
 import zlib
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, read_manifest, unreadable
-from unbroken.shards import WEIGHT
+from unbroken.shards import WEIGHT, TensorSource
 from unbroken.storage import Location, in_parallel
 from unbroken.tensorfile import decode_header
 
@@ -39,12 +40,14 @@ class Checkpoint:
         values = np.empty(stop - start, np.float32)
 
         def copy(file: int, piece: _Piece) -> int:
-            low, high = max(start, piece.offset), min(stop, piece.stop)
+            low = max(start, piece.offset)
+            high = min(stop, piece.stop)
             data = np.frombuffer(self._checked(file, piece.first_byte, piece.end_byte, piece.crc32), _STORED)
             values[low - start : high - start] = data[low - piece.offset : high - piece.offset]
             return high - low
 
-        files, remote = list(self.manifest.tensors[name].overlapping(start, stop)), not self.folder.is_local
+        files = list(self.manifest.tensors[name].overlapping(start, stop))
+        remote = not self.folder.is_local
         touched = [
             (file, piece)
             for file, header in zip(files, in_parallel(self._pieces, files, remote), strict=True)
@@ -55,9 +58,15 @@ class Checkpoint:
             raise DamagedCheckpoint.at(self.folder / MANIFEST, f"it does not cover {kind} of {name}")
         return torch.from_numpy(values)
 
+    def kinds(self) -> list[str]:
+        """Return what is stored for each parameter: its weight, and the optimizer's kinds of state."""
+        headers = in_parallel(self._pieces, range(len(self.manifest.files)), not self.folder.is_local)
+        return list(dict.fromkeys(key.partition("/")[0] for header in headers for key in header))
+
     def _pieces(self, file: int) -> dict[str, list[_Piece]]:
         if file not in self._headers:
-            entry, pieces = self.manifest.files[file], defaultdict(list)
+            entry = self.manifest.files[file]
+            pieces = defaultdict(list)
             places, metadata = decode_header(self._checked(file, 0, entry.header_bytes, entry.header_crc32))
             for (key, place), crc32 in zip(places.items(), json.loads(metadata["crc32"]), strict=True):
                 tensor, _, offset = key.rpartition("@")
@@ -76,3 +85,15 @@ class Checkpoint:
         if len(data) != stop - start or zlib.crc32(data) != crc32:
             raise DamagedCheckpoint.at(location, f"bytes {start} to {stop} do not match their checksum")
         return data
+
+
+@dataclass(frozen=True)
+class TrainedWeights:
+    """A `TensorSource` of the whole model: what trained from a checkpoint, the rest from where the run started."""
+
+    checkpoint: Checkpoint
+    starting: TensorSource
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        source = self.checkpoint if name in self.checkpoint.manifest.tensors else self.starting
+        return source.read(name, start, stop, kind)

@@ -7,7 +7,7 @@ from unbroken.storage import Location, in_parallel, move_folder
 
 
 def prune(root: Location, step: int, keep: int, pinned: set[int], still_owner: Callable[[], None]) -> None:
-    """After the commit of `step`. Later steps are never touched: they could only be those of a newer owner."""
+    """Delete old checkpoints after the commit of `step`. Later steps stay: they could only be a newer owner's."""
     candidates = {number: folder for number, folder in folders(root).items() if number <= step}
     complete = [number for number, folder in candidates.items() if (folder / MANIFEST).exists()]
     for number in sorted(candidates.keys() - {*complete[-keep:], *pinned.intersection(complete)}):

@@ -54,8 +54,12 @@ class Saver:
     def __init__(
         self, root: Location, config: CheckpointConfig, holder: Holder, world: World, attempt: str, hooks: Hooks
     ) -> None:
-        self._root, self._config, self._holder, self._world = root, config, holder, world
-        self._attempt, self._hooks = attempt, hooks
+        self._root = root
+        self._config = config
+        self._holder = holder
+        self._world = world
+        self._attempt = attempt
+        self._hooks = hooks
         self._staging = Staging(self._own_share())
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="save")
         self._in_flight: list[Future[None]] = []
@@ -66,7 +70,7 @@ class Saver:
         self.seconds = sum(shard.values.nbytes for shard in self._own_share()) / _ASSUMED_BYTES_PER_SECOND
 
     def timer_due(self) -> bool:
-        """By this rank's clock, so the ranks must still agree on the answer."""
+        """Return whether a timed save is due by this rank's clock. The ranks must still agree on the answer."""
         return self._seconds_to_timer() <= 0
 
     def get_ready(self) -> None:
@@ -83,13 +87,15 @@ class Saver:
         return any(work.done() and work.exception() for work in self._in_flight) or self._overdue()
 
     def save(self, state: RunState, pinned: set[int], background: bool) -> None:
-        """Returns once the shards are copied to the host, or without `background` once the checkpoint exists.
+        """Start a save, and return once the shards are on the host. Without `background`, wait for the checkpoint.
 
         `pinned` names steps whose checkpoints must stay, whatever their age.
         """
         self.wait()
-        self._last_save, self._all_written_at = time.monotonic(), None
-        folder, share = folder_of(self._root, state.step), self._own_share()
+        self._last_save = time.monotonic()
+        self._all_written_at = None
+        folder = folder_of(self._root, state.step)
+        share = self._own_share()
         if background or self._staging.gpu:
             share = self._staging.copy(share)
         write = partial(write_rank, folder, self._attempt, self._world.rank, share)
@@ -121,7 +127,7 @@ class Saver:
         work.result()
 
     def _finish_commit(self) -> float:
-        """Only rank 0 sees a save from start to commit, so all ranks go by its figure."""
+        """Wait for the commit and return the save's seconds, which only rank 0 sees from start to end."""
         self._finish(self._in_flight[-1])
         return self.seconds
 

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class Staging:
-    """Allocated once and reused. Pinned if the shards are on a GPU, for copies at full speed."""
+    """A host buffer that is allocated once and reused. For shards on a GPU it is pinned, to copy at full speed."""
 
     def __init__(self, shards: list[Shard]) -> None:
         self.gpu = next((shard.values.device for shard in shards if shard.values.is_cuda), None)
@@ -47,7 +47,7 @@ class Staging:
         return buffer
 
     def _pin(self, buffer: torch.Tensor) -> None:
-        """In place. torch's own pinned memory comes in powers of two, so it could take twice as much."""
+        """Pin the buffer in place. torch's own pinned memory comes in powers of two, so it could take twice as much."""
         runtime = torch.cuda.cudart()
         if code := int(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
             log.warning("Saves will stall for longer, because pinning host memory failed with CUDA error %d.", code)

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, folders
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.errors import RunFailed, UserError
-from unbroken.shards import MOMENTS, WEIGHT
 from unbroken.storage import Location
 
 _ELEMENTS_PER_READ = 1 << 26
 
 
 def verify(path: Location) -> Iterator[tuple[Location, str, bool]]:
-    """For a run directory or one checkpoint: each checkpoint, what was found, and whether that is damage."""
+    """Check a run's checkpoints, or one. Yield each, what was found, and whether that is damage."""
     found = [path] if (path / MANIFEST).exists() else list(folders(path / "checkpoints").values())
     if not any((folder / MANIFEST).exists() for folder in found):
         raise UserError(f"{path} holds no complete checkpoint. Name a run directory or one of its checkpoints.")
@@ -30,8 +29,9 @@ def verify(path: Location) -> Iterator[tuple[Location, str, bool]]:
 
 def _read_through(checkpoint: Checkpoint) -> int:
     sizes = {name: math.prod(tensor.shape) for name, tensor in checkpoint.manifest.tensors.items()}
+    kinds = checkpoint.kinds()
     for name, size in sizes.items():
-        for kind in (WEIGHT, *MOMENTS):
+        for kind in kinds:
             for start in range(0, size, _ELEMENTS_PER_READ):
                 checkpoint.read(name, start, min(size, start + _ELEMENTS_PER_READ), kind)
     return sum(sizes.values())

@@ -13,8 +13,7 @@ from unbroken.cli.drill import drill
 from unbroken.cli.init import init
 from unbroken.cli.plan import plan
 from unbroken.cli.prepare import prepare
-from unbroken.cli.report import report
-from unbroken.cli.status import status
+from unbroken.cli.status import report, status
 from unbroken.errors import RankError, RunFailed, UserError
 from unbroken.resilience.notices import Notices, ignore_notices
 
@@ -80,9 +79,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="unbroken")
     except (UserError, RunFailed, RankError, OSError) as error:
-        from unbroken.launch import leave, speaks
+        from unbroken.launch import is_rank_zero, leave
         from unbroken.tracking.console import printable
 
-        if speaks() or isinstance(error, OSError):  # all ranks share the others
+        if is_rank_zero() or isinstance(error, OSError):  # all ranks share the others
             print(f"error: {printable(str(error))}", file=sys.stderr)
         leave(2 if isinstance(error, UserError) else 1)

@@ -56,12 +56,13 @@ def ray(
     """Start or continue the run on a Ray cluster, with Ray Train. Exits as `train` does."""
     from unbroken.config import load_config
 
-    notices, settings = Notices().listen(), load_config(config, overrides or ())
+    notices = Notices().listen()
+    settings = load_config(config, overrides or ())
     from unbroken.launch.ray.cluster import connect, has_gpus, refuse_temporary
-    from unbroken.launch.ray.driver import Driver, Workers, worker_range
+    from unbroken.launch.ray.driver import Driver, WorkerRange, worker_range
 
     least, most = worker_range(workers)
     refuse_temporary(settings.run_dir, "run_dir")
     connect(address)
-    wanted = Workers(least, most, has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
+    wanted = WorkerRange(least, most, has_gpus() if gpu is None else gpu, cpus_per_worker, grow_after)
     raise typer.Exit(Driver(settings, wanted, notices.listen()).run().exit_code)

@@ -26,16 +26,17 @@ def drill(
     from unbroken.launch import drill as drills
     from unbroken.launch.entry import count_gpus
 
-    settings, gpus = load_config(config, overrides or ()), count_gpus()
+    settings = load_config(config, overrides or ())
+    gpus = count_gpus()
     faults = fault or [name for name in drills.FAULTS if gpus != 1 or name != "another-rank-count"]
     report = drills.drill(settings, faults, nproc or gpus or 2, seed, keep, lambda line: print(line, flush=True))
     print(f"\n{'Fault':<20}{'After step':>11}{'Steps lost':>12}{'Recovery':>10}")
-    for blow in report.blows:
+    for result in report.results:
         cost = (
             f"{'-':>12}{'-':>10}"
-            if blow.lost_steps is None
-            else f"{blow.lost_steps:>12}{blow.recovery_seconds:>8.1f} s"
+            if result.lost_steps is None
+            else f"{result.lost_steps:>12}{result.recovery_seconds:>8.1f} s"
         )
-        print(f"{blow.fault:<20}{blow.step:>11}{cost}  {blow.remark or ''}".rstrip())
+        print(f"{result.fault:<20}{result.step:>11}{cost}  {result.remark or ''}".rstrip())
     print("", *report.findings, "", "The curves agree." if report.passed else "The drill FAILED.", sep="\n")
     raise typer.Exit(int(not report.passed))

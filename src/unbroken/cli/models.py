@@ -2,12 +2,12 @@
 
 import json
 from enum import StrEnum
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from unbroken.cli.arguments import Overrides, Run
-from unbroken.errors import UserError
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model or adapter's folder, or a Hub id.")
@@ -32,43 +32,41 @@ def export(
     trust_remote_code: Trust = False,
 ) -> None:
     """Write a checkpoint as a model that plain transformers or peft loads, with a model card."""
-    from pydantic import ValidationError
-
-    from unbroken.config.outputs import ExportConfig
+    from unbroken import api
     from unbroken.tracking.console import printable, show_log
 
-    try:
-        settings = ExportConfig.model_validate(
-            {"dtype": dtype and dtype.value, "merge": merge, "push_to": push, "private": not public}
-        )
-    except ValidationError:
-        raise UserError(f"--push: got {push!r}, but it should be a repository's id, such as me/my-model.") from None
-    from unbroken.training.shipping.ship import export_run
-
-    show_log(speaks=True)
-    print(printable(f"Exported to {export_run(run, checkpoint, settings, output, trust_remote_code)}"))
+    show_log(is_rank_zero=True)
+    folder = api.export(
+        run,
+        checkpoint,
+        dtype=dtype and dtype.value,
+        merge=merge,
+        output=output,
+        push=push,
+        public=public,
+        trust_remote_code=trust_remote_code,
+    )
+    print(printable(f"Exported to {folder}"))
 
 
 def evaluate(
     model: Model,
     overrides: Overrides = None,
     data: Annotated[str | None, typer.Option(help="What to score on. Default: a run's own evaluation data.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Only the figures, as one JSON object.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Only the metrics, as one JSON object.")] = False,
 ) -> None:
     """Score a model on a dataset. Under srun or torchrun it is sharded over the ranks."""
-    from unbroken.launch import leave
-    from unbroken.launch.entry import adopt_scheduler
-    from unbroken.launch.rank import world_here
+    from unbroken import api
+    from unbroken.launch import is_rank_zero, leave
     from unbroken.tracking.console import printable, show_log
     from unbroken.tracking.journal import finite
-    from unbroken.training.shipping.assess import assess
 
-    with world_here(adopt_scheduler()) as world:
-        show_log(speaks=world.is_leader and not as_json)
-        figures = assess(model, data, overrides or [], world)
-    if world.is_leader:
-        lines = (f"{name:<{max(map(len, figures)) + 2}}{value:.6g}" for name, value in figures.items())
-        print(json.dumps(finite(figures)) if as_json else printable("\n".join(lines)))
+    import_module("unbroken.training.evaluate")  # first, so that transformers' progress bars can be turned off
+    show_log(is_rank_zero=is_rank_zero() and not as_json)
+    metrics = api.evaluate(model, data, overrides or [])
+    if is_rank_zero():
+        lines = (f"{name:<{max(map(len, metrics)) + 2}}{value:.6g}" for name, value in metrics.items())
+        print(json.dumps(finite(metrics)) if as_json else printable("\n".join(lines)))
     leave(0)
 
 
@@ -87,11 +85,11 @@ def generate(
     trust_remote_code: Trust = False,
 ) -> None:
     """Continue a prompt, answer it as a chat, or fill its masks."""
+    from unbroken.exporting import generate as generating
     from unbroken.tracking.console import printable, show_log
-    from unbroken.training.shipping import generate as generating
 
-    show_log(speaks=False)
-    request = generating.Request(
+    show_log(is_rank_zero=False)
+    request = generating.GenerateOptions(
         prompt, chat, system, max_new_tokens, temperature, top_p, top_k, seed, trust_remote_code
     )
     print(printable(generating.generate(model, request)))

@@ -7,10 +7,10 @@ import typer
 
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.errors import UserError
-from unbroken.training.planning.gpus import GPUS
+from unbroken.gpus import GPUS
 
 if TYPE_CHECKING:
-    from unbroken.training.planning.forecast import Cluster, Forecast
+    from unbroken.planning.forecast import Cluster, Forecast
 
 _GIB = 2**30
 
@@ -30,10 +30,10 @@ def plan(
     settings = load_config(config, overrides or ())
     if gpu.lower() not in GPUS:
         raise UserError(f"--gpu: {gpu} is none of {', '.join(GPUS)}.")
+    from unbroken.planning.forecast import Cluster, forecast
     from unbroken.tracking.console import printable, show_log
-    from unbroken.training.planning.forecast import Cluster, forecast
 
-    show_log(speaks=False)
+    show_log(is_rank_zero=False)
     cluster = Cluster(gpus, GPUS[gpu.lower()], preemptions_per_day, storage_gbps * 1e9, 60 * restart_minutes)
     result = forecast(settings, cluster)
     print(printable("\n".join([*_memory(result, cluster, gpu), "", *_time(result, cluster)])))
@@ -56,16 +56,17 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
         verdict = "fits" if total <= cluster.gpu.memory_gib * _GIB else "does not fit"
         if engine in result.offloaded:
             verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
-        figures = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
-        figures += "".join(f"{count:>12,}" for count in astuple(result.settings[engine]))
-        lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{figures}  {verdict}")
+        metrics = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
+        metrics += "".join(f"{count:>12,}" for count in astuple(result.settings[engine]))
+        lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{metrics}  {verdict}")
     return lines
 
 
 def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
-    from unbroken.training.planning.forecast import ASSUMED_MFU
+    from unbroken.planning.forecast import ASSUMED_MFU
 
-    saving, lines = result.saving, []
+    saving = result.saving
+    lines = []
     if result.caveat:
         lines.append(f"Every example is taken to have data.max_length tokens, because: {result.caveat}")
     pace = f"At {ASSUMED_MFU:.0%} utilisation a step takes {_duration(result.step_seconds)}"

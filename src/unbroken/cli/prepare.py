@@ -9,7 +9,7 @@ from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.errors import UserError
 
 if TYPE_CHECKING:
-    from unbroken.training.startup.preview import Preview
+    from unbroken.planning.preview import Preview
 
 _LONGEST_STRETCH = 400
 
@@ -33,7 +33,7 @@ def prepare(
         from unbroken.launch.ray.prepare import prepare_on_ray
 
         prepare_on_ray(settings, ray)
-    from unbroken.training.startup.preview import outlook, prepare_share, previews
+    from unbroken.planning.preview import outlook, prepare_share, previews
 
     if not (inputs := prepare_share(settings, *share)):
         print("This task's share is done. The last task to finish reports on the whole.")
@@ -71,11 +71,16 @@ def _print(preview: "Preview") -> None:
             text = Text()
             for stretch, is_target in stretches:
                 shown = printable(_shortened(stretch))
-                text.append(f"«{shown}»" if is_target else shown, style="green" if is_target else None)
+                if is_target:
+                    text.append(f"«{shown}»", style="green")
+                else:
+                    text.append(shown)
             console.print(text)
     console.print()
 
 
 def _shortened(text: str) -> str:
     half = _LONGEST_STRETCH // 2
-    return text if len(text) <= _LONGEST_STRETCH else f"{text[:half]} … {text[-half:]}"
+    if len(text) <= _LONGEST_STRETCH:
+        return text
+    return f"{text[:half]} … {text[-half:]}"

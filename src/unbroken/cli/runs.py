@@ -39,8 +39,8 @@ def verify(run: Run) -> None:
 
 
 def _ask(run: str, request: str, wait: bool, done: str) -> None:
-    from unbroken.resilience.control import Control
-    from unbroken.training.run_dir import RunDir
+    from unbroken.runs.control import Control
+    from unbroken.runs.run_dir import RunDir
 
     control = Control(RunDir.existing(run).root)
     if not control.ask(request):

@@ -1,4 +1,4 @@
-"""`unbroken status`."""
+"""`unbroken status` and `unbroken report`."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unbroken.cli.arguments import Run
+from unbroken.errors import UserError
 
 if TYPE_CHECKING:
     from unbroken.tracking.status import Status
@@ -26,8 +27,8 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Repeat until the run has finished or failed.")] = False,
 ) -> None:
     """Say whether a run is healthy, how far it has come, and what a kill would cost now."""
+    from unbroken.runs.run_dir import RunDir
     from unbroken.tracking.console import printable
-    from unbroken.training.run_dir import RunDir
 
     run_dir = RunDir.existing(run)
     while True:
@@ -62,9 +63,29 @@ def _described(now: "Status") -> str:
 def _sparkline(values: list[float]) -> str:
     width = -(-len(values) // _COLUMNS)
     columns = [fmean(values[start : start + width]) for start in range(0, len(values), width)]
-    low, span = min(columns), (max(columns) - min(columns)) or 1
+    low = min(columns)
+    span = (max(columns) - min(columns)) or 1
     return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in columns)
 
 
 def _duration(seconds: float) -> timedelta:
     return timedelta(seconds=round(seconds))
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are drawn over each other.")],
+    output: Annotated[str, typer.Option(help="A file or URL.")] = "report.html",
+) -> None:
+    """Write one HTML page with the curves, the timeline and the config. It needs no network."""
+    from unbroken.runs.run_dir import RunDir
+    from unbroken.storage import Location
+    from unbroken.tracking.console import printable
+    from unbroken.tracking.report import page
+
+    if Location.of(output).is_folder():
+        raise UserError(f"--output: {output} is a folder. Name a file, such as report.html.")
+    folders = [RunDir.existing(run) for run in runs]
+    alike = len({folder.root.name for folder in folders}) < len(folders)
+    records = [folder.record(run if alike else folder.root.name) for run, folder in zip(runs, folders, strict=True)]
+    Location.of(output).write_bytes(page(records).encode(errors="replace"))
+    print(printable(f"Wrote {output}"))

@@ -6,13 +6,26 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
-from unbroken.config.section import Count, Name, Names, Natural, NonNegative, Section
+from unbroken.compat import current_name
+from unbroken.config.section import (
+    ByContent,
+    Count,
+    Free,
+    Name,
+    Names,
+    Natural,
+    NonNegative,
+    Recorded,
+    Refused,
+    Section,
+)
 from unbroken.errors import without_secrets
 
-TRAIN, EVAL = "data.train", "data.eval"
+TRAIN = "data.train"
+EVAL = "data.eval"
 
 Format = Literal["txt", "json", "csv", "parquet", "arrow"]
-Shape = Literal["text", "completion", "alpaca", "messages", "pairs", "votes", "token_ids"]
+Shape = Literal["text", "completion", "alpaca", "messages", "pairs", "unpaired", "token_ids"]
 Mask = Literal["replies", "last_reply", "all"]
 Cell = bool | int | float | str
 
@@ -25,23 +38,30 @@ def local_cache() -> Path:
 class Reading(Section):
     """How to read rows. Under `data` these apply to every source that does not set its own."""
 
-    format: Format | None = None
+    format: ByContent[Format | None] = None
     """For a file whose ending does not tell: `txt`, `json`, `csv`, `parquet` or `arrow`."""
-    encoding: Name | None = None
+    encoding: ByContent[Name | None] = None
     """For text that is not Unicode, such as `cp1252`."""
-    shape: Shape | None = None
+    shape: ByContent[Shape | None] = None
     """Settles a row that has [two shapes](data.md#rows)."""
-    columns: dict[Name, Name] = Field(default_factory=dict)
+    columns: ByContent[dict[Name, Name]] = Field(default_factory=dict)
     """Our name for a column, and yours: `{prompt: question}`."""
-    where: dict[Name, Cell | Annotated[list[Cell], Field(min_length=1)]] = Field(default_factory=dict)
+    where: ByContent[dict[Name, Cell | Annotated[list[Cell], Field(min_length=1)]]] = Field(default_factory=dict)
     """Keep the rows whose column has this value, or one of these: `{language: fr}`."""
-    limit: Count | None = None
+    limit: ByContent[Count | None] = None
     """Read only this many selected rows of a source."""
 
     @field_validator("columns", "where", mode="before")
     @classmethod
     def _null_clears(cls, mapping: Any) -> Any:
-        return {} if mapping is None else mapping
+        if mapping is None:
+            return {}
+        return mapping
+
+    @field_validator("shape", mode="before")
+    @classmethod
+    def _takes_earlier_names(cls, shape: Any) -> Any:
+        return current_name(shape)
 
     @field_validator("encoding")
     @classmethod
@@ -54,20 +74,22 @@ class Reading(Section):
 
 
 class SourceConfig(Reading):
-    path: Names
+    path: ByContent[Names]
     """A file, a folder, a glob, a URL, a Hub dataset's id, or a list of them."""
-    weight: NonNegative | None = None
+    weight: Recorded[NonNegative | None] = None
     """Its share of a mixture."""
-    config: Name | None = None
+    config: ByContent[Name | None] = None
     """A Hub dataset's config."""
-    split: Name | None = None
+    split: ByContent[Name | None] = None
     """Of a Hub dataset or a `save_to_disk` folder. Training takes `train` by default."""
-    revision: Name | None = None
+    revision: ByContent[Name | None] = None
     """A Hub branch, tag or commit. The first start pins the commit."""
 
     @property
     def paths(self) -> list[str]:
-        return [self.path] if isinstance(self.path, str) else self.path
+        if isinstance(self.path, str):
+            return [self.path]
+        return self.path
 
     def __str__(self) -> str:
         chosen = [*filter(None, (self.config, self.split)), *(f"{name}={v}" for name, v in self.where.items())]
@@ -95,27 +117,27 @@ _Evaluations = Annotated[
 
 
 class DataConfig(Reading):
-    train: Sources
+    train: ByContent[Sources]
     """A file, a folder, a glob, a URL, a Hub dataset, a source's section, or a list of them."""
-    eval: _Evaluations | None = None
+    eval: Free[_Evaluations | None] = None
     """As `data.train`, or several by name."""
-    holdout: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    holdout: Refused[Annotated[float, Field(gt=0, le=0.5)] | None] = None
     """Instead of `data.eval`: the share of the examples to evaluate on, up to 0.5."""
-    cache: Name | None = None
+    cache: Free[Name | None] = None
     """A folder or URL for prepared data. Defaults to `~/.cache/unbroken`, or follows `XDG_CACHE_HOME`."""
-    max_length: Annotated[int, Field(ge=2)] = 1024
+    max_length: Refused[Annotated[int, Field(ge=2)]] = 1024
     """Tokens in a window, or at most in a row."""
-    mask: Mask = "replies"
+    mask: Refused[Mask] = "replies"
     """Or `last_reply`, or `all`."""
-    bad_rows: Literal["error", "skip"] = "error"
+    bad_rows: ByContent[Literal["error", "skip"]] = "error"
     """Or `skip`."""
-    workers: Count | None = None
+    workers: Free[Count | None] = None
     """Processes that prepare the data; by default one for each core."""
-    shuffle: bool = True
+    shuffle: Refused[bool] = True
     """A new order for each epoch."""
-    attend_across_documents: bool = False
+    attend_across_documents: Refused[bool] = False
     """Treat a window of plain text as one sequence."""
-    skip: list[tuple[Natural, Natural]] = Field(default_factory=list)
+    skip: Recorded[list[tuple[Natural, Natural]]] = Field(default_factory=list)
     """[Ranges of positions](fault-tolerance.md#divergence) to pass over."""
 
     @field_validator("skip")
@@ -150,7 +172,7 @@ class DataConfig(Reading):
         return [source.weight for source in self.sources()[TRAIN] if source.weight is not None] or None
 
     def sources(self) -> dict[str, list[SourceConfig]]:
-        """By config key, each spelled out. A list of plain paths is one source."""
+        """Return the sources by config key, each spelled out. A list of plain paths is one source."""
         sets: dict[str, Any] = {TRAIN: self.train}
         if isinstance(self.eval, dict):
             sets |= {f"{EVAL}.{name}": named for name, named in self.eval.items()}

@@ -14,10 +14,14 @@ from pydantic import BaseModel
 from unbroken.config.data import SourceConfig
 from unbroken.config.explain import sections_in
 from unbroken.config.schema import Config
+from unbroken.config.section import declared
 
 
 def json_schema() -> dict[str, Any]:
-    """Nothing is required, since a file may extend another or leave a key to the command line."""
+    """Return the config's JSON Schema, for editors.
+
+    Nothing is required, since a file may extend another or leave a key to the command line.
+    """
     schema = json.loads(json.dumps(Config.model_json_schema()).replace('"oneOf"', '"anyOf"'))
     for section in _all_sections(Config):
         entry = schema if section is Config else schema["$defs"][section.__name__]
@@ -34,7 +38,10 @@ def tables() -> dict[str, str]:
     for key, row in _rows(Config, ""):
         rows.setdefault(key.partition(".")[0] if "." in key else "", {}).setdefault(row, key)
     rows["source"] = {row: key for key, row in _rows(SourceConfig, "")}
-    return {name: "\n".join(["| Key | Default | Meaning |", "|---|---|---|", *lines]) for name, lines in rows.items()}
+    return {
+        name: "\n".join(["| Key | Default | On resume | Meaning |", "|---|---|---|---|", *lines])
+        for name, lines in rows.items()
+    }
 
 
 def _rows(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, str]]:
@@ -45,7 +52,8 @@ def _rows(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, str]]:
         # Of the objectives' `name`, the first stands for all.
         if not inner and (meaning := _meanings(section).get(name, "" if prefix != "objective." else None)) is not None:
             default = "" if field.is_required() else json.dumps(field.get_default(call_default_factory=True)).strip('"')
-            yield prefix + name, f"| `{prefix}{name}` | {default} | {meaning} |"
+            policy = declared(field)
+            yield prefix + name, f"| `{prefix}{name}` | {default} | {policy and policy.value} | {meaning} |"
 
 
 def _all_sections(section: type[BaseModel]) -> Iterator[type[BaseModel]]:

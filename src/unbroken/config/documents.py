@@ -1,4 +1,4 @@
-"""Reads the YAML and JSON documents that people write settings in."""
+"""Reads the YAML and JSON documents that settings are written in, and finds those that ship with the package."""
 
 import json
 import re
@@ -85,3 +85,11 @@ def flatten(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def bundled_configs() -> Path:
+    """The `configs` folder: inside the package in a wheel, at the root of a checkout."""
+    package = Path(__file__).parents[1]
+    if (package / "configs").is_dir():
+        return package / "configs"
+    return package.parents[1] / "configs"

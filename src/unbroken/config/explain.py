@@ -39,7 +39,9 @@ def explain(error: ValidationError) -> str:
             expected = finding["msg"].removeprefix("Input ").split(", unable")[0]
             problems.setdefault(key, [f"got {finding['input']!r}, but it"]).append(expected)
     lines = [f"{key}: {_sentence(parts)}" if key else _sentence(parts) for key, parts in problems.items()]
-    return lines[0] if len(lines) == 1 else "".join(f"\n  {line}" for line in lines)
+    if len(lines) == 1:
+        return lines[0]
+    return "".join(f"\n  {line}" for line in lines)
 
 
 def keys_of(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
@@ -71,8 +73,12 @@ def _suggestion(unknown: str, known: list[str]) -> str:
         return " It belongs to another objective."
     name = unknown.split(".")[-1].lower()
     misplaced = [key for key in known if key.split(".")[-1] == _NAMES_ELSEWHERE.get(name, name)]
-    return f" Did you mean {' or '.join(misplaced)}?" if misplaced else did_you_mean(unknown, known)
+    if misplaced:
+        return f" Did you mean {' or '.join(misplaced)}?"
+    return did_you_mean(unknown, known)
 
 
 def _sentence(parts: list[str]) -> str:
-    return parts[0] if len(parts) == 1 else f"{parts[0]} {', or '.join(parts[1:])}."
+    if len(parts) == 1:
+        return parts[0]
+    return f"{parts[0]} {', or '.join(parts[1:])}."

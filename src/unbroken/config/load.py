@@ -6,18 +6,23 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from unbroken.config.documents import dump_yaml, parse_yaml, read_document
+from unbroken.config.documents import dump_yaml, flatten, parse_yaml, read_document
 from unbroken.config.explain import explain
 from unbroken.config.schema import Config
 from unbroken.errors import UserError
 
+# Stands in for a required key that a mapping leaves to the arguments of `unbroken.train`.
+NOT_GIVEN = "(given in memory)"
 
-def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] = ()) -> Config:
-    """Read and validate a YAML or JSON config.
 
-    `overrides` holds strings such as "optimizer.lr=3e-4", or maps dotted keys to values.
-    Raises `UserError`, naming each wrong key.
+def load_config(path: str | Path | Mapping[str, Any], overrides: Iterable[str] | Mapping[str, Any] = ()) -> Config:
+    """Read and validate a YAML or JSON config, or a mapping with the same keys.
+
+    `overrides` holds strings such as "optimizer.lr=3e-4", or maps dotted keys to values. A mapping may leave out the
+    model and the data, if they are to be passed to `train`. Raises `UserError`, naming each wrong key.
     """
+    if isinstance(path, Mapping):
+        return _from_mapping(path, overrides)
     file = Path(path).expanduser()
     if file.is_dir():
         nearby = [str(each) for each in (Path(f"{file}.yaml"), file / "config.yaml") if each.is_file()]
@@ -25,12 +30,43 @@ def load_config(path: str | Path, overrides: Iterable[str] | Mapping[str, Any] =
     return config_from(_read_with_bases(file, ()), overrides, str(path))
 
 
-def config_from(settings: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any], where: str) -> Config:
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+def _from_mapping(mapping: Mapping[str, Any], overrides: Iterable[str] | Mapping[str, Any]) -> Config:
+    settings = _overridden({}, _plain(mapping))
+    settings = _overridden(_with_bases(settings, Path("config"), ()), overrides)
+    required = ["model.path", "data.train"]
+    keys = {key for key, value in flatten(settings) if value is not None}
+    if "checkpoint.keep_best" in keys and "data.holdout" not in keys:
+        required.append("data.eval")
+    for key in required:
+        section = settings.get(key.partition(".")[0]) or {}
+        if isinstance(section, dict) and not any(f"{given}.".startswith(f"{key}.") for given in keys):
+            settings = _overridden(settings, {key: NOT_GIVEN})
+    return config_from(settings, (), "config")
+
+
+def _plain(value: Any) -> Any:
+    """Return nested settings as a file would hold them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    if isinstance(value, Path):
+        return str(value)
+    return value
+
+
+def _overridden(settings: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any]) -> dict[str, Any]:
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
     for key, value in pairs:
-        for part in reversed(key.split(".")):
-            value = {part: str(value) if isinstance(value, Path) else value}
+        value = _plain(value)
+        for part in reversed(str(key).split(".")):
+            value = {part: value}
         settings = _merge(settings, value)
+    return settings
+
+
+def config_from(settings: dict[str, Any], overrides: Iterable[str] | Mapping[str, Any], where: str) -> Config:
+    settings = _overridden(settings, overrides)
     # A section whose keys are all commented out reads as null.
     settings = {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
     try:
@@ -40,14 +76,17 @@ def config_from(settings: dict[str, Any], overrides: Iterable[str] | Mapping[str
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back as the same config."""
+    """Return YAML that `load_config` reads back as the same config."""
     return dump_yaml(config.model_dump(mode="json"))
 
 
 def _read_with_bases(path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in extenders:
         raise UserError(f"{path} extends itself, directly or through another file.")
-    settings = read_document(path)
+    return _with_bases(read_document(path), path, extenders)
+
+
+def _with_bases(settings: dict[str, Any], path: Path, extenders: tuple[Path, ...]) -> dict[str, Any]:
     base = settings.pop("extends", None)
     if base is None:
         return settings
@@ -64,7 +103,7 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
+def parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key:
         raise UserError(f"Cannot read the override {override!r}: write it as key=value, such as optimizer.lr=3e-4.")

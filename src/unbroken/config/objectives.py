@@ -4,25 +4,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-from unbroken.config.section import Count, Fraction, Name, NonNegative, Positive, Section
+from unbroken.config.section import ByContent, Count, Fraction, Free, Name, NonNegative, Positive, Refused, Section
 
 _BUILT_IN = ("causal", "mlm", "dpo", "kto")
 
 
 class CausalConfig(Section):
-    name: Literal["causal"] = "causal"
+    name: Refused[Literal["causal"]] = "causal"
     """`causal`, `mlm`, `dpo`, `kto` or `package.module:Class`."""
 
 
 class MlmConfig(Section):
-    name: Literal["mlm"]
-    mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    name: Refused[Literal["mlm"]]
+    mask_probability: Refused[Annotated[float, Field(gt=0, le=1)]] = 0.15
     """mlm: the share of tokens to predict."""
-    mask_token_share: Fraction = 0.8
+    mask_token_share: Refused[Fraction] = 0.8
     """mlm: of those, the share shown as the mask token."""
-    random_token_share: Fraction = 0.1
+    random_token_share: Refused[Fraction] = 0.1
     """mlm: the share shown as a random token. The rest stay as they are."""
-    whole_word: bool = False
+    whole_word: Refused[bool] = False
     """mlm: choose words rather than tokens."""
 
     @model_validator(mode="after")
@@ -35,23 +35,23 @@ class MlmConfig(Section):
 class ReferenceConfig(Section):
     """The keys of every objective that compares the policy with a frozen model."""
 
-    reference: Name | None = None
+    reference: ByContent[Name | None] = None
     """dpo, kto: anything that `model.path` takes. Defaults to the starting model."""
-    reference_mode: Literal["auto", "copy", "adapter_off", "precompute"] = "auto"
+    reference_mode: Free[Literal["auto", "copy", "adapter_off", "precompute"]] = "auto"
     """dpo, kto: `copy`, `adapter_off` or `precompute`."""
-    max_prompt_length: Count | None = None
+    max_prompt_length: Refused[Count | None] = None
     """dpo, kto: keep only this many of a prompt's last tokens."""
 
 
 class DpoConfig(ReferenceConfig):
-    name: Literal["dpo"]
-    beta: Positive = 0.1
+    name: Refused[Literal["dpo"]]
+    beta: Refused[Positive] = 0.1
     """dpo: the higher, the closer the policy stays to the reference."""
-    loss: Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero"] = "sigmoid"
+    loss: Refused[Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero"]] = "sigmoid"
     """dpo: TRL's `loss_type`."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    label_smoothing: Refused[Annotated[float, Field(ge=0, lt=0.5)]] = 0.0
     """dpo: below 0.5."""
-    sft_weight: NonNegative = 0.0
+    sft_weight: Refused[NonNegative] = 0.0
     """dpo: the weight of a next-token loss on the chosen answer."""
 
     @field_validator("loss", mode="before")
@@ -69,15 +69,15 @@ class DpoConfig(ReferenceConfig):
 
 
 class KtoConfig(ReferenceConfig):
-    name: Literal["kto"]
-    beta: Positive = 0.1
+    name: Refused[Literal["kto"]]
+    beta: Refused[Positive] = 0.1
     """kto: the higher, the closer the policy stays to the reference."""
-    loss: Literal["kto", "apo_zero_unpaired"] = "kto"
+    loss: Refused[Literal["kto", "apo_zero_unpaired"]] = "kto"
     """kto: TRL's `loss_type`."""
-    desirable_weight: Positive = 1.0
-    """kto: the weight of a vote in favour."""
-    undesirable_weight: Positive = 1.0
-    """kto: the weight of a vote against."""
+    desirable_weight: Refused[Positive] = 1.0
+    """kto: the weight of a desirable example."""
+    undesirable_weight: Refused[Positive] = 1.0
+    """kto: the weight of an undesirable example."""
 
 
 class CustomConfig(ReferenceConfig):
@@ -85,7 +85,7 @@ class CustomConfig(ReferenceConfig):
 
     model_config = ConfigDict(extra="allow")
 
-    name: Name
+    name: Refused[Name]
 
     @field_validator("name")
     @classmethod
@@ -97,7 +97,9 @@ class CustomConfig(ReferenceConfig):
 
 def _tag(section: Any) -> str:
     name = section.get("name", "causal") if isinstance(section, dict) else getattr(section, "name", "causal")
-    return name if name in _BUILT_IN else "custom"
+    if name in _BUILT_IN:
+        return name
+    return "custom"
 
 
 ObjectiveConfig = Annotated[

@@ -1,37 +1,37 @@
-"""The sections that say where a run's figures and its model go."""
+"""The sections that say where a run's metrics and its model go."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from unbroken.config.section import Count, Name, Positive, Section
+from unbroken.config.section import Count, Free, Name, Positive, Section
 
 Repository = Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")]
 
 
 class WandbConfig(Section):
-    project: Name = "unbroken"
+    project: Free[Name] = "unbroken"
     """Setting any `tracking.wandb` key, or `wandb: {}`, turns Weights & Biases on."""
-    entity: Name | None = None
-    group: Name | None = None
-    name: Name | None = None
+    entity: Free[Name | None] = None
+    group: Free[Name | None] = None
+    name: Free[Name | None] = None
     """Defaults to the name of `run_dir`."""
-    tags: list[Name] = Field(default_factory=list)
-    mode: Literal["online", "offline"] | None = None
+    tags: Free[list[Name]] = Field(default_factory=list)
+    mode: Free[Literal["online", "offline"] | None] = None
     """Defaults to `WANDB_MODE`."""
 
 
 class TrackioConfig(Section):
-    project: Name = "unbroken"
+    project: Free[Name] = "unbroken"
     """Setting any `tracking.trackio` key, or `trackio: {}`, turns Trackio on."""
-    group: Name | None = None
-    name: Name | None = None
+    group: Free[Name | None] = None
+    name: Free[Name | None] = None
     """Defaults to the name of `run_dir` and the run's id. Runs with one name are one run."""
-    space_id: Name | None = None
+    space_id: Free[Name | None] = None
     """A Space to show the metrics in."""
-    dataset_id: Name | None = None
+    dataset_id: Free[Name | None] = None
     """A Hub dataset for that Space to keep them in."""
-    bucket_id: Name | None = None
+    bucket_id: Free[Name | None] = None
     """Or a Hub bucket, which newer versions of Trackio prefer."""
 
     @model_validator(mode="after")
@@ -44,13 +44,13 @@ class TrackioConfig(Section):
 class TrackingConfig(Section):
     wandb: WandbConfig | None = None
     trackio: TrackioConfig | None = None
-    tensorboard: bool = False
+    tensorboard: Free[bool] = False
     """Write TensorBoard's files to `tensorboard/` in the run directory."""
-    inspect_every_steps: Count | None = None
+    inspect_every_steps: Free[Count | None] = None
     """Show one example's targets beside the model's predictions."""
-    peak_tflops: Positive | None = None
+    peak_tflops: Free[Positive | None] = None
     """One device's peak, for `mfu`. The common GPUs' are known."""
-    profile_steps: tuple[Count, Count] | None = None
+    profile_steps: Free[tuple[Count, Count] | None] = None
     """The first and the last step to profile on rank 0, into `profiles/` in the run directory."""
 
     @field_validator("profile_steps")
@@ -62,20 +62,20 @@ class TrackingConfig(Section):
 
 
 class ExportConfig(Section):
-    dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    dtype: Free[Literal["fp32", "bf16", "fp16"] | None] = None
     """Defaults to the training precision."""
-    merge: bool = False
+    merge: Free[bool] = False
     """Fold an adapter into its base."""
-    push_to: Repository | None = None
+    push_to: Free[Repository | None] = None
     """A Hub repository to upload the export to."""
-    private: bool = True
+    private: Free[bool] = True
     """For a repository that does not exist yet."""
 
 
 class LibraryConfig(Section):
-    root: Name
+    root: Free[Name]
     """A folder or URL to file finished adapters under."""
-    name: Annotated[str, Field(pattern=r"^\w[\w.+-]*$")] | None = None
+    name: Free[Annotated[str, Field(pattern=r"^\w[\w.+-]*$")] | None] = None
     """Defaults to the values of `data.where`, such as a language."""
-    start_from_latest: bool = True
+    start_from_latest: Free[bool] = True
     """Go on from the name's latest version, if it has one."""

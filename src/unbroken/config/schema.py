@@ -8,54 +8,71 @@ from pydantic import ConfigDict, Field, model_validator
 from unbroken.config.data import DataConfig
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
 from unbroken.config.outputs import ExportConfig, LibraryConfig, TrackingConfig
-from unbroken.config.section import Beta, Count, Fraction, Name, Names, Natural, NonNegative, Positive, Section
+from unbroken.config.section import (
+    Beta,
+    ByContent,
+    Count,
+    Fraction,
+    Free,
+    Name,
+    Names,
+    Natural,
+    NonNegative,
+    Positive,
+    Recorded,
+    Refused,
+    Section,
+)
 from unbroken.errors import without_secrets
 
 
 class LoraConfig(Section):
-    """Any other key is a field of peft's `LoraConfig`, and is checked when the adapter is built."""
+    """The settings of a new adapter.
+
+    Any other key is a field of peft's `LoraConfig`, and is checked when the adapter is built.
+    """
 
     model_config = ConfigDict(extra="allow")
 
-    r: Count = 16
+    r: Refused[Count] = 16
     """Setting any `model.lora` key, or `lora: {}`, turns LoRA on."""
-    alpha: Positive = 16
-    dropout: Beta = 0.0
-    target_modules: Names = "all-linear"
+    alpha: Refused[Positive] = 16
+    dropout: Refused[Beta] = 0.0
+    target_modules: Refused[Names] = "all-linear"
     """Or a list of names, or one regular expression."""
-    modules_to_save: list[Name] = []
+    modules_to_save: Refused[list[Name]] = []
     """Modules that train whole beside the adapter."""
 
 
 class ModelConfig(Section):
-    path: Name
+    path: ByContent[Name]
     """A Hub id, a folder, another run's directory, or one of its checkpoints."""
-    revision: Name | None = None
+    revision: ByContent[Name | None] = None
     """A Hub branch, tag or commit. The first start pins the commit."""
-    init: Literal["pretrained", "scratch"] = "pretrained"
+    init: Refused[Literal["pretrained", "scratch"]] = "pretrained"
     """Or `scratch`, for the architecture alone."""
-    overrides: dict[str, Any] = {}
+    overrides: Refused[dict[str, Any]] = {}
     """Fields of the model's config, such as `num_hidden_layers`."""
-    tokenizer: Name | None = None
+    tokenizer: ByContent[Name | None] = None
     """A Hub id or folder. Defaults to the adapter's, then the model's."""
-    chat_template: Name | None = None
+    chat_template: ByContent[Name | None] = None
     """A Jinja file, a template's text, or `chatml`."""
-    trust_remote_code: bool = False
+    trust_remote_code: Free[bool] = False
     """Run code from the model's repository."""
-    fast_path: bool = True
+    fast_path: Free[bool] = True
     """`false` forces the padded path."""
-    weights: Name | None = None
+    weights: ByContent[Name | None] = None
     """Warm-start weights: safetensors, a folder of them, or a `.pt` state dict."""
-    allow_mismatch: bool = False
+    allow_mismatch: Refused[bool] = False
     """Load the weights that fit, rather than stop at those that do not."""
     lora: LoraConfig | None = None
-    adapter: Name | None = None
+    adapter: ByContent[Name | None] = None
     """An adapter to keep training: a Hub id, a folder or a finished run."""
-    freeze_embeddings: bool = False
+    freeze_embeddings: Refused[bool] = False
     """Freeze every embedding table, and a head tied to one."""
-    freeze_layers: Natural = 0
+    freeze_layers: Refused[Natural] = 0
     """Freeze the first N layers."""
-    trainable: list[Pattern[str]] = []
+    trainable: Refused[list[Pattern[str]]] = []
     """Train only the parameters whose names match one of these regular expressions."""
 
     @model_validator(mode="after")
@@ -66,29 +83,29 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    batch_size: Count | None = None
+    batch_size: Recorded[Count | None] = None
     """Examples in an optimizer step, over all ranks; 16 if neither this nor `batch_tokens` is set."""
-    batch_tokens: Count | None = None
+    batch_tokens: Recorded[Count | None] = None
     """Instead of `batch_size`, for plain text: a multiple of `data.max_length`."""
-    micro_batch_tokens: Count | Literal["auto"] = "auto"
+    micro_batch_tokens: Free[Count | Literal["auto"]] = "auto"
     """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
     512 on a CPU, and on a GPU [as many as fit](engines.md#what-auto-chooses), up to 16,384.
     """
-    max_steps: Count | None = None
+    max_steps: Recorded[Count | None] = None
     """Takes precedence over `epochs`."""
-    epochs: Positive = 1
+    epochs: Recorded[Positive] = 1
     """May be fractional."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Recorded[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
     """`fp32`, `bf16` or `fp16`. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
-    activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
+    activation_checkpointing: Free[bool | Literal["auto", "selective"]] = "auto"
     """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` recomputes
     only [as many blocks as memory needs](engines.md#what-auto-chooses).
     """
-    compile: bool | Literal["auto"] = "auto"
+    compile: Free[bool | Literal["auto"]] = "auto"
     """[Compile](engines.md#kernels-and-compilation) each block and the head's softmax. `auto` is on for a GPU and off
     for a CPU, on the plain path, and with `selective` checkpointing.
     """
-    deterministic: bool = False
+    deterministic: Free[bool] = False
     """Use only deterministic kernels. On a GPU they are slower, and a resumed run is bit-identical only with them."""
 
     @model_validator(mode="after")
@@ -103,21 +120,23 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    lr: NonNegative = 1e-4
+    name: Refused[Name] = "adamw"
+    """`adamw` is the only one."""
+    lr: Recorded[NonNegative] = 1e-4
     """The peak rate."""
-    betas: tuple[Beta, Beta] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative = 0.0
-    max_grad_norm: NonNegative | None = 1.0
+    betas: Recorded[tuple[Beta, Beta]] = (0.9, 0.999)
+    eps: Recorded[Positive] = 1e-8
+    weight_decay: Recorded[NonNegative] = 0.0
+    max_grad_norm: Recorded[NonNegative | None] = 1.0
     """0 or null turns clipping off."""
-    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    schedule: Recorded[Literal["constant", "linear", "cosine", "wsd"]] = "cosine"
     """`constant`, `linear`, `cosine`, or `wsd` (warm up, stay, then decay by cosine)."""
-    warmup_steps: Natural = 0
-    warmup_ratio: Fraction = 0.0
+    warmup_steps: Recorded[Natural] = 0
+    warmup_ratio: Recorded[Fraction] = 0.0
     """Instead of `warmup_steps`: a share of all steps, rounded up. A run of one step has none."""
-    decay_ratio: Fraction = 0.1
+    decay_ratio: Recorded[Fraction] = 0.1
     """The share of all steps that `wsd` decays over."""
-    min_lr_ratio: Fraction = 0.0
+    min_lr_ratio: Recorded[Fraction] = 0.0
     """Where the decay ends, as a share of `lr`."""
 
     @model_validator(mode="after")
@@ -128,68 +147,71 @@ class OptimizerConfig(Section):
 
 
 class EngineConfig(Section):
-    """Each engine ignores the other's key, so that `engine.name=...` alone moves a run between them."""
+    """How the model is placed on the ranks.
 
-    name: Literal["fsdp", "deepspeed", "ddp"] = "fsdp"
+    Each engine ignores the other's key, so that `engine.name=...` alone moves a run between them.
+    """
+
+    name: Free[Literal["fsdp", "deepspeed", "ddp"]] = "fsdp"
     """`fsdp`, `deepspeed` or `ddp`."""
-    shard_size: Count | None = None
+    shard_size: Free[Count | None] = None
     """fsdp: shard within groups of this many ranks, and replicate across the groups."""
-    config: Name | None = None
+    config: Free[Name | None] = None
     """deepspeed: a preset, or your own JSON file. Defaults to `zero3`."""
 
 
 class CheckpointConfig(Section):
-    every_steps: Count | None = None
-    every_minutes: Positive | None = 15
+    every_steps: Free[Count | None] = None
+    every_minutes: Free[Positive | None] = 15
     """Since the last save; null turns it off."""
-    keep: Count = 3
+    keep: Free[Count] = 3
     """How many of the newest checkpoints to keep."""
-    keep_every_steps: Count | None = None
+    keep_every_steps: Free[Count | None] = None
     """Also save and keep every Nth step."""
-    keep_every_epoch: bool = False
+    keep_every_epoch: Free[bool] = False
     """Also save and keep each step that completes an epoch."""
-    keep_best: Name | None = None
-    """Also save and keep the best step by this evaluation figure."""
-    retries: Natural = 5
+    keep_best: Free[Name | None] = None
+    """Also save and keep the best step by this evaluation metric."""
+    retries: Free[Natural] = 5
     """Further tries for a save that fails."""
-    retry_seconds: Positive = 2
+    retry_seconds: Free[Positive] = 2
     """The first pause between tries, which then doubles."""
-    timeout_minutes: Annotated[float, Field(gt=0, le=10**5)] = 60
+    timeout_minutes: Free[Annotated[float, Field(gt=0, le=10**5)]] = 60
     """A save that takes longer counts as a hang."""
 
 
 class ResilienceConfig(Section):
-    max_restarts: Natural = 3
+    max_restarts: Free[Natural] = 3
     """Restarts in a row that may bring no new checkpoint."""
-    hang_seconds: Positive | None = 300
+    hang_seconds: Free[Positive | None] = 300
     """The longest that one forward or backward may take; null turns the watchdog off."""
-    time_limit_minutes: Positive | None = None
+    time_limit_minutes: Free[Positive | None] = None
     """Save and exit 75 before the command has run this long."""
-    cloud: Literal["aws", "gcp", "azure"] | None = None
+    cloud: Free[Literal["aws", "gcp", "azure"] | None] = None
     """Watch for the spot notices of `aws`, `gcp` or `azure`."""
-    cloud_address: Annotated[str, Field(pattern="^https?://")] | None = None
+    cloud_address: Free[Annotated[str, Field(pattern="^https?://")] | None] = None
     """The metadata service."""
-    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    spike_factor: Recorded[Annotated[float, Field(gt=1)] | None] = None
     """Skip a step whose gradient norm is this many times the recent average."""
-    max_bad_steps: Count = 5
+    max_bad_steps: Recorded[Count] = 5
     """Skipped steps in a row that cause a rollback."""
-    max_rollbacks: Natural = 1
+    max_rollbacks: Free[Natural] = 1
     """Rollbacks before a divergence stops the run."""
 
 
 class EvalConfig(Section):
-    every_steps: Count | None = None
-    every_epoch: bool = True
+    every_steps: Free[Count | None] = None
+    every_epoch: Free[bool] = True
     """After each step that completes an epoch."""
-    prompts: list[Name] = []
+    prompts: Free[list[Name]] = []
     """To continue at each evaluation, as chats if the data is; under `mlm`, with `[MASK]` to fill."""
-    max_new_tokens: Count = 32
+    max_new_tokens: Free[Count] = 32
 
 
 class Config(Section):
-    run_dir: Name
+    run_dir: Free[Name]
     """The [run directory](formats.md#run-directory): a folder or [a URL](object-storage.md)."""
-    seed: int = 0
+    seed: Refused[int] = 0
     """Seeds the order, masks, dropout and fresh weights."""
     model: ModelConfig
     objective: ObjectiveConfig = CausalConfig()

@@ -1,8 +1,11 @@
 """What all sections of the config have in common."""
 
-from typing import Annotated, Any, get_args
+import math
+from enum import Enum
+from typing import Annotated, Any, Self, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 Count = Annotated[int, Field(gt=0)]
 Natural = Annotated[int, Field(ge=0)]
@@ -24,3 +27,41 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError(f"got {str(value).lower()}, but this key is not a switch")
         return value
+
+    @model_validator(mode="after")
+    def _can_be_saved(self) -> Self:
+        """Refuse NaN and infinity in keys of no fixed type, since a checkpoint's JSON would hold null instead."""
+        untyped = {**(self.model_extra or {}), "overrides": getattr(self, "overrides", None)}
+        for name, value in untyped.items():
+            if not _is_finite(value):
+                raise ValueError(f"{name} holds a number that is not finite")
+        return self
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_finite, value.values()))
+    if isinstance(value, list):
+        return all(map(_is_finite, value))
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+class OnResume(Enum):
+    """What it means for a key to differ from the checkpoint's. Each field declares one: `lr: Recorded[float]`."""
+
+    FREE = "free"
+    RECORDED = "recorded"
+    REFUSED = "refused"
+    BY_CONTENT = "by content"
+
+
+T = TypeVar("T")
+Free = Annotated[T, OnResume.FREE]
+Recorded = Annotated[T, OnResume.RECORDED]
+Refused = Annotated[T, OnResume.REFUSED]
+# The key may change if what it leads to does not: a path's files, or the examples that a way of reading gives.
+ByContent = Annotated[T, OnResume.BY_CONTENT]
+
+
+def declared(field: FieldInfo) -> OnResume | None:
+    return next((entry for entry in field.metadata if isinstance(entry, OnResume)), None)

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 import torch
 
+from unbroken.data.balance import Budget, balance
 from unbroken.data.corpus import Corpus
-from unbroken.data.deal import Budget, deal
 from unbroken.data.example import Example
 from unbroken.data.mixture import Mixture
 from unbroken.data.order import Order
@@ -79,7 +79,7 @@ class Batches:
     def share_of(self, draws: list[Draw]) -> list[MicroBatch]:
         lengths = self.corpus.lengths([draw.example for draw in draws])
         filler = [draws[lengths.index(min(lengths))]]
-        hand = deal(lengths, self.ranks, self.budget)[self.rank]
+        hand = balance(lengths, self.ranks, self.budget)[self.rank]
         shares = [[draws[place] for place in places] or filler for places in hand]
         wanted = list(
             {index for share in shares for d in share for index in (d.example, d.previous) if index is not None}
@@ -101,7 +101,7 @@ class Batches:
 
 
 def prefetched(build: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map(build, items)`, one item ahead on a thread. A thread, unlike a worker process, cannot be signalled away."""
+    """Run `map(build, items)` one item ahead on a thread, which unlike a process cannot be signalled away."""
     with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as pool:
         ready = None
         for item in items:

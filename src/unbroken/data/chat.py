@@ -74,7 +74,8 @@ class ChatTemplate:
         return text, [self._span(conversation, turn, text) for turn in turns]
 
     def _span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int]:
-        messages, arguments = conversation.messages, conversation.template_arguments
+        messages = conversation.messages
+        arguments = conversation.template_arguments
         prompt = self.render(messages[:turn], arguments, generation_prompt=True)
         through = self.render(messages[: turn + 1], arguments)
         if text.startswith(through) and through.startswith(prompt):
@@ -83,12 +84,15 @@ class ChatTemplate:
         swapped = self.render([*messages[:turn], _STAND_IN, *messages[turn + 1 :]], arguments)
         start = shared_length(text, swapped)
         stop = len(text) - shared_length(text[start:][::-1], swapped[start:][::-1])
-        stop_token = self._stop_token.match(text, stop)
-        return len(prompt) if text.startswith(prompt) else start, stop_token.end() if stop_token else stop
+        if text.startswith(prompt):
+            start = len(prompt)
+        if stop_token := self._stop_token.match(text, stop):
+            stop = stop_token.end()
+        return start, stop
 
 
 def _is_trained(message: Message) -> bool:
-    """OpenAI's format marks a reply that is only context with a weight of 0."""
+    """Return whether a message is a target. OpenAI's format gives a reply that is only context a weight of 0."""
     return message["role"] == "assistant" and float(message.get("weight", 1)) > 0
 
 

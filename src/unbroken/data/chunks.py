@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unbroken.config.data import Reading
-from unbroken.data.census import Census
 from unbroken.data.columns import look_up, normal, wanted_values
 from unbroken.data.example import ID_BITS, INDEX, STORED, Kind, Stored
 from unbroken.data.read import records
@@ -18,6 +17,7 @@ from unbroken.data.read.records import Document, JsonLine, Record, Unreadable, p
 from unbroken.data.recognise import recognise
 from unbroken.data.render import Rendered, Renderer
 from unbroken.data.rows import Row
+from unbroken.data.stats import DatasetStats
 from unbroken.errors import UserError
 
 _LONGEST_VALUE = 80
@@ -25,100 +25,109 @@ _LONGEST_VALUE = 80
 
 @dataclass(frozen=True)
 class Chunk:
-    """`index` has an entry for each example, whose offsets count from this chunk's start."""
+    """The tokens of some rows. `index` has an entry for each example, whose offsets count from this chunk's start."""
 
     tokens: Stored
     index: NDArray[np.void]
-    census: Census
+    stats: DatasetStats
 
 
 class Rows:
     """One source's way from records to rows."""
 
     def __init__(self, reading: Reading, kind: Kind, skips_bad_rows: bool) -> None:
-        self._reading, self._kind, self._skips = reading, kind, skips_bad_rows
+        self._reading = reading
+        self._kind = kind
+        self._skips = skips_bad_rows
         self.wanted = wanted_values(reading)
 
-    def of(self, record: Record, census: Census) -> Row | None:
-        """None for a row that is not selected, or is bad and may be skipped."""
+    def of(self, record: Record, stats: DatasetStats) -> Row | None:
+        """Return the record's row, or None if it is not selected, or is bad and may be skipped."""
         begins = not isinstance(record.value, Document) or record.value.opens
-        census.counts["rows"] += begins
+        stats.counts["rows"] += begins
         lost: set[str] = set()
         try:
             value = _parsed(record.value)
-            if not self._selects(value, census):
-                census.counts["unselected"] += begins
+            if not self._selects(value, stats):
+                stats.counts["unselected"] += begins
                 return None
             shape, row = recognise(value, self._kind, self._reading, lost)
         except UserError as error:
-            self.refuse(record, error, census)
+            self.refuse(record, error, stats)
             return None
-        census.shapes[shape] += begins
-        census.notes.update(f"lose their {what}" for what in lost)
-        census.firsts.setdefault("document" if isinstance(row, Document) else "row", record.where)
+        stats.shapes[shape] += begins
+        stats.notes.update(f"lose their {what}" for what in lost)
+        stats.firsts.setdefault("document" if isinstance(row, Document) else "row", record.where)
         return row
 
-    def refuse(self, record: Record, error: UserError, census: Census) -> None:
+    def refuse(self, record: Record, error: UserError, stats: DatasetStats) -> None:
         if not self._skips:
             raise UserError(f"{record.where}: {error} (To skip such rows, set data.bad_rows=skip.)") from None
-        census.counts["bad"] += 1
-        census.firsts.setdefault("bad", f"{record.where}: {error}")
+        stats.counts["bad"] += 1
+        stats.firsts.setdefault("bad", f"{record.where}: {error}")
 
     def limited(self, stream: Iterable[Record]) -> Iterator[Record]:
         """The records up to the source's limit, which counts only good rows that are selected."""
         taken = 0
         for record in stream:
             yield record
-            if self._reading.limit and self.of(record, Census()) is not None:
+            if self._reading.limit and self.of(record, DatasetStats()) is not None:
                 taken += not isinstance(record.value, Document) or record.value.closes
                 if taken == self._reading.limit:
                     return
 
-    def _selects(self, value: Any, census: Census) -> bool:
+    def _selects(self, value: Any, stats: DatasetStats) -> bool:
         selected = True
         for column, wanted in self.wanted.items():
             cell = look_up(value, column)
             found = [normal(item) for item in (cell if isinstance(cell, list) else [cell]) if item is not None]
             for text in found:
-                census.saw(column, text if text in wanted else text[:_LONGEST_VALUE], self.wanted)
+                stats.saw(column, text if text in wanted else text[:_LONGEST_VALUE], self.wanted)
             selected &= any(text in wanted for text in found)
         return selected
 
 
 def tokenise(chunk: list[Record], rows: Rows, renderer: Renderer) -> Chunk:
-    census = Census()
+    stats = DatasetStats()
     documents: list[Document] = []
     examples: list[Rendered] = []
     for record in chunk:
-        if isinstance(row := rows.of(record, census), Document):
+        if isinstance(row := rows.of(record, stats), Document):
             documents += _in_pieces(row) if row is not record.value else [row]
         elif row is not None:
             notes: set[str] = set()
             try:
                 examples += renderer.row(row, notes)
             except UserError as error:
-                rows.refuse(record, error, census)
-            census.notes.update(notes)
-    return _laid_out([*renderer.documents(documents), *examples], census)
+                rows.refuse(record, error, stats)
+            stats.notes.update(notes)
+    return _laid_out([*renderer.documents(documents), *examples], stats)
 
 
 def _parsed(value: Any) -> Any:
     if isinstance(value, Unreadable):
         raise UserError(value)
-    return parse_line(value) if isinstance(value, JsonLine) else value
+    if isinstance(value, JsonLine):
+        return parse_line(value)
+    return value
 
 
 def _in_pieces(document: Document) -> Iterable[Document]:
     """A tokenizer needs a hundred times a text's size in memory."""
-    text, size = document.text, records.PIECE_CHARACTERS
-    return pieces(text[at : at + size] for at in range(0, len(text), size)) if len(text) > size else [document]
+    text = document.text
+    size = records.PIECE_CHARACTERS
+    if len(text) > size:
+        return pieces(text[at : at + size] for at in range(0, len(text), size))
+    return [document]
 
 
-def _laid_out(examples: list[Rendered], census: Census) -> Chunk:
-    counts, entries, kept = census.counts, [], []
+def _laid_out(examples: list[Rendered], stats: DatasetStats) -> Chunk:
+    counts = stats.counts
+    entries = []
+    kept = []
     for example in examples:
         if example.length:
-            census.lengths[str(1 << (example.length - 1).bit_length())] += 1
+            stats.lengths[str(1 << (example.length - 1).bit_length())] += 1
         if not (targets := example.targets):
             counts["dropped_for_length" if example.truncated else "dropped_empty"] += 1
             continue
@@ -131,5 +140,5 @@ def _laid_out(examples: list[Rendered], census: Census) -> Chunk:
         counts["desirable"] += example.label
     counts["entries"] = len(entries)
     tokens = np.concatenate(kept, dtype=STORED) if kept else np.empty(0, STORED)
-    census.largest_id = int((tokens & ID_BITS).max(initial=0))
-    return Chunk(tokens, np.array(entries, INDEX), census)
+    stats.largest_id = int((tokens & ID_BITS).max(initial=0))
+    return Chunk(tokens, np.array(entries, INDEX), stats)

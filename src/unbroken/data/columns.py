@@ -16,7 +16,7 @@ SHAPES: dict[Shape, set[str]] = {
     "alpaca": {"instruction", "output"},
     "messages": {"messages"},
     "pairs": {"chosen", "rejected"},
-    "votes": {"label"},
+    "unpaired": {"label"},
     "token_ids": {"input_ids"},
 }
 
@@ -31,7 +31,7 @@ def is_complete(names: list[str], reading: Reading) -> bool:
     """Whether these columns are enough to train on."""
     theirs = {normal(name): normal(ours) for ours, name in reading.columns.items()}
     ours = {ALIASES.get(name, name) for name in (theirs.get(name, name) for name in names)}
-    return any(columns <= ours for shape, columns in SHAPES.items() if shape != "votes")
+    return any(columns <= ours for shape, columns in SHAPES.items() if shape != "unpaired")
 
 
 def check_mapping(reading: Reading, key: str) -> None:
@@ -42,7 +42,7 @@ def check_mapping(reading: Reading, key: str) -> None:
 
 
 def mapped(row: Columns, reading: Reading) -> Columns:
-    """Under our names, in lower case, without nulls."""
+    """Return the row under our column names, in lower case and without nulls."""
     found = {normal(name): cell for name, cell in row.items() if cell is not None}
     if len(found) < sum(cell is not None for cell in row.values()):
         raise UserError(f"two columns differ only in their letter case: {some_of(row, 20)}.")
@@ -66,11 +66,15 @@ def look_up(row: Any, path: str) -> Any:
             return row[normal(path)]
     first, _, rest = path.partition(".")
     if isinstance(row, list) and first.isdecimal() and int(first) < len(row):
-        return look_up(row[int(first)], rest) if rest else row[int(first)]
-    return look_up(row.get(normal(first)), rest) if isinstance(row, dict) and rest else None
+        if rest:
+            return look_up(row[int(first)], rest)
+        return row[int(first)]
+    if isinstance(row, dict) and rest:
+        return look_up(row.get(normal(first)), rest)
+    return None
 
 
 def wanted_values(reading: Reading) -> dict[str, list[str]]:
-    """Values are compared as text, so that a filter means the same for a table as for JSON."""
+    """Return the values that `where` keeps, as text, so that a filter means the same for a table as for JSON."""
     listed = {column: values if isinstance(values, list) else [values] for column, values in reading.where.items()}
     return {column: [normal(value) for value in values] for column, values in listed.items()}

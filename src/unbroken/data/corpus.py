@@ -25,16 +25,21 @@ class Holdout:
     held: bool
 
     def count(self, size: int) -> int:
-        return self._stretches(size) if self.held else size - self._stretches(size)
+        if self.held:
+            return self._stretches(size)
+        return size - self._stretches(size)
 
     def original(self, index: int, size: int) -> int:
         """Where in a dataset of this size the example lies that has this index here."""
         if not (stretches := self._stretches(size)):
             return index
         stretch = index if self.held else ((index + 1) * stretches - 1) // (size - stretches)
-        start, stop = stretch * size // stretches, (stretch + 1) * size // stretches
+        start = stretch * size // stretches
+        stop = (stretch + 1) * size // stretches
         chosen = start + derive_seed(self.seed, "holdout", stretch) % (stop - start)
-        return chosen if self.held else index + stretch + (index + stretch >= chosen)
+        if self.held:
+            return chosen
+        return index + stretch + (index + stretch >= chosen)
 
     def _stretches(self, size: int) -> int:
         return min(size // 2, max(1, round(self.fraction * size)))
@@ -45,14 +50,15 @@ class Corpus:
 
     Attributes:
         sizes: The examples that it takes from each dataset.
-        counts: Of the whole datasets, as in `Census`.
+        counts: Of the whole datasets, as in `DatasetStats`.
         fingerprint: Equal for two only if they hold the same examples.
     """
 
     def __init__(self, datasets: list[Dataset], holdout: Holdout | None = None) -> None:
-        self.datasets, self._holdout = datasets, holdout
+        self.datasets = datasets
+        self._holdout = holdout
         self.sizes = [holdout.count(len(dataset)) if holdout else len(dataset) for dataset in datasets]
-        self.counts = sum((dataset.census.counts for dataset in datasets), Counter[str]())
+        self.counts = sum((dataset.stats.counts for dataset in datasets), Counter[str]())
         self.fingerprint = fingerprint([dataset.fingerprint for dataset in datasets], holdout and vars(holdout))
         self._starts = list(accumulate(self.sizes, initial=0))
         self._remote = not all(dataset.folder.is_local for dataset in datasets)
@@ -65,10 +71,10 @@ class Corpus:
         return self._starts[-1]
 
     def longest_sequence(self, max_length: int) -> int:
-        """A bound on a sequence's tokens. The census rounds lengths up to a power of two."""
+        """A bound on a sequence's tokens. The stats rounds lengths up to a power of two."""
         if any(dataset.windows for dataset in self.datasets):
             return max_length
-        return min(max_length, max(int(length) for dataset in self.datasets for length in dataset.census.lengths))
+        return min(max_length, max(int(length) for dataset in self.datasets for length in dataset.stats.lengths))
 
     def lengths(self, indices: list[int]) -> list[int]:
         return in_parallel(lambda index: Dataset.length(*self._locate(index)), indices, self._remote)
@@ -80,5 +86,6 @@ class Corpus:
 
     def _locate(self, index: int) -> tuple[Dataset, int]:
         source = bisect_right(self._starts, index) - 1
-        dataset, index = self.datasets[source], index - self._starts[source]
+        dataset = self.datasets[source]
+        index = index - self._starts[source]
         return dataset, self._holdout.original(index, len(dataset)) if self._holdout else index

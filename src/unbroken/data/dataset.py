@@ -5,9 +5,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.data.census import Census
 from unbroken.data.example import INDEX, STORED, Example, Stored
 from unbroken.data.fingerprint import fingerprint
+from unbroken.data.stats import DatasetStats
 from unbroken.errors import UserError
 from unbroken.storage import Location
 
@@ -33,14 +33,15 @@ class Dataset:
 
     def __init__(self, folder: Location) -> None:
         manifest = (folder / MANIFEST).read_json()
-        self.folder, self.census = folder, Census.read(manifest["census"])
+        self.folder = folder
+        self.stats = DatasetStats.read(manifest["census"])
         self.windows: bool = manifest["windows"]
         self._opening, self._closing = (np.array(manifest[side], dtype=STORED) for side in ("opening", "closing"))
         self._wrapping = len(self._opening) + len(self._closing)
         self._window: int = manifest["max_length"] - self._wrapping
         if self.windows and self._window < 1:
             raise UserError(f"data.max_length must be more than the tokenizer's {self._wrapping} special tokens.")
-        self._size = self.census.counts["tokens"]
+        self._size = self.stats.counts["tokens"]
         self.fingerprint = fingerprint(manifest["digest"], self._size, self.windows and self._window)
         self._shards = np.frombuffer((folder / SHARDS).read_bytes(), TABLE)
         self._first_token, self._first_entry = (
@@ -74,14 +75,16 @@ class Dataset:
         return shard, self._page(shard, page)[place]
 
     def _read_page(self, shard: int, page: int) -> NDArray[np.void]:
-        start, stop = page * _ENTRIES_PER_PAGE, min((page + 1) * _ENTRIES_PER_PAGE, int(self._shards[shard]["entries"]))
+        start = page * _ENTRIES_PER_PAGE
+        stop = min((page + 1) * _ENTRIES_PER_PAGE, int(self._shards[shard]["entries"]))
         return np.frombuffer(self._bytes(shard, "index", start * INDEX.itemsize, stop * INDEX.itemsize), INDEX)
 
     def _tokens(self, start: int, stop: int) -> Stored:
         pieces = []
         while start < stop:
             shard = int(np.searchsorted(self._first_token, start, "right")) - 1
-            first, end = int(self._first_token[shard]), min(stop, int(self._first_token[shard + 1]))
+            first = int(self._first_token[shard])
+            end = min(stop, int(self._first_token[shard + 1]))
             pieces.append(
                 self._bytes(shard, "tokens", (start - first) * STORED.itemsize, (end - first) * STORED.itemsize)
             )

@@ -12,7 +12,7 @@ Flags = NDArray[np.bool_]
 Stored = NDArray[np.uint32]
 
 # What an objective trains on: next tokens, masked tokens, chosen-and-rejected pairs, or labelled completions.
-Kind = Literal["causal", "masked", "pairs", "votes"]
+Kind = Literal["causal", "masked", "pairs", "unpaired"]
 
 # A stored token is its id with these bits on top, so that one byte range holds all of an example.
 TARGET = np.uint32(1 << 31)
@@ -32,7 +32,7 @@ class Example:
         index: Its place in the dataset.
         epoch: The pass over the data that it was drawn in, from 0; None in evaluation.
         stored: [length] token ids with their flag bits.
-        label: Whether a vote is desirable.
+        label: Whether an unpaired example is desirable.
     """
 
     index: int
@@ -55,7 +55,7 @@ class Example:
 
     @property
     def parts(self) -> list[slice]:
-        """The documents of a window; the prompt and then the completions of a pair or a vote."""
+        """The documents of a window; the prompt and then the completions of a pair or an unpaired example."""
         edges = [0, *(np.flatnonzero(self.stored[1:] & OPENS_PART) + 1).tolist(), len(self.stored)]
         return [slice(start, stop) for start, stop in pairwise(edges)]
 

@@ -36,13 +36,15 @@ def joined_hash(first: int, length: int, second: int) -> int:
 
 
 def fingerprint_files(files: list[Location], cache: Location) -> str:
-    """Changes only if their bytes do. The cache remembers it, so that a restart does not read them again."""
+    """Hash the files' bytes. The cache remembers the result, so that a restart does not read them again."""
     stamps = in_parallel(_stamp, files)
 
     def of_one(file: Location, stamp: list[str] | None) -> str:
         if stamp and not file.is_local:  # the store's word will do: hashing would take a second download
             return fingerprint(stamp)
-        return _remembered(lambda: _digest(file), stamp, cache) if len(files) > 1 else _digest(file)
+        if len(files) > 1:
+            return _remembered(lambda: _digest(file), stamp, cache)
+        return _digest(file)
 
     pairs = list(zip(files, stamps, strict=True))
     whole = stamps if all(stamps) else None
@@ -54,7 +56,9 @@ def _stamp(file: Location) -> list[str] | None:
     name = _SIGNATURE.sub("", str(file))  # it is only ever stored as a hash
     if _HUB_COMMIT.match(name):
         return [name]
-    return [name, *stamp] if len(stamp := file.stamp()) > 1 else None
+    if len(stamp := file.stamp()) > 1:
+        return [name, *stamp]
+    return None
 
 
 def _remembered(compute: Callable[[], str], stamp: Any, cache: Location) -> str:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from unbroken.data.census import Census
 from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, SHARDS, TABLE, shard_file
 from unbroken.data.example import INDEX
 from unbroken.data.fingerprint import joined_hash
-from unbroken.data.shard import Receipt
+from unbroken.data.shard import ShardSummary
+from unbroken.data.stats import DatasetStats
 from unbroken.errors import UserError, some_of
 from unbroken.storage import Location, in_parallel
 
@@ -18,31 +18,33 @@ EXACT_DUPLICATES = 1 << 22
 
 
 def unit_file(folder: Location, unit: int) -> Location:
-    """It holds the unit's number of shards, once some task has read the unit to its end."""
+    """Return the file that holds a unit's number of shards, once some task has read the unit to its end."""
     return folder / f"unit-{unit:05d}.json"
 
 
 def write_manifest(folder: Location, units: int, wanted: dict[str, list[str]], fields: dict[str, Any]) -> bool:
-    """False if some shard is still missing."""
-    census, digest, table = Census(), 0, []
+    """Write the dataset's manifest, or return False if some shard is still missing."""
+    stats = DatasetStats()
+    digest = 0
+    table = []
     for receipt in _receipts(folder, units):
         if receipt is None:
             return False
-        counts = receipt.census.counts
-        digest = joined_hash(digest, census.counts["entries"], receipt.digest)
-        census.add(receipt.census, wanted)
+        counts = receipt.stats.counts
+        digest = joined_hash(digest, stats.counts["entries"], receipt.digest)
+        stats.add(receipt.stats, wanted)
         table.append((receipt.unit, receipt.number, counts["tokens"], counts["entries"]))
-    check_kinds(census)
-    _check_selection(census, wanted, fields["limited"])
-    census.counts["duplicates"] = _duplicates(folder, table, census.counts["entries"])
+    check_kinds(stats)
+    _check_selection(stats, wanted, fields["limited"])
+    stats.counts["duplicates"] = _duplicates(folder, table, stats.counts["entries"])
     (folder / SHARDS).write_bytes(np.array(table, TABLE).tobytes())
-    manifest = {"version": FORMAT_VERSION, "windows": "document" in census.firsts, **fields}
-    (folder / MANIFEST).write_json(manifest | {"digest": digest, "census": vars(census)})
+    manifest = {"version": FORMAT_VERSION, "windows": "document" in stats.firsts, **fields}
+    (folder / MANIFEST).write_json(manifest | {"digest": digest, "census": vars(stats)})
     return True
 
 
-def check_kinds(census: Census) -> None:
-    places = [where for kind, where in census.firsts.items() if kind in ("document", "row")]
+def check_kinds(stats: DatasetStats) -> None:
+    places = [where for kind, where in stats.firsts.items() if kind in ("document", "row")]
     if len(places) == 2:
         raise UserError(
             f"{places[1]}: plain text and other rows cannot share a source; compare {places[0]}. "
@@ -50,19 +52,19 @@ def check_kinds(census: Census) -> None:
         )
 
 
-def _receipts(folder: Location, units: int) -> Iterator[Receipt | None]:
+def _receipts(folder: Location, units: int) -> Iterator[ShardSummary | None]:
     for unit in range(units):
         if not unit_file(folder, unit).exists():
             yield None
         else:
             places = [(unit, number) for number in range(unit_file(folder, unit).read_json()["shards"])]
-            yield from in_parallel(lambda place: Receipt.read(folder, *place), places, not folder.is_local)
+            yield from in_parallel(lambda place: ShardSummary.read(folder, *place), places, not folder.is_local)
 
 
-def _check_selection(census: Census, wanted: dict[str, list[str]], limited: bool) -> None:
+def _check_selection(stats: DatasetStats, wanted: dict[str, list[str]], limited: bool) -> None:
     for column, values in wanted.items():
-        seen = census.values[column]
-        if census.counts["rows"] > census.counts["bad"] and not seen:
+        seen = stats.values[column]
+        if stats.counts["rows"] > stats.counts["bad"] and not seen:
             raise UserError(f"where: no row has a column {column}.")
         # Under a limit, reading may have stopped before some of the values came.
         absent = [value for value in values if value not in seen]

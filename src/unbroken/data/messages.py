@@ -25,7 +25,7 @@ _UNTRAINED = {"masked": "true", "train": "false", "training": "false", "loss_mas
 
 
 def messages_of(cell: Any, column: str, lost: set[str]) -> list[Message]:
-    """`lost` is given a name for each kind of content that cannot be trained on."""
+    """Read a row's messages. `lost` is given a name for each kind of content that cannot be trained on."""
     listed = structured(cell, column)
     listed = [listed] if isinstance(listed, dict) else listed
     if isinstance(listed, list):
@@ -64,13 +64,15 @@ def spells_messages(text: str) -> bool:
 
 
 def _python_notation(text: str) -> Any:
-    """As pandas writes it. For a column that came from Arrow, that is without the commas between the items."""
+    """Parse messages as pandas writes them. A column that came from Arrow has no commas between its items."""
     return json.loads(json.dumps(ast.literal_eval(text.strip().replace("}\n {", "}, {"))))
 
 
 def preview(value: Any) -> str:
     text = json.dumps(value, default=str)
-    return text if len(text) <= 80 else text[:77] + "..."
+    if len(text) <= 80:
+        return text
+    return text[:77] + "..."
 
 
 def _message(original: dict[str, Any], name: str, lost: set[str]) -> Message:
@@ -81,13 +83,15 @@ def _message(original: dict[str, Any], name: str, lost: set[str]) -> Message:
     content = message.pop("content") if "content" in message else message.pop("value", None)
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
-        calls, content = content, ""
+        calls = content
+        content = ""
     if reasoning := next((message[key] for key in ("reasoning_content", *_REASONING_PARTS) if message.get(key)), None):
         message["reasoning_content"] = reasoning
     if isinstance(content, list):
         content = _joined(content, message, name, lost)
     if calls:
-        message["tool_calls"], content = _calls(calls, name), content or ""
+        message["tool_calls"] = _calls(calls, name)
+        content = content or ""
     if not isinstance(content, str) or not isinstance(message.get("reasoning_content", ""), str):
         raise UserError(f"{name} needs a string or a list of parts as its content: {preview(original)}.")
     if "reasoning_content" in message:
@@ -121,7 +125,8 @@ def _joined(parts: list[Any], message: Message, name: str, lost: set[str]) -> st
 
 
 def _calls(cell: Any, name: str) -> list[dict[str, Any]]:
-    listed, calls = structured(cell, f"the tool call in {name}"), []
+    listed = structured(cell, f"the tool call in {name}")
+    calls = []
     for item in listed if isinstance(listed, list) else [listed]:
         call = structured(item, f"the tool call in {name}")
         function = call.get("function") or call if isinstance(call, dict) else None
@@ -138,4 +143,6 @@ def _without_nulls(value: Any) -> Any:
     """A file that has been through Arrow gives each tool the parameters of all the others, as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(v) for key, v in value.items() if v is not None or key in ("default", "const")}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -17,7 +17,9 @@ LONGEST_BLOCK = 1 << 16
 
 @dataclass(frozen=True)
 class Blend:
-    """From position `start` on, each block of the order holds `quotas` examples of each source, evenly spread.
+    """How weighted sources are mixed.
+
+    From position `start` on, each block of the order holds `quotas` examples of each source, evenly spread.
 
     `drawn` counts each source's examples before that, so changing the weights neither repeats nor skips any.
     """
@@ -31,7 +33,9 @@ class Blend:
         quotas = _quotas(weights)
         if earlier is None:
             return cls(quotas, position, (0,) * len(quotas))
-        return earlier if earlier.quotas == quotas else cls(quotas, position, earlier.drawn_before(position))
+        if earlier.quotas == quotas:
+            return earlier
+        return cls(quotas, position, earlier.drawn_before(position))
 
     def drawn_before(self, position: int) -> tuple[int, ...]:
         blocks, rest = divmod(position - self.start, sum(self.quotas))
@@ -55,7 +59,7 @@ class Blend:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Each source runs through epochs of its own, with its own shuffle."""
+    """The order of weighted sources. Each runs through epochs of its own, with its own shuffle."""
 
     sizes: list[int]
     blend: Blend
@@ -69,7 +73,8 @@ class Mixture:
     def at(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """The example, counted through the sources end to end, and its source's epoch, at each position."""
         sources, draws = self.blend.at(start, stop)
-        indices, epochs = np.empty_like(draws), np.empty_like(draws)
+        indices = np.empty_like(draws)
+        epochs = np.empty_like(draws)
         for source in np.unique(sources).tolist():
             mine = sources == source
             order = Order(self.sizes[source], derive_seed(self.seed, "source", source), self.shuffle)

@@ -36,7 +36,8 @@ class Order:
             return permute(places, self.size, derive_seed(self.seed, "order", epoch))
         runs = places // RUN
         for run in np.unique(runs).tolist():
-            first, key = run * RUN, derive_seed(self.seed, "order", epoch, run)
+            first = run * RUN
+            key = derive_seed(self.seed, "order", epoch, run)
             places[runs == run] = first + permute(places[runs == run] - first, min(RUN, self.size - first), key)
         blocks, within = np.divmod(places, BLOCK)
         whole = blocks < self.size // BLOCK  # a last, short block keeps its place
@@ -50,12 +51,14 @@ def permute(values: Ints, size: int, key: int) -> Ints:
     A Feistel network permutes the next power of four; a value that lands beyond `size` goes through it again.
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)
-    shift, mask = np.uint64(half), np.uint64((1 << half) - 1)
+    shift = np.uint64(half)
+    mask = np.uint64((1 << half) - 1)
     round_keys = mix(np.arange(_ROUNDS, dtype=np.uint64) + np.uint64(key))
     result = values.astype(np.uint64)
     outside = np.ones(len(values), dtype=bool)
     while outside.any():
-        left, right = result[outside] >> shift, result[outside] & mask
+        left = result[outside] >> shift
+        right = result[outside] & mask
         for round_key in round_keys:
             left, right = right, left ^ (mix(right + round_key) & mask)
         result[outside] = (left << shift) | right

@@ -93,7 +93,8 @@ def pack(sequences: list[Sequence], padded: bool) -> Pack:
         prefix = sequence.prefix
         neighbours = sequences[max(0, number - 1) : number + 2]
         if padded or prefix is None or sum(other.prefix is prefix for other in neighbours) == 1:
-            sequence, shared = sequence.joined(), None
+            sequence = sequence.joined()
+            shared = None
         elif shared is None or spans[shared].tokens is not prefix:
             shared = len(spans)
             spans.append(Sequence(prefix, np.full(len(prefix), IGNORE)))

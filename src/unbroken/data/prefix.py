@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 
 def shared_length(first: Sequence[object], *others: Sequence[object]) -> int:
-    low, high = 0, min(len(sequence) for sequence in (first, *others))
+    low = 0
+    high = min(len(sequence) for sequence in (first, *others))
     while low < high:  # comparing slices runs in C, so a bisection beats a walk
         middle = (low + high + 1) // 2
         if all(other[low:middle] == first[low:middle] for other in others):

@@ -15,8 +15,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from unbroken.compat import stored_name
 from unbroken.config.data import Reading, SourceConfig
-from unbroken.data.census import Census
 from unbroken.data.chunks import Chunk, Rows, tokenise
 from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, shard_file
 from unbroken.data.example import Kind
@@ -28,6 +28,7 @@ from unbroken.data.read.records import Record
 from unbroken.data.render import Renderer, Rendering
 from unbroken.data.rows import Conversation, Prompted
 from unbroken.data.shard import write_shard
+from unbroken.data.stats import DatasetStats
 from unbroken.errors import Interrupted
 from unbroken.processes import Workers
 from unbroken.storage import Location, in_parallel
@@ -44,7 +45,7 @@ _ROW_OVERHEAD = 16
 
 
 @dataclass(frozen=True)
-class Effort:
+class PrepareOptions:
     """How this process goes about it: as task `task` of `tasks`, on `workers` cores or all, until `interrupted`."""
 
     task: int = 0
@@ -63,10 +64,12 @@ class Source:
 
     @cached_property
     def contents(self) -> str:
-        """Equal for two sources that give the same rows."""
+        """A fingerprint that is equal for two sources that give the same rows."""
         files = fingerprint_files([file.place for file in self.files], self.cache)
         reading = self.config.model_dump(include=set(Reading.model_fields))
-        return fingerprint(files, [file.format for file in self.files], reading, self.kind, self.skips_bad_rows)
+        reading["shape"] = stored_name(reading["shape"])
+        formats = [file.format for file in self.files]
+        return fingerprint(files, formats, reading, stored_name(self.kind), self.skips_bad_rows)
 
     @cached_property
     def rows(self) -> Rows:
@@ -84,7 +87,8 @@ class Source:
         filled = 0
         for file, size in zip(self.files, in_parallel(lambda file: file.place.size(), self.files), strict=True):
             if filled >= UNIT_BYTES and not self.config.limit:  # a limit counts across files
-                units, filled = [*units, []], 0
+                units = [*units, []]
+                filled = 0
             units[-1].append(file)
             filled += size or 0
         return units
@@ -93,63 +97,72 @@ class Source:
         return self.rows.limited(chain.from_iterable(read_records(file, self.config) for file in files))
 
     def _begins_with_messages(self, file: File) -> bool:
-        rows = (self.rows.of(record, Census()) for record in read_records(file, self.config))
+        rows = (self.rows.of(record, DatasetStats()) for record in read_records(file, self.config))
         first = next((row for row in rows if row is not None), None)
         return isinstance(first, Conversation) or (isinstance(first, Prompted) and not isinstance(first.prompt, str))
 
 
 def prepare(
-    source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering, effort: Effort
+    source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering, options: PrepareOptions
 ) -> Location | None:
     """The folder in the cache that holds the source's tokens. None if other tasks have yet to do their part."""
-    name = fingerprint(FORMAT_VERSION, source.contents, _behaviour(tokenizer), asdict(rendering))
+    settings = asdict(rendering) | {"kind": stored_name(rendering.kind)}
+    name = fingerprint(FORMAT_VERSION, source.contents, _behaviour(tokenizer), settings)
     folder = source.cache / "prepared" / name
     if (folder / MANIFEST).exists():
         return folder
 
     log.info("Preparing %s%s", source.config, f", {len(source.files):,} files" * (len(source.files) > 1))
-    renderer, units = Renderer(tokenizer, rendering), source.units()
+    renderer = Renderer(tokenizer, rendering)
+    units = source.units()
     progress = _Progress()
-    with closing(Workers(partial(tokenise, rows=source.rows, renderer=renderer), effort.workers)) as workers:
-        for unit, lane, lanes in _share(len(units), effort):
+    with closing(Workers(partial(tokenise, rows=source.rows, renderer=renderer), options.workers)) as workers:
+        for unit, lane, lanes in _share(len(units), options):
             if _is_done(folder, unit):
                 continue
-            progress.place, shards = f"part {unit + 1} of {len(units)}: " if len(units) > 1 else "", 0
-            for number, chunks in enumerate(_in_shards(source.records(units[unit]), effort.interrupted)):
+            progress.place = f"part {unit + 1} of {len(units)}: " if len(units) > 1 else ""
+            shards = 0
+            for number, chunks in enumerate(_in_shards(source.records(units[unit]), options.interrupted)):
                 shards = number + 1
                 if number % lanes == lane and not shard_file(folder, unit, number, "json").exists():
                     write_shard(folder, unit, number, map(progress.note, workers.map(chunks)), source.rows.wanted)
             unit_file(folder, unit).write_json({"shards": shards})
 
-    masked = rendering.kind == "masked"
     fields = {"max_length": rendering.max_length, "limited": bool(source.config.limit)}
-    wrapping = {"opening": renderer.opening if masked else [], "closing": renderer.closing if masked else []}
-    return folder if write_manifest(folder, len(units), source.rows.wanted, fields | wrapping) else None
+    wrapping: dict[str, Any] = {"opening": [], "closing": []}
+    if rendering.kind == "masked":
+        wrapping = {"opening": renderer.opening, "closing": renderer.closing}
+    if write_manifest(folder, len(units), source.rows.wanted, fields | wrapping):
+        return folder
+    return None
 
 
 class _Progress:
     def __init__(self) -> None:
         self.place = ""
-        self._census, self._began = Census(), time.monotonic()
+        self._stats = DatasetStats()
+        self._began = time.monotonic()
         self._last_line = self._began
 
     def note(self, chunk: Chunk) -> Chunk:
-        self._census.add(chunk.census, {})
-        check_kinds(self._census)
+        self._stats.add(chunk.stats, {})
+        check_kinds(self._stats)
         if (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line, rows, tokens = now, self._census.counts["rows"], self._census.counts["tokens"]
+            self._last_line = now
+            rows = self._stats.counts["rows"]
+            tokens = self._stats.counts["tokens"]
             log.info(
                 "%s", f"  {self.place}{rows:,} rows, {tokens:,} tokens, {tokens / (now - self._began):,.0f} tokens/s"
             )
         return chunk
 
 
-def _share(units: int, effort: Effort) -> list[tuple[int, int, int]]:
+def _share(units: int, options: PrepareOptions) -> list[tuple[int, int, int]]:
     """This task's units. With more tasks than units, several read each one, and take its shards in turn."""
-    if effort.tasks <= units:
-        return [(unit, 0, 1) for unit in range(effort.task, units, effort.tasks)]
-    lane, unit = divmod(effort.task, units)
-    return [(unit, lane, len(range(unit, effort.tasks, units)))]
+    if options.tasks <= units:
+        return [(unit, 0, 1) for unit in range(options.task, units, options.tasks)]
+    lane, unit = divmod(options.task, units)
+    return [(unit, lane, len(range(unit, options.tasks, units)))]
 
 
 def _is_done(folder: Location, unit: int) -> bool:
@@ -174,13 +187,14 @@ def _in_chunks(records: Iterable[Record], interrupted: Callable[[], bool]) -> It
             if interrupted():
                 raise Interrupted
             yield chunk
-            chunk, characters = [], 0
+            chunk = []
+            characters = 0
     if chunk:
         yield chunk
 
 
 def _behaviour(tokenizer: PreTrainedTokenizerBase) -> list[Any]:
-    """Everything about a tokenizer that can change the tokens."""
+    """List everything about a tokenizer that can change the tokens."""
     rules = (
         tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else [type(tokenizer).__name__, tokenizer.get_vocab()]
     )

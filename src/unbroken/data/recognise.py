@@ -15,7 +15,7 @@ _SUITS: dict[Kind, tuple[Shape, ...]] = {
     "causal": ("text", "completion", "alpaca", "messages", "token_ids"),
     "masked": ("text", "token_ids"),
     "pairs": ("pairs",),
-    "votes": ("votes", "pairs"),
+    "unpaired": ("unpaired", "pairs"),
 }
 _NAMES = {"completion": "prompt and completion", "alpaca": "Alpaca", "token_ids": "token ids"}
 _ACCEPTED = (
@@ -26,7 +26,7 @@ _ACCEPTED = (
 )
 # Columns that would belong in the prompt, if they mean what they usually do.
 _UNUSED = {"completion": ("input", "history", "context"), "alpaca": ("context",), "messages": ("context",)}
-_VOTED: set[Shape] = {"completion", "alpaca", "messages"}
+_LABELLED: set[Shape] = {"completion", "alpaca", "messages"}
 _MEDIA = {
     "image": "images",
     "images": "images",
@@ -60,14 +60,14 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
 
 
 def _shapes(row: Columns, kind: Kind) -> set[Shape]:
-    shapes: set[Shape] = {shape for shape, columns in SHAPES.items() if columns <= row.keys()} - {"votes"}
+    shapes: set[Shape] = {shape for shape, columns in SHAPES.items() if columns <= row.keys()} - {"unpaired"}
     if "token_ids" in shapes and "token_ids" in _SUITS[kind]:
         return {"token_ids"}  # whatever lies beside them is what they were made from
     if "pairs" in shapes and not (isinstance(row["chosen"], list) and len(row["chosen"]) > 1):
         shapes -= {"messages"}  # it is only their prompt
-    # Elsewhere a label may be a class. One that could be a vote against must not be trained on as an example.
-    if "label" in row and shapes & _VOTED and (kind == "votes" or normal(row["label"]) in LABELS):
-        return shapes - _VOTED | {"votes"}
+    # Elsewhere a label may be a class. One that could mean undesirable must not be trained on as an example.
+    if "label" in row and shapes & _LABELLED and (kind == "unpaired" or normal(row["label"]) in LABELS):
+        return shapes - _LABELLED | {"unpaired"}
     return shapes
 
 
@@ -83,11 +83,15 @@ def _choose(shapes: set[Shape], kind: Kind, named: Shape | None, value: dict[str
         )
     if not shapes:
         raise UserError(f"cannot tell what to train on. {_found(value)} {_ACCEPTED}")
-    objective = "dpo" if "pairs" in shapes else "kto" if "votes" in shapes else "causal"
+    objective = "causal"
+    if "pairs" in shapes:
+        objective = "dpo"
+    elif "unpaired" in shapes:
+        objective = "kto"
     needed = "; or ".join(" and ".join(sorted(SHAPES[shape])) for shape in _SUITS[kind])
     raise UserError(
         f"this row is for objective.name: {objective}. The run's objective needs rows with {needed}. {_found(value)}"
-        + " If the label is no vote, name the shape, as in data.shape=messages." * ("votes" in shapes)
+        + " If the label is no preference, name the shape, as in data.shape=messages." * ("unpaired" in shapes)
     )
 
 

@@ -27,7 +27,7 @@ class Rendering:
 
 @dataclass(frozen=True)
 class Rendered:
-    """`length` is from before any truncation, and 0 for a piece of a document."""
+    """One example's tokens. `length` is from before any truncation, and 0 for a piece of a document."""
 
     stored: Stored
     length: int = 0
@@ -64,7 +64,7 @@ class Renderer:
             yield Rendered(stored, len(stored) * whole)
 
     def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
-        """A row's examples: one, or two votes from a pair. `notes` gathers what the chat template has no place for."""
+        """Render a row as one example, or a pair as two unpaired ones. `notes` gathers what the template leaves out."""
         if _has_empty_reply(row):
             notes.add("have an empty reply, which teaches the model to say nothing")
         if isinstance(row, Conversation):
@@ -72,7 +72,8 @@ class Renderer:
             return [self._cut(self._conversation(replace(row, messages=messages)))]
         if isinstance(row, Prompted) and isinstance(row.prompt, list):
             chats = [[*row.prompt, *reply] for reply in row.completions if isinstance(reply, list)]
-            chats, cut = self._chat.fitted(chats, row.template_arguments, notes), len(row.prompt)
+            chats = self._chat.fitted(chats, row.template_arguments, notes)
+            cut = len(row.prompt)
             row = replace(row, prompt=chats[0][:cut], completions=tuple(chat[cut:] for chat in chats))
         if isinstance(row, TokenIds):
             if max(row.ids, default=0) > ID_BITS:
@@ -103,7 +104,8 @@ class Renderer:
         offsets = np.array(encoded["offset_mapping"] if fast else []).reshape(-1, 2)
         for start, stop in spans[-1:] if self._rendering.mask == "last_reply" else spans:
             if fast:
-                first, last = np.searchsorted(offsets[:, 1], start, "right"), np.searchsorted(offsets[:, 0], stop)
+                first = np.searchsorted(offsets[:, 1], start, "right")
+                last = np.searchsorted(offsets[:, 0], stop)
                 stored[first:last] |= TARGET
             else:
                 stored[len(self._encode(text[:start])) : len(self._encode(text[:stop]))] |= TARGET
@@ -119,8 +121,8 @@ class Renderer:
         length = len(whole_prompt) + max(map(len, completions))
         if room <= 0 or not all(completions):
             return Rendered(_store([]), length, truncated)
-        # A vote's completion also follows another example's prompt, which may leave it more room than its own.
-        kept = max_length - 1 if self._rendering.kind == "votes" else room
+        # An unpaired completion also follows another example's prompt, which may leave it more room than its own.
+        kept = max_length - 1 if self._rendering.kind == "unpaired" else room
         parts = [_store(completion[:kept]) | TARGET for completion in completions]
         for part in parts:
             part[0] |= OPENS_PART
@@ -151,11 +153,15 @@ class Renderer:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _opened(self, ids: list[int]) -> list[int]:
-        return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
+        if ids[: len(self.opening)] == self.opening:
+            return ids
+        return self.opening + ids
 
     def _closed(self, ids: list[int]) -> list[int]:
         eos = self._tokenizer.eos_token_id
-        return ids if eos is None or ids[-1:] == [eos] else [*ids, eos]
+        if eos is None or ids[-1:] == [eos]:
+            return ids
+        return [*ids, eos]
 
     def _empty_prompt(self) -> list[int]:
         """A completion's first token needs something before it."""
@@ -166,7 +172,9 @@ class Renderer:
 
 
 def _has_empty_reply(row: Conversation | Prompted | TokenIds) -> bool:
-    replies = [row.messages] if isinstance(row, Conversation) else row.completions if isinstance(row, Prompted) else []
+    if isinstance(row, TokenIds):
+        return False
+    replies = [row.messages] if isinstance(row, Conversation) else row.completions
     return any(
         not reply.strip()
         if isinstance(reply, str)
@@ -176,7 +184,10 @@ def _has_empty_reply(row: Conversation | Prompted | TokenIds) -> bool:
 
 
 def special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """`all_special_ids` leaves out the special tokens that have no role, such as a chat template's markers."""
+    """Return the ids of all special tokens.
+
+    `all_special_ids` leaves out the special tokens that have no role, such as a chat template's markers.
+    """
     added = (token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special)
     return sorted({*tokenizer.all_special_ids, *added})
 

@@ -1,8 +1,9 @@
 """Says what a prepared source holds and what was lost on the way: in a line for training, in full for `prepare`."""
 
-from unbroken.data.census import Census
+from unbroken.compat import current_name
 from unbroken.data.dataset import Dataset
 from unbroken.data.manifest import EXACT_DUPLICATES
+from unbroken.data.stats import DatasetStats
 
 _BAR = 40
 _LOSSES = {
@@ -15,15 +16,16 @@ _LOSSES = {
 
 
 def summary(dataset: Dataset) -> str:
-    census, counts = dataset.census, dataset.census.counts
+    stats = dataset.stats
+    counts = dataset.stats.counts
     unit, origin = ("window", "document") if dataset.windows else ("example", "row")
-    several = len(census.shapes) > 1
-    shapes = ", ".join(f"{rows:,} {shape}" if several else shape for shape, rows in census.shapes.most_common())
+    several = len(stats.shapes) > 1
+    shapes = ", ".join(f"{rows:,} {shape}" if several else shape for shape, rows in stats.shapes.most_common())
     parts = [
         f"{_counted(len(dataset), unit)} from {_counted(counts['rows'], origin)} ({shapes}), "
         f"{counts['tokens']:,} tokens, {counts['targets']:,} targets"
     ]
-    if "votes" in census.shapes or counts["desirable"]:
+    if "unpaired" in map(current_name, stats.shapes) or counts["desirable"]:
         parts.append(f"{counts['desirable']:,} desirable and {counts['entries'] - counts['desirable']:,} undesirable")
     parts += [f"{counts[name]:,} {what}" for name, what in _LOSSES.items() if counts[name]]
     if counts["duplicates"]:
@@ -32,17 +34,20 @@ def summary(dataset: Dataset) -> str:
     return "; ".join(parts)
 
 
-def warnings(census: Census) -> list[str]:
-    found = [f"{rows:,} rows {note}." for note, rows in census.notes.most_common()]
-    return [*found, f"The first bad row is {census.firsts['bad']}"] if "bad" in census.firsts else found
+def warnings(stats: DatasetStats) -> list[str]:
+    found = [f"{rows:,} rows {note}." for note, rows in stats.notes.most_common()]
+    if "bad" in stats.firsts:
+        return [*found, f"The first bad row is {stats.firsts['bad']}"]
+    return found
 
 
-def histogram(census: Census) -> list[str]:
+def histogram(stats: DatasetStats) -> list[str]:
     """A line for each power of two from the shortest example's to the longest's."""
-    counted = {int(length): examples for length, examples in census.lengths.items()}
+    counted = {int(length): examples for length, examples in stats.lengths.items()}
     if not counted:
         return []
-    tallest, powers = max(counted.values()), range(min(counted).bit_length() - 1, max(counted).bit_length())
+    tallest = max(counted.values())
+    powers = range(min(counted).bit_length() - 1, max(counted).bit_length())
     return [
         f"{f'up to {1 << power:,}':>16} {count:>12,} {'█' * -(-count * _BAR // tallest)}".rstrip()
         for power in powers

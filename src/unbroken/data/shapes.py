@@ -39,7 +39,7 @@ class Builder:
         reply = {"role": "assistant", "content": self._string("output")}
         return Conversation(self._with_system([*self._instruction(), reply]), self._arguments())
 
-    def votes(self) -> Prompted:
+    def unpaired(self) -> Prompted:
         if (label := LABELS.get(normal(self.row["label"]))) is None:
             raise UserError(f"label must be true or false (or 1 or 0, yes or no), not {preview(self.row['label'])}.")
         if "completion" in self.row:
@@ -50,7 +50,8 @@ class Builder:
         return self._prompted(prompt, [reply], label=label)
 
     def pairs(self) -> Prompted:
-        chosen, rejected = self._text("chosen"), self._text("rejected")
+        chosen = self._text("chosen")
+        rejected = self._text("rejected")
         whole = all(isinstance(side, list) and side[0]["role"] != "assistant" for side in (chosen, rejected))
         if not whole and (self.row.keys() & {"prompt", "messages", "instruction", "input"}):
             return self._prompted(self._prompt(), chosen, rejected)
@@ -101,11 +102,14 @@ class Builder:
             return messages_of(self.row["messages"], "messages", self.lost)
         if isinstance(request := self.row.get("input"), dict):  # OpenAI's preference format
             return messages_of(request.get("messages"), "input.messages", self.lost)
-        return self._instruction() if "instruction" in self.row else self._text("input")
+        if "instruction" in self.row:
+            return self._instruction()
+        return self._text("input")
 
     def _prompted(self, prompt: Text, *completions: Text, label: bool | None = None) -> Prompted:
         """All as messages if any one is, or if there is a system prompt or a tool."""
-        arguments, plain = self._arguments(), all(isinstance(part, str) for part in (prompt, *completions))
+        arguments = self._arguments()
+        plain = all(isinstance(part, str) for part in (prompt, *completions))
         if plain and not self.row.get("system") and not arguments["tools"]:
             return Prompted(prompt, completions, label)
         if any(message.get("weight", 1) == 0 for c in completions if isinstance(c, list) for message in c):
@@ -144,7 +148,9 @@ class Builder:
     def _text(self, column: str) -> Text:
         cell = self.row.get(column)
         chat = isinstance(cell, list | dict) or (isinstance(cell, str) and spells_messages(cell))
-        return messages_of(cell, column, self.lost) if chat else self._string(column)
+        if chat:
+            return messages_of(cell, column, self.lost)
+        return self._string(column)
 
     def _string(self, column: str) -> str:
         if not isinstance(cell := self.row.get(column), str):

@@ -7,6 +7,8 @@ import torch
 from unbroken.config.schema import EngineConfig, OptimizerConfig
 from unbroken.engines.ddp import DdpEngine, Replicated
 from unbroken.engines.fsdp import FsdpEngine, Sharded
+from unbroken.engines.mesh import Mesh
+from unbroken.engines.optimizers import update_rule
 from unbroken.engines.protocol import Engine, Frozen, Setup
 from unbroken.engines.single import SingleEngine, Unsharded
 from unbroken.engines.zero_config import zero_config
@@ -17,16 +19,12 @@ from unbroken.models.scorer import Scorer
 def check_engine(setup: Setup) -> None:
     """Refuse what cannot start, before anything slow has been done."""
     config = setup.config
-    check_groups(config, setup.world.size)
+    Mesh.of(config, setup.world.size)
+    update_rule(setup.optimizer)
     if config.name == "deepspeed":
         if find_spec("deepspeed") is None:
             raise UserError("engine.name: deepspeed is not installed. Run: pip install 'deepspeed>=0.20.3,<0.21'")
         zero_config(config.config, setup.optimizer, setup.dtype, setup.batch_size)
-
-
-def check_groups(config: EngineConfig, ranks: int) -> None:
-    if config.name == "fsdp" and config.shard_size and config.shard_size < ranks and ranks % config.shard_size:
-        raise UserError(f"engine.shard_size: {ranks} ranks do not divide into groups of {config.shard_size}.")
 
 
 def engine_kind(config: EngineConfig, optimizer: OptimizerConfig, dtype: torch.dtype, batch_size: int) -> str:
@@ -35,7 +33,9 @@ def engine_kind(config: EngineConfig, optimizer: OptimizerConfig, dtype: torch.d
         return config.name
     zero = zero_config(config.config, optimizer, dtype, batch_size)["zero_optimization"]
     offloaded = {2: "offload_optimizer", 3: "offload_param"}.get(zero["stage"])
-    return f"zero{zero['stage']}_offload" if offloaded in zero else f"zero{zero['stage']}"
+    if offloaded in zero:
+        return f"zero{zero['stage']}_offload"
+    return f"zero{zero['stage']}"
 
 
 def start_engine(scorer: Scorer, setup: Setup) -> Engine:

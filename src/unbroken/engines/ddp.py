@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
-from unbroken.engines.adamw import AdamW
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import materialise, move_buffers
@@ -24,8 +24,10 @@ class Replicated:
     replica_group: ProcessGroup | None = None
 
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
-        self.scorer, self._setup = scorer, setup
-        self.replica, self.replicas = setup.world.rank, setup.world.size
+        self.scorer = scorer
+        self._setup = setup
+        self.replica = setup.mesh.replicate_rank
+        self.replicas = setup.mesh.replicate
         for parameter in scorer.parameters():
             materialise(parameter, setup.world.device)
         move_buffers(scorer, setup.world.device)
@@ -46,7 +48,8 @@ class _WithSpare(nn.Module):
 
     def __init__(self, scorer: Scorer, device: torch.device) -> None:
         super().__init__()
-        self.scorer, self.spare = scorer, nn.Parameter(torch.zeros(1, device=device))
+        self.scorer = scorer
+        self.spare = nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, *args: Any, **kwargs: Any) -> Scores:
         return self.scorer(*args, **kwargs)
@@ -56,7 +59,7 @@ class DdpEngine(Replicated):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
-        self._optimizer = AdamW(self._weights(), setup.optimizer, setup.world.device)
+        self._optimizer = ShardedOptimizer(self._weights(), setup.optimizer, setup.world.device)
         if setup.world.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
             # which would change the order of additions and so make a resumed run differ in its last bits.
@@ -69,10 +72,10 @@ class DdpEngine(Replicated):
             self._training_module.broadcast_buffers = False
 
     def shards(self) -> list[Shard]:
-        return self._optimizer.with_moments(self._weights())
+        return self._optimizer.with_state(self._weights())
 
-    def loaded(self, adam_steps: int) -> None:
-        self._optimizer.set_steps(adam_steps)
+    def loaded(self, applied_steps: int) -> None:
+        self._optimizer.set_steps(applied_steps)
 
     def begin(self, last: bool) -> None:
         if isinstance(self._training_module, DistributedDataParallel):
@@ -90,7 +93,7 @@ class DdpEngine(Replicated):
         return norm
 
     def close(self) -> None:
-        """Nothing outlives it."""
+        """Do nothing, since nothing outlives this engine."""
 
     def _weights(self) -> list[Shard]:
         return [whole(name, parameter) for name, parameter in self._trained.items()]

@@ -7,31 +7,34 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from unbroken.engines.adamw import AdamW
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks
 from unbroken.shards import WEIGHT, Shard
+from unbroken.torch_internals import registered_parameter
 
 # The share of padding that a parameter may have before it is cut as a flat vector instead.
 _MOST_PADDING = 1 / 8
 
 
 class Sharded:
-    """Each block is one FSDP2 group. The root holds the rest, so a tied head stays with its embedding."""
+    """A scorer under FSDP2.
+
+    Each block is one FSDP2 group. The root holds the rest, so a tied head stays with its embedding.
+    """
 
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         world = setup.world
-        self.scorer, self._world = scorer, world
-        self._shard_size = min((setup.config.name == "fsdp" and setup.config.shard_size) or world.size, world.size)
-        self.replicas = world.size // self._shard_size
-        self.replica, self._shard_rank = divmod(world.rank, self._shard_size)
-        shape = (self.replicas, self._shard_size) if self.replicas > 1 else (self._shard_size,)
-        mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+        self.scorer = scorer
+        self._world = world
+        self._mesh = setup.mesh
+        self.replicas = self._mesh.replicate
+        self.replica = self._mesh.replicate_rank
+        mesh = self._mesh.device_mesh(world.device.type)
         self._shard_group = mesh.get_group("shard")
         self.replica_group = mesh.get_group("replicate") if self.replicas > 1 else None
 
@@ -39,7 +42,7 @@ class Sharded:
             if not parameter.requires_grad:  # needs no master copy
                 parameter.data = parameter.data.to(setup.dtype)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in scorer.model.named_parameters()}
-        _flatten_short_parameters(scorer, self._shard_size)
+        _flatten_short_parameters(scorer, self._mesh.shard)
         buffers = {name: buffer.to(world.device) for name, buffer in scorer.named_buffers(remove_duplicate=False)}
         policy = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*blocks(scorer.model), scorer):
@@ -67,7 +70,7 @@ class Sharded:
 
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
         shape = tuple(parameter.shape)
-        first_row = min(shape[0], self._shard_rank * math.ceil(shape[0] / self._shard_size))
+        first_row = min(shape[0], self._mesh.shard_rank * math.ceil(shape[0] / self._mesh.shard))
         return Shard(name, WEIGHT, self._shapes[name], first_row * math.prod(shape[1:]), _local(parameter).view(-1))
 
 
@@ -75,13 +78,13 @@ class FsdpEngine(Sharded):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        self._optimizer = AdamW(self._weights(), setup.optimizer, setup.world.device)
+        self._optimizer = ShardedOptimizer(self._weights(), setup.optimizer, setup.world.device)
 
     def shards(self) -> list[Shard]:
-        return self._optimizer.with_moments(self._weights())
+        return self._optimizer.with_state(self._weights())
 
-    def loaded(self, adam_steps: int) -> None:
-        self._optimizer.set_steps(adam_steps)
+    def loaded(self, applied_steps: int) -> None:
+        self._optimizer.set_steps(applied_steps)
 
     def begin(self, last: bool) -> None:
         # Every micro-batch is reduced within its group, or each rank would hold whole gradients. Groups meet once.
@@ -106,7 +109,7 @@ class FsdpEngine(Sharded):
         return norm
 
     def close(self) -> None:
-        """Nothing outlives it."""
+        """Do nothing, since nothing outlives this engine."""
 
     def _weights(self) -> list[Shard]:
         return [self._shard(name, parameter) for name, parameter in self._trained.items()]
@@ -145,7 +148,9 @@ def _view(name: str, shape: tuple[int, ...]) -> property:
     """Give the gathered parameter its own shape. Between forwards, FSDP2 must find its own flat shard here."""
 
     def get(module: Any) -> torch.Tensor:
-        parameter = module._parameters[name]
-        return parameter if isinstance(parameter, DTensor) else parameter.view(shape)
+        parameter = registered_parameter(module, name)
+        if isinstance(parameter, DTensor):
+            return parameter
+        return parameter.view(shape)
 
     return property(get)

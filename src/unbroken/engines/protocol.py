@@ -8,8 +8,11 @@ import torch.distributed as dist
 
 from unbroken.config.schema import EngineConfig, OptimizerConfig
 from unbroken.distributed import World
+from unbroken.engines.mesh import Mesh
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.shards import Shard
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Setup:
     dtype: torch.dtype
     batch_size: int
     world: World
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh.of(self.config, self.world.size, self.world.rank)
 
 
 class Frozen(Protocol):
@@ -43,14 +50,14 @@ class Frozen(Protocol):
 
 
 class Engine(Frozen, Protocol):
-    """A scorer and AdamW. After filling the shards, call `loaded` before anything else."""
+    """A scorer and its optimizer. After filling the shards, call `loaded` before anything else."""
 
     def shards(self) -> list[Shard]:
-        """This rank's ranges of what trains, in fp32: each parameter's weight and its two moments."""
+        """This rank's ranges of what trains, in fp32: each parameter's weight and its optimizer state."""
         ...
 
-    def loaded(self, adam_steps: int) -> None:
-        """The shards have been overwritten: bring working copies up to date and set Adam's step count."""
+    def loaded(self, applied_steps: int) -> None:
+        """The shards have been overwritten: bring working copies up to date and set the optimizer's step count."""
         ...
 
     def begin(self, last: bool) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from unbroken.engines.adamw import AdamW
 from unbroken.engines.ddp import whole
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import materialise, move_buffers
@@ -36,7 +36,10 @@ class Unsharded:
 
 
 class SingleEngine(Unsharded):
-    """In half precision, each parameter that trains has an fp32 master, which also collects its gradient."""
+    """The engine for one rank.
+
+    In half precision, each parameter that trains has an fp32 master, which also collects its gradient.
+    """
 
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
@@ -47,17 +50,17 @@ class SingleEngine(Unsharded):
             for name, parameter in self._trained.items():
                 self._masters[name] = torch.zeros_like(parameter, dtype=torch.float32)
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self._masters[name]))
-        self._optimizer = AdamW(self._weights(), setup.optimizer, setup.world.device)
+        self._optimizer = ShardedOptimizer(self._weights(), setup.optimizer, setup.world.device)
 
     def shards(self) -> list[Shard]:
-        return self._optimizer.with_moments(self._weights())
+        return self._optimizer.with_state(self._weights())
 
-    def loaded(self, adam_steps: int) -> None:
-        self._optimizer.set_steps(adam_steps)
+    def loaded(self, applied_steps: int) -> None:
+        self._optimizer.set_steps(applied_steps)
         self._refresh_copies()
 
     def begin(self, last: bool) -> None:
-        """There is no other rank to meet."""
+        """Do nothing, since there is no other rank to meet."""
 
     def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
         (loss * loss_scale).backward()
@@ -73,7 +76,7 @@ class SingleEngine(Unsharded):
         return norm
 
     def close(self) -> None:
-        """Nothing outlives it."""
+        """Do nothing, since nothing outlives this engine."""
 
     @torch.no_grad()
     def _refresh_copies(self) -> None:

@@ -17,12 +17,15 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import nn
 from torch.distributed import ProcessGroup
 
-from unbroken.engines.adamw import decays
 from unbroken.engines.ddp import whole
+from unbroken.engines.optimizers import update_rule
+from unbroken.engines.optimizers.rule import Group, UpdateRule, decays
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks, materialise, move_buffers
-from unbroken.shards import MOMENTS, WEIGHT, Shard
+from unbroken.shards import WEIGHT, Shard
+
+_STEP = "step"
 
 
 class ZeroEngine:
@@ -31,7 +34,8 @@ class ZeroEngine:
     replica_group: ProcessGroup | None = None
 
     def __init__(self, scorer: Scorer, setup: Setup, config: dict[str, Any]) -> None:
-        self.scorer, self._world = scorer, setup.world
+        self.scorer = scorer
+        self._world = setup.world
         self._partitioned = config["zero_optimization"]["stage"] == 3
         self._parameters: dict[str, Any] = dict(scorer.model.named_parameters())
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
@@ -50,14 +54,15 @@ class ZeroEngine:
         else:
             for parameter in scorer.parameters():
                 materialise(parameter, setup.world.device, setup.dtype)
-        # torch's fused AdamW also runs on the host, so offload compiles nothing and takes the same step.
-        self._adam = torch.optim.AdamW(groups, betas=setup.optimizer.betas, eps=setup.optimizer.eps, fused=True)
+        rule = update_rule(setup.optimizer)
+        self._state_kinds = rule.state_kinds
+        self._optimizer = _RuleAsOptimizer(groups, rule)
         self._engine, self._zero, _, _ = deepspeed.initialize(
-            model=scorer, optimizer=self._adam, config=config, dist_init_required=False
+            model=scorer, optimizer=self._optimizer, config=config, dist_init_required=False
         )
-        for master in self._masters():  # Adam would allocate these at its first step, too late to be restored
-            moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
-            self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+        for master in self._masters():
+            state = {kind: torch.zeros_like(master) for kind in self._state_kinds}
+            self._optimizer.state[master] = {_STEP: torch.zeros((), device=master.device), **state}
 
     def _partition(self, setup: Setup, config: dict[str, Any]) -> None:
         """Turn the skeleton into ZeRO-3 partitions one parameter at a time, so that it is never whole."""
@@ -83,12 +88,12 @@ class ZeroEngine:
         return [whole(name, parameter) for name, parameter in frozen.items()]
 
     def shards(self) -> list[Shard]:
-        return [self._shard(name, kind) for name in self._trained for kind in (WEIGHT, *MOMENTS)]
+        return [self._shard(name, kind) for name in self._trained for kind in (WEIGHT, *self._state_kinds)]
 
     @torch.no_grad()
-    def loaded(self, adam_steps: int) -> None:
-        for state in self._adam.state.values():
-            state["step"].fill_(adam_steps)
+    def loaded(self, applied_steps: int) -> None:
+        for state in self._optimizer.state.values():
+            state[_STEP].fill_(applied_steps)
         if not self._partitioned:
             self._zero.update_lp_params()
             return
@@ -97,7 +102,7 @@ class ZeroEngine:
             self._zero._reassign_or_swap_out_partitioned_parameters(group)
 
     def begin(self, last: bool) -> None:
-        """DeepSpeed learns that a micro-batch was the last when it is told to step."""
+        """Do nothing. DeepSpeed learns that a micro-batch was the last when it is told to step."""
 
     def backward(self, loss: torch.Tensor, loss_scale: float) -> None:
         if self._engine.fp16_enabled():
@@ -105,7 +110,7 @@ class ZeroEngine:
         self._engine.backward(loss * self._world.size)  # DeepSpeed averages over the ranks
 
     def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
-        for group in self._adam.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = lr
         norm = math.inf  # if fp16's overflow check ends the step before any norm is taken
 
@@ -123,36 +128,59 @@ class ZeroEngine:
         self._engine.destroy()
 
     def _masters(self) -> list[torch.Tensor]:
-        """The flat fp32 partitions that Adam updates."""
+        """The flat fp32 partitions that the optimizer updates."""
         if self._partitioned:
             return self._zero.fp32_partitioned_groups_flat
-        return [group["params"][0] for group in self._adam.param_groups]
+        return [group["params"][0] for group in self._optimizer.param_groups]
 
     def _shard(self, name: str, kind: str) -> Shard:
-        """A view of the master or its moment. DeepSpeed's public getters return copies under offload."""
+        """A view of the master or its optimizer state. DeepSpeed's public getters return copies under offload."""
         parameter = self._trained[name]
         if self._partitioned:
             group, start, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
             return self._partition_shard(name, kind, self._flat(group, kind)[start : start + count])
         if (mapping := parameter._hp_mapping) is None:  # no part of it lies on this rank
             return Shard(name, kind, self._shapes[name], 0, torch.empty(0))
-        start, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+        start = mapping.hp_fragment_address.start
+        count = mapping.hp_fragment_address.numel
         values = self._flat(mapping.param_group_index, kind)[start : start + count]
         return Shard(name, kind, self._shapes[name], mapping.lp_fragment_address.start, values)
 
     def _flat(self, group: int, kind: str) -> torch.Tensor:
         master = self._masters()[group]
-        return (master if kind == WEIGHT else self._adam.state[master][kind]).detach()
+        return (master if kind == WEIGHT else self._optimizer.state[master][kind]).detach()
 
     def _partition_shard(self, name: str, kind: str, partition: torch.Tensor) -> Shard:
-        """ZeRO-3 gives every rank an equal partition, padded past the end of the parameter."""
+        """Return a partition as a shard. ZeRO-3 gives every rank an equal one, padded past the parameter's end."""
         total = math.prod(self._shapes[name])
         offset = min(total, self._world.rank * len(partition))
         return Shard(name, kind, self._shapes[name], offset, partition[: total - offset])
 
 
+class _RuleAsOptimizer(torch.optim.Optimizer):
+    """Lets DeepSpeed run an update rule on its flat partitions. It has unscaled and clipped their gradients by then."""
+
+    def __init__(self, groups: list[dict[str, Any]], rule: UpdateRule) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self._rule = rule
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for settings in self.param_groups:
+            weights = [weight for weight in settings["params"] if weight.grad is not None]
+            group = Group(
+                weights=weights,
+                gradients=[weight.grad for weight in weights],
+                state={kind: [self.state[weight][kind] for weight in weights] for kind in self._rule.state_kinds},
+                steps=[self.state[weight][_STEP] for weight in weights],
+                lr=settings["lr"],
+                weight_decay=settings["weight_decay"],
+            )
+            self._rule.update(group)
+
+
 def _prefetching(scorer: Scorer) -> dict[str, int]:
-    """Limits under which ZeRO-3 gathers the whole of the next block while it runs this one."""
+    """Return limits under which ZeRO-3 gathers the whole of the next block while it runs this one."""
     sizes = [sum(parameter.numel() for parameter in block.parameters()) for block in blocks(scorer.model)]
     outside = sum(parameter.numel() for parameter in scorer.parameters()) - sum(sizes)
     largest = max(sizes, default=0)
@@ -162,7 +190,10 @@ def _prefetching(scorer: Scorer) -> dict[str, int]:
 def _input_needs_gradient(
     block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """ZeRO-3 reduces a block's gradients once its positional input has one. Above frozen layers it would have none."""
+    """Make a block's input require a gradient.
+
+    ZeRO-3 reduces a block's gradients once its positional input has one. Above frozen layers it would have none.
+    """
     if not args and "hidden_states" in kwargs:
         args = (kwargs.pop("hidden_states"),)
     if args and torch.is_grad_enabled() and args[0].is_floating_point() and not args[0].requires_grad:
@@ -181,4 +212,7 @@ def _join(setup: Setup) -> None:
         deepspeed.ops.__compatible_ops__ = {}
         # torch runs fp16 on any CPU, while DeepSpeed asks for instructions that only make it fast.
         get_accelerator().is_fp16_supported = lambda: True
+    # DeepSpeed keeps its backend and its copy of the world for good. An earlier run in this process has destroyed both.
+    deepspeed.comm.comm.cdb = None
+    deepspeed.utils.groups._WORLD_GROUP = None
     deepspeed.init_distributed(torch.distributed.get_backend(), dist_init_required=False, verbose=False)

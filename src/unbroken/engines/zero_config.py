@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from unbroken.config.bundled import bundled_configs
-from unbroken.config.documents import flatten, read_document
+from unbroken.config.documents import bundled_configs, flatten, read_document
 from unbroken.config.schema import OptimizerConfig
 from unbroken.errors import UserError, did_you_mean
 
@@ -75,6 +74,7 @@ def zero_config(name: str | None, optimizer: OptimizerConfig, dtype: torch.dtype
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_force_ds_cpu_optimizer": False,
+        "zero_allow_untested_optimizer": True,
     }
 
 
@@ -94,7 +94,7 @@ def _implied(optimizer: OptimizerConfig, dtype: torch.dtype, batch_size: int) ->
         "gradient_clipping": (optimizer.max_grad_norm or 0, "optimizer.max_grad_norm"),
         "bf16.enabled": (dtype == torch.bfloat16, "train.precision"),
         "fp16.enabled": (dtype == torch.float16, "train.precision"),
-        "optimizer.type": ("AdamW", "the only optimizer"),
+        "optimizer.type": (optimizer.name, "optimizer.name"),
         "optimizer.params.lr": (optimizer.lr, "optimizer.lr"),
         "optimizer.params.betas": (list(optimizer.betas), "optimizer.betas"),
         "optimizer.params.eps": (optimizer.eps, "optimizer.eps"),
@@ -116,12 +116,18 @@ def _problem(key: str, value: Any, ours: dict[str, tuple[Any, str]]) -> str | No
     if key in ours:
         expected, origin = ours[key]
         agrees = value == expected or (isinstance(value, str) and value.lower() == str(expected).lower())
-        return None if agrees else f'{value!r} contradicts {expected!r} ({origin}). Remove it or write "auto".'
+        if agrees:
+            return None
+        return f'{value!r} contradicts {expected!r} ({origin}). Remove it or write "auto".'
     allowed = _TUNABLE.get(key)
     if isinstance(allowed, tuple):
-        return None if value in allowed else f"{value!r} is not supported; it may be {', '.join(map(repr, allowed))}."
+        if value in allowed:
+            return None
+        return f"{value!r} is not supported; it may be {', '.join(map(repr, allowed))}."
     if allowed is int:
-        return None if isinstance(value, int | float) and 0 <= value < 2**63 else f"{value!r} is not a size."
+        if isinstance(value, int | float) and 0 <= value < 2**63:
+            return None
+        return f"{value!r} is not a size."
     if origin_key := _SET_ELSEWHERE.get(key.split(".")[0]):
         return f"this is set by {origin_key}. Remove it."
     return f"not supported. Remove it.{did_you_mean(key, [*_TUNABLE, *ours])}"

@@ -1,5 +1,5 @@
 """Starts the ranks, or sees that this process already is one."""
 
-from unbroken.launch.entry import leave, speaks, start, train
+from unbroken.launch.entry import is_rank_zero, leave, start
 
-__all__ = ["leave", "speaks", "start", "train"]
+__all__ = ["is_rank_zero", "leave", "start"]

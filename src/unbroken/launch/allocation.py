@@ -15,7 +15,7 @@ _NONE = ("", "-1", "none", "void", "NoDevFiles")
 _DRIVER = Path("/dev/nvidiactl")
 
 
-def check_gpus_usable(speaks: bool) -> None:
+def check_gpus_usable(is_rank_zero: bool) -> None:
     """Refuse if the job names GPUs and the node has a driver. With only one of those signs, warn."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES", "0") in _NONE:
         return
@@ -23,7 +23,7 @@ def check_gpus_usable(speaks: bool) -> None:
     has_driver = _DRIVER.exists()
     if variable and has_driver:
         raise UserError(f"{variable} gives this job GPUs, but {_cause()}")
-    if speaks and (variable or has_driver):
+    if is_rank_zero and (variable or has_driver):
         sign = f"{variable} names GPUs" if variable else "This machine has an NVIDIA driver"
         warn(f"Training on CPUs. {sign}, but {_cause()}")
 

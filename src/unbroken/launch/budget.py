@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from unbroken.config import Config
 from unbroken.errors import RunFailed, UserError, summarise
+from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.events import since_last_start
-from unbroken.training.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,10 @@ _LONGEST_PAUSE = 60
 
 @dataclass
 class FailureBudget:
-    """`saved_step` is that of the newest checkpoint at the last failure. `job` is a scheduler's name for the job."""
+    """A count of the failures since the last new checkpoint.
+
+    `saved_step` is that of the newest checkpoint at the last failure. `job` is a scheduler's name for the job.
+    """
 
     config: Config
     job: str | None = None
@@ -30,7 +33,7 @@ class FailureBudget:
 
     @classmethod
     def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "FailureBudget":
-        """For a job whose launcher does not outlive a restart."""
+        """Rebuild the budget from the run's events, for a job whose launcher does not outlive a restart."""
         try:
             events = RunDir.of(config.run_dir).events.read()
         except OSError:
@@ -41,13 +44,16 @@ class FailureBudget:
 
     def spend(self, cause: str) -> None:
         """Record a failure, and raise `RunFailed` if it is one too many, or `UserError` if memory ran out."""
-        run_dir, allowed = RunDir.of(self.config.run_dir), self.config.resilience.max_restarts
+        run_dir = RunDir.of(self.config.run_dir)
+        allowed = self.config.resilience.max_restarts
         self.stepped_down = False
         try:
-            saved_step, last = run_dir.newest_step(), since_last_start(run_dir.events.read())
+            saved_step = run_dir.newest_step()
+            last = since_last_start(run_dir.events.read())
             if "out_of_memory" in last and last["out_of_memory"]["time"] >= self.began:
                 raise UserError(last["out_of_memory"]["message"])
-            self.stepped_down = "step_down" in last and "failure" not in last
+            if "step_down" in last and "failure" not in last:  # one rank steps down in place, and is ready again
+                self.stepped_down = last["step_down"]["time"] >= last.get("ready", {}).get("time", 0)
         except OSError as error:
             log.warning("Cannot tell whether the run has got any further: %s", summarise(error))
             saved_step = self.saved_step

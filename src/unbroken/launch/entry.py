@@ -2,52 +2,58 @@
 
 import os
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from unbroken.config import Config
-from unbroken.errors import UserError
+from unbroken.errors import UserError, summarise
 from unbroken.launch.restarts import restarting
 from unbroken.launch.slurm import task
 from unbroken.resilience.notices import Notices
+from unbroken.runs.outcome import Outcome
 from unbroken.tracking.console import warn
-from unbroken.training.outcome import Outcome
 
 
-def train(config: Config, nproc: int | None = None) -> Outcome:
-    """Start the run, or continue it from its latest checkpoint.
-
-    `nproc` is the number of ranks on this machine: by default one for each visible GPU, or one on the CPU. A single
-    rank runs in this process; several are spawned, so a script must call this under `if __name__ == "__main__":`.
-    Under `srun`, `torchrun` or `accelerate launch`, this process is already one of the ranks.
-
-    Raises `UserError` if the config or the data is wrong, and `RunFailed` if restarts or retries did not help.
-    """
-    with Notices() as notices:
-        return start(config, nproc, notices, supervised=False)
-
-
-def start(config: Config, nproc: int | None, notices: Notices, supervised: bool) -> Outcome:
-    """`train`, for a caller that is listening for signals already. If `supervised`, even one rank gets a process."""
+def start(
+    config: Config,
+    nproc: int | None,
+    notices: Notices,
+    supervised: bool,
+    on_step: Callable[[dict[str, float]], object] | None = None,
+) -> Outcome:
+    """Train on `nproc` ranks, or as a rank that another launcher started. If `supervised`, one rank gets a process."""
+    observer = partial(_observe, on_step) if on_step else None
     untouched = "torch" not in sys.modules
     gpus = count_gpus()
     from unbroken.launch import local, rank
 
     notices.job = task.job()
     if adopt_scheduler():
-        if task.is_rank() and int(os.environ.get("LOCAL_WORLD_SIZE", gpus)) < gpus and speaks():
+        if task.is_rank() and int(os.environ.get("LOCAL_WORLD_SIZE", gpus)) < gpus and is_rank_zero():
             warn(f"A node has {gpus} GPUs but fewer tasks, and each task uses one.")
         if nproc not in (None, 1):
             raise UserError("--nproc: another launcher has started this process as a rank already. Leave it out.")
-        return rank.run_here(config, notices, launched=True)
+        return rank.run_here(config, notices, launched=True, on_step=observer)
     if nproc is not None and (nproc < 1 or 0 < gpus < nproc):
         raise UserError(f"--nproc: cannot start {nproc} ranks here" + (f", on {gpus} GPUs." if gpus else "."))
     ranks = nproc or gpus or 1
     if ranks == 1 and not supervised:
-        return rank.run_here(config, notices, launched=False)
+        return rank.run_here(config, notices, launched=False, on_step=observer)
     # Forked ranks share this process's imports, but a fork is safe only before torch has used a GPU or a thread pool.
     group = local.Group(config, ranks, "fork" if untouched and not gpus else "spawn")
     group.warm_up()
-    return restarting(lambda: group.run(notices), config, notices)
+    return restarting(lambda: group.run(notices, observer), config, notices)
+
+
+def _observe(on_step: Callable[[dict[str, float]], object], metrics: dict[str, float]) -> None:
+    """Call the user's function. It cannot change the run, so an error in it is only reported."""
+    try:
+        on_step(dict(metrics))
+    except Exception as error:
+        warn(
+            f"on_step raised {type(error).__name__} at step {metrics['step']}, and the run goes on: {summarise(error)}"
+        )
 
 
 def adopt_scheduler() -> bool:
@@ -74,9 +80,11 @@ def count_gpus() -> int:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # without starting CUDA
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if torch.cuda.is_available():
+        return torch.cuda.device_count()
+    return 0
 
 
-def speaks() -> bool:
+def is_rank_zero() -> bool:
     """Whether this process is the one to print an error that every rank has."""
     return os.environ.get("RANK", os.environ["SLURM_PROCID"] if task.is_rank() else "0") == "0"

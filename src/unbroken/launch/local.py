@@ -9,8 +9,10 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 import torch.distributed as dist
@@ -22,9 +24,11 @@ from unbroken.distributed import share_cores
 from unbroken.errors import RankError, RunFailed, UserError, without_secrets
 from unbroken.launch.rank import keep_to_loopback, run_rank
 from unbroken.launch.slurm import task
+from unbroken.launch.step_feed import StepFeed, append_step
 from unbroken.processes import die_with
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
-from unbroken.training.outcome import Outcome
+from unbroken.runs.outcome import Outcome
+from unbroken.runs.recorder import OnStep
 
 StartMethod = Literal["fork", "spawn"]
 
@@ -48,26 +52,32 @@ class Group:
         get_checkpoint_conversion_mapping("legacy")
         gc.freeze()  # or each rank's collector would walk, and so copy, all that has been imported
 
-    def run(self, notices: Notices) -> Outcome:
-        """Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised."""
+    def run(self, notices: Notices, on_step: OnStep | None = None) -> Outcome:
+        """Start the ranks and wait for their outcome.
+
+        Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised.
+        """
         with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-            context = self._start(scratch, notices)
+            feed = StepFeed(Path(scratch, "steps.jsonl"), on_step) if on_step else None
+            context = self._start(scratch, notices, feed.file if feed else None)
             try:
-                result = self._watch(context, notices)
+                result = self._watch(context, notices, feed)
             finally:
                 for pid in _living(context):
                     os.kill(pid, signal.SIGKILL)
                 context.close(signal.SIGKILL)
+                if feed:
+                    feed.deliver()
         if isinstance(result, Exception):
             raise result
         return result
 
-    def _start(self, scratch: str, notices: Notices) -> PContext:
+    def _start(self, scratch: str, notices: Notices, feed: Path | None) -> PContext:
         multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock our signals
         # Elastic would answer a signal by killing the ranks, which need their time to save.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"
         times = (notices.job_started, notices.attempt_started)
-        arguments = {rank: (self, f"{scratch}/store", rank, os.getpid(), times) for rank in range(self.ranks)}
+        arguments = {rank: (self, f"{scratch}/store", rank, os.getpid(), times, feed) for rank in range(self.ranks)}
         environments: dict[int, dict[str, str]] = {rank: {} for rank in arguments}
         # A rank inherits the mask, so a signal that comes while it starts waits for its handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -78,8 +88,10 @@ class Group:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _watch(self, context: PContext, notices: Notices) -> Outcome | Exception:
-        limit, stopped_for, told = self.config.resilience.hang_seconds, 0.0, False
+    def _watch(self, context: PContext, notices: Notices, feed: StepFeed | None) -> Outcome | Exception:
+        limit = self.config.resilience.hang_seconds
+        stopped_for = 0.0
+        told = False
         while True:
             # No rank exits before all have answered. Elastic would give the survivors of one that did 30 seconds.
             for rank, pid in context.pids().items():
@@ -100,6 +112,8 @@ class Group:
             stopped_for = stopped_for + _TICK if stopped else 0.0
             if limit and stopped_for > 2 * limit + 2:
                 raise RankError(f"Rank {stopped[0]} has been stopped for longer than resilience.hang_seconds.")
+            if feed:
+                feed.deliver()
             time.sleep(_TICK)
 
 
@@ -116,14 +130,17 @@ def _living(context: PContext) -> list[int]:
     return [pid for pid in context.pids().values() if pid in children]
 
 
-def _rank(group: Group, store: str, rank: int, launcher: int, times: tuple[float, float]) -> Outcome | Exception:
+def _rank(
+    group: Group, store: str, rank: int, launcher: int, times: tuple[float, float], feed: Path | None
+) -> Outcome | Exception:
     die_with(launcher)
     notices = Notices(*times).listen()
     notices.job = task.job()
     keep_to_loopback()
     share_cores(group.ranks)
+    on_step = partial(append_step, feed) if feed else None
     try:
-        return run_rank(group.config, notices, dist.FileStore(store, -1), rank, group.ranks, rank)
+        return run_rank(group.config, notices, dist.FileStore(store, -1), rank, group.ranks, rank, on_step)
     except (UserError, RunFailed) as error:
         return error
     except Exception as error:

@@ -12,28 +12,37 @@ from unbroken.launch.allocation import check_gpus_usable
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.pulse import GRACE_SECONDS, Pulse
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, deadline
+from unbroken.runs.outcome import Outcome
+from unbroken.runs.recorder import OnStep
 from unbroken.tracking.console import warn
 from unbroken.training.attempt import run_attempt
-from unbroken.training.outcome import Outcome
 
 
-def run_rank(config: Config, notices: Notices, store: dist.Store, rank: int, ranks: int, local_rank: int) -> Outcome:
-    return _run(config, notices, join(rank, ranks, local_rank, store))
+def run_rank(
+    config: Config,
+    notices: Notices,
+    store: dist.Store,
+    rank: int,
+    ranks: int,
+    local_rank: int,
+    on_step: OnStep | None = None,
+) -> Outcome:
+    return _run(config, notices, join(rank, ranks, local_rank, store), on_step)
 
 
-def run_here(config: Config, notices: Notices, launched: bool) -> Outcome:
-    return _run(config, notices, world_here(launched))
+def run_here(config: Config, notices: Notices, launched: bool, on_step: OnStep | None) -> Outcome:
+    return _run(config, notices, world_here(launched), on_step)
 
 
-def _run(config: Config, notices: Notices, joining: AbstractContextManager[World]) -> Outcome:
+def _run(config: Config, notices: Notices, joining: AbstractContextManager[World], on_step: OnStep | None) -> Outcome:
     limit = config.resilience.hang_seconds
     with ExitStack() as stack:
         with deadline(limit and FIRST_TIME_PATIENCE * limit + GRACE_SECONDS):
             world = stack.enter_context(joining)
         if limit and world.size > 1:
             stack.enter_context(Pulse(world, limit, warn).running())
-        world.each(lambda: check_gpus_usable(speaks=world.is_leader))
-        return run_attempt(config, world, notices)
+        world.each(lambda: check_gpus_usable(is_rank_zero=world.is_leader))
+        return run_attempt(config, world, notices, on_step)
 
 
 @contextmanager
@@ -47,12 +56,14 @@ def world_here(launched: bool) -> Iterator[World]:
         store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
     else:
         keep_to_loopback()
-        store, rank, ranks = dist.HashStore(), 0, 1
+        store = dist.HashStore()
+        rank = 0
+        ranks = 1
     with join(rank, ranks, int(os.environ.get("LOCAL_RANK", rank)) if launched else 0, store) as world:
         yield world
 
 
 def keep_to_loopback() -> None:
-    """Ranks on one machine need no address that another machine can reach."""
+    """Make gloo use loopback, since ranks on one machine need no address that another can reach."""
     if os.path.exists("/sys/class/net/lo"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -7,12 +7,15 @@ from unbroken.config import Config
 from unbroken.errors import RankError
 from unbroken.launch.budget import FailureBudget
 from unbroken.resilience.notices import Notices
+from unbroken.runs.outcome import Outcome
 from unbroken.tracking.console import warn
-from unbroken.training.outcome import Outcome
 
 
 def restarting(attempt: Callable[[], Outcome], config: Config, notices: Notices) -> Outcome:
-    """Only `RankError` is retried: a wrong config never is, and a notice ends the command."""
+    """Call `attempt` until it gives an outcome.
+
+    Only `RankError` is retried: a wrong config never is, and a notice ends the command.
+    """
     budget = FailureBudget(config)
     while True:
         try:

@@ -25,9 +25,9 @@ class Adaptation:
         self._config = saved_adapter(folder) if folder else new_adapter(config or LoraConfig())
         self._files = TensorFiles(folder) if folder else None
         self._train_vocabulary = train_vocabulary
-        self._architecture = architecture
+        self.architecture = architecture
         if self._saved_untied():
-            self._architecture = architecture.changed(tie_word_embeddings=False)
+            self.architecture = architecture.changed(tie_word_embeddings=False)
 
     @property
     def made_for(self) -> str | None:
@@ -35,7 +35,9 @@ class Adaptation:
         return self._config.base_model_name_or_path
 
     def skeleton(self) -> PreTrainedModel:
-        return self._build()[0]
+        model = self.architecture.skeleton()
+        self.add_to(model)
+        return model
 
     def weights(self, base: TensorSource, seed: int) -> TensorSource:
         return AdaptedWeights(self.skeleton(), base, self._files, seed)
@@ -47,9 +49,11 @@ class Adaptation:
         return not self._files and not self._config.use_dora and all(map(is_adapters, trained))
 
     def write(self, weights: TensorSource, folder: Draft, dtype: torch.dtype, base: str, revision: str | None) -> None:
-        """peft's files, for the base model named `base`."""
-        model, config = self._build()
-        tied, layers = aliases(model), adapter_layers(model)
+        """Write peft's files, for the base model named `base`."""
+        model = self.architecture.skeleton()
+        config = self.add_to(model)
+        tied = aliases(model)
+        layers = adapter_layers(model)
         kept = {name for name, p in model.named_parameters() if p.requires_grad and not is_adapters(name)}
         kept |= {name for name, _ in model.named_parameters() if self._files and saved_name(name) in self._files.shapes}
         # peft restores a module of the base only if it is named, and each end of a tie is a module of its own.
@@ -59,31 +63,34 @@ class Adaptation:
             named = any(path.endswith(name) for name in config.modules_to_save or [])
             if whole and not named and tied.get(f"{path}.weight", f"{path}.weight") in kept:
                 config.modules_to_save = [*(config.modules_to_save or []), path]
-        config.base_model_name_or_path, config.revision, config.inference_mode = base, revision, True
-        config.task_type = None if self._architecture.masked else "CAUSAL_LM"
+        config.base_model_name_or_path = base
+        config.revision = revision
+        config.inference_mode = True
+        config.task_type = None if self.architecture.masked else "CAUSAL_LM"
         config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
         write_adapter(model, config, kept, weights, folder, dtype)
 
     def merged(self, weights: TensorSource) -> tuple[Architecture, TensorSource]:
         """The plain model that computes the same. An adapter on one end of a tie breaks the tie."""
-        model, architecture = self.skeleton(), self._architecture
+        model = self.skeleton()
+        architecture = self.architecture
         if any(base_name(name) != name for pair in aliases(model).items() for name in pair):
             architecture = architecture.changed(tie_word_embeddings=False)
         return architecture, MergedWeights(model, weights)
 
-    def _build(self) -> tuple[PreTrainedModel, peft.LoraConfig]:
-        model = self._architecture.skeleton()
+    def add_to(self, model: PreTrainedModel) -> peft.LoraConfig:
+        """Add the adapter to a skeleton of `architecture`, and return its config as peft saves it."""
         vocabulary = [model.get_parameter(name) for name in vocabulary_tensors(model)]
         config = inject(model, self._config, self._key)
         for parameter in vocabulary if self._train_vocabulary else []:
             parameter.requires_grad_(True)
-        return model, config
+        return config
 
     def _saved_untied(self) -> bool:
         """Whether the saved adapter has trained one end of a tie apart from the other, as peft does by default."""
         if not (files := self._files) or not self._config.modules_to_save:
             return False
-        for pair in aliases(self._architecture.skeleton()).items():
+        for pair in aliases(self.architecture.skeleton()).items():
             ends = [files.whole(key) for key in map(saved_name, pair) if key in files.shapes]
             if len(ends) == 1 or (ends and not torch.equal(*ends)):
                 return True

@@ -24,7 +24,10 @@ class AdaptedWeights:
     """A `TensorSource` for a model with an adapter: the base's weights, and the adapter's from files or the seed."""
 
     def __init__(self, model: PreTrainedModel, base: TensorSource, saved: TensorFiles | None, seed: int) -> None:
-        self._model, self._base, self._saved, self._seed = model, base, saved, seed
+        self._model = model
+        self._base = base
+        self._saved = saved
+        self._seed = seed
         self._keys = _saved_keys(model, saved) if saved else {}
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
@@ -35,7 +38,7 @@ class AdaptedWeights:
         return self._base.read(base_name(name), start, stop)
 
     def _fresh(self, name: str) -> torch.Tensor:
-        """peft's distributions, under which the adapter starts by changing nothing."""
+        """Draw from peft's distributions, under which the adapter starts by changing nothing."""
         path, _, part = name.partition(".lora_")
         values = torch.zeros(self._model.get_parameter(name).shape)
         generator = torch.Generator().manual_seed(derive_seed(self._seed, "lora", name))
@@ -54,8 +57,9 @@ class AdaptedWeights:
 
 
 def _saved_keys(model: PreTrainedModel, saved: TensorFiles) -> dict[str, str]:
-    """For each parameter that the adapter's files hold, its key there. They must hold the whole adapter and no more."""
-    tied, parameters = aliases(model), dict(model.named_parameters(remove_duplicate=False))
+    """Map each parameter to its key in the adapter's files, which must hold the whole adapter and no more."""
+    tied = aliases(model)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     names = {saved_name(spelling): name for name in parameters for spelling in (name, base_name(name))}
     keys = {tied.get(names[key], names[key]): key for key in saved.shapes if key in names}
     found = Mismatches(
@@ -93,7 +97,8 @@ class MergedWeights:
     """A `TensorSource` for the model without its adapter, whose effect peft has folded into each layer's weights."""
 
     def __init__(self, model: PreTrainedModel, source: TensorSource) -> None:
-        self._model, self._source = model, source
+        self._model = model
+        self._source = source
         self._outermost = {path: layer for path, layer in adapter_layers(model).items() if "base_layer" not in path}
         self._names = {base_name(name): name for name in model.state_dict()}
         self._tied = aliases(model)

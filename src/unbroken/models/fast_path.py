@@ -13,6 +13,7 @@ from unbroken.errors import summarise
 from unbroken.models.scorer import Scorer
 from unbroken.models.settings import largest, per_layer
 from unbroken.models.skeleton import Architecture
+from unbroken.models.transformers_internals import can_replace_attention
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _VOCABULARY = 96
@@ -29,7 +30,7 @@ _CEILINGS = {
 }
 
 
-def objection(architecture: Architecture, max_length: int) -> str | None:
+def unsupported_reason(architecture: Architecture, max_length: int) -> str | None:
     """Why this model must take the plain path, or None if the fast path gives its own values and gradients."""
     config = architecture.config.get_text_config()
     layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
@@ -48,7 +49,7 @@ def objection(architecture: Architecture, max_length: int) -> str | None:
 
 
 def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
-    """Dynamic and long RoPE change their frequencies once a batch outgrows the original context."""
+    """Return whether RoPE changes its frequencies once a batch outgrows the original context."""
     rope = getattr(config, "rope_parameters", None) or {}
     for layer in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if layer.get("rope_type") in ("dynamic", "longrope"):
@@ -95,11 +96,12 @@ def _compare(small: Architecture) -> str | None:
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear):
         return "its output head is not one linear layer"
-    if not model._can_set_attn_implementation():
+    if not can_replace_attention(model):
         return "its attention cannot be replaced"
     with torch.no_grad():  # logits large enough for a scale or a soft cap to show
         nn.init.normal_(head.weight, std=2 / head.in_features**0.5)
-    results, trained = [], [parameter for parameter in model.parameters() if parameter.requires_grad]
+    results = []
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for fast in (False, True):
         scorer = Scorer(model, fast)
         logprobs = scorer(pack(_probes(small.masked), padded=not fast)).logprobs
@@ -113,7 +115,7 @@ def _compare(small: Architecture) -> str | None:
 
 
 def _probes(masked: bool) -> list[Sequence]:
-    """Sequences of equal and unequal lengths, and for a causal model a prompt with two completions."""
+    """Make sequences of equal and unequal lengths, and for a causal model a prompt with two completions."""
     rows = np.split(2 + np.arange(61) * 37 % (_VOCABULARY // 3), [13, 22, 31, 43, 52])
     if masked:
         return [Sequence(row, np.where(np.arange(len(row)) % 2, row[::-1], IGNORE)) for row in rows]

@@ -95,7 +95,9 @@ def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_
         raise UserError(f"{key}: cannot read the config in {folder}: {_reason(error)}") from error
     if getattr(config, "quantization_config", None):
         raise UserError(f"{key}: {folder} holds a quantized model. Name its unquantized weights instead.")
-    return _overridden(config, folder, overrides) if overrides else config
+    if overrides:
+        return _overridden(config, folder, overrides)
+    return config
 
 
 def _overridden(config: PreTrainedConfig, folder: Path, overrides: dict[str, Any]) -> PreTrainedConfig:

@@ -17,7 +17,7 @@ from unbroken.models.skeleton import blocks
 
 @dataclass(frozen=True)
 class _Rates:
-    """For each token, each target, and each pair of a query and a key, by the window that limits those pairs."""
+    """The operations for each token, each target, and each pair of a query and a key, by window."""
 
     token: float
     target: float
@@ -49,10 +49,15 @@ class Flops:
 
 
 def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
-    """Backward goes down to the first parameter that trains, with one product for a matrix, or two if that trains."""
-    config, head = model.config.get_text_config(), getattr(model.get_output_embeddings(), "weight", None)
+    """Count a model's operations.
+
+    Backward goes down to the first parameter that trains, with one product for a matrix, or two if that trains.
+    """
+    config = model.config.get_text_config()
+    head = getattr(model.get_output_embeddings(), "weight", None)
     language = model if config is model.config else model.get_decoder()  # text never runs a vision tower
-    parameters, layers = list(language.parameters()), list(blocks(language))
+    parameters = list(language.parameters())
+    layers = list(blocks(language))
     reached = dict(zip(parameters, accumulate((backward and p.requires_grad for p in parameters), max), strict=True))
     tables = {module.weight for module in language.modules() if isinstance(module, nn.Embedding)}
     in_blocks = {parameter for layer in layers for parameter in layer.parameters()}
@@ -60,7 +65,8 @@ def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
     windows = _windows(config)
     active = (largest(config, "num_experts_per_tok") or 1) / (experts(config) or 1)
 
-    token, target = 0.0, 0 if head is None else 2 * head.numel() * (1 + backward * (1 + head.requires_grad))
+    token = 0.0
+    target = 0 if head is None else 2 * head.numel() * (1 + backward * (1 + head.requires_grad))
     for name, matrix in language.named_parameters():
         if matrix.ndim > 1 and matrix is not head and matrix not in tables:
             cost = 2 * matrix.numel() * (1 + reached[matrix] * (1 + matrix.requires_grad))
@@ -83,4 +89,12 @@ def _windows(config: PreTrainedConfig) -> list[float]:
 
 def _attention_widths(config: PreTrainedConfig) -> list[int]:
     each = zip(per_layer(config, "num_attention_heads"), per_layer(config, "head_dim"), strict=False)
-    return [0 if not heads else heads * size if size else largest(config, "hidden_size") for heads, size in each]
+    widths = []
+    for heads, size in each:
+        if not heads:
+            widths.append(0)
+        elif size:
+            widths.append(heads * size)
+        else:
+            widths.append(largest(config, "hidden_size"))
+    return widths

@@ -1,9 +1,11 @@
 """The output head, run on targets only and in chunks, so that the full matrix of logits never exists."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.functional import linear, pad
 
 from unbroken.models.softmax import Chunk, FusedSoftmax, LogitTransform, Wanted, plain_softmax
@@ -21,7 +23,7 @@ _HEADROOM = 64
 
 
 @dataclass(frozen=True)
-class Request:
+class HeadRequest:
     """What to compute: the labels' log-probabilities, or only their sum; and whether to describe the logits too."""
 
     labels: torch.Tensor
@@ -32,15 +34,27 @@ class Request:
 
 
 class HeadOutput(NamedTuple):
-    """`logprobs` is [targets] or a scalar; `predictions` and `mean_logits` are [targets], or empty unless asked for."""
+    """What the head gives.
+
+    `logprobs` is [targets] or a scalar; `predictions` and `mean_logits` are [targets], or empty unless asked for.
+    """
 
     logprobs: torch.Tensor
     predictions: torch.Tensor
     mean_logits: torch.Tensor
 
 
+def install(head: nn.Linear) -> None:
+    """Make the head's `forward` score targets, so that an engine's hooks gather its weight once, around all chunks."""
+    head.forward = partial(_forward, head)  # type: ignore[assignment]
+
+
+def _forward(head: nn.Linear, hidden: torch.Tensor, request: HeadRequest) -> HeadOutput:
+    return score_targets(hidden, head.weight, head.bias, request)
+
+
 def score_targets(
-    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: Request
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: HeadRequest
 ) -> HeadOutput:
     """Apply a linear head to `hidden`, which is [targets, width]."""
     device = hidden.device.type
@@ -70,7 +84,12 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: Request, train: bool
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        request: HeadRequest,
+        train: bool,
     ) -> tuple[torch.Tensor, ...]:
         head = _Head(hidden, weight, bias, request)
         described = len(hidden) if request.details else 0
@@ -118,7 +137,9 @@ class _ChunkedHead(torch.autograd.Function):
 class _Head:
     """The inputs of one call, with the vocabulary padded to a size that the device's matrix kernels take."""
 
-    def __init__(self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: Request) -> None:
+    def __init__(
+        self, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: HeadRequest
+    ) -> None:
         self.vocabulary = len(weight)
         if padding := padded_vocabulary(len(weight), hidden.device.type) - len(weight):
             weight = pad(weight, (0, 0, 0, padding))

@@ -16,14 +16,26 @@ _NAMES = (("mlp",), ("ffn",), ("feed_forward",), ("intermediate", "output"))
 
 
 def last_feed_forward(model: PreTrainedModel) -> list[nn.Module]:
-    """Its modules in order; none if it is run again or in chunks, or has experts, whose router sees every token."""
-    config, layers = model.config.get_text_config(), list(blocks(model))
+    """Return the modules of the last feed-forward layer, in order.
+
+    There are none if it is run again or in chunks, or has experts, whose router sees every token.
+    """
+    config = model.config.get_text_config()
+    layers = list(blocks(model))
     if not layers or len(layers) != largest(config, "num_hidden_layers"):
         return []
     children = dict(layers[-1].named_children())
     modules = next(([children[name] for name in names] for names in _NAMES if children.keys() >= set(names)), [])
     routed = experts(config) or any("expert" in name for module in modules for name, _ in module.named_modules())
-    return [] if routed or largest(config, "chunk_size_feed_forward") else modules
+    if routed or largest(config, "chunk_size_feed_forward"):
+        return []
+    return modules
+
+
+def narrowing_changes_dropout(model: PreTrainedModel) -> bool:
+    """Return whether that layer has dropout, whose masks depend on how many rows it runs on."""
+    inside = (inner for module in last_feed_forward(model) for inner in module.modules())
+    return any(isinstance(module, nn.Dropout) and module.p > 0 for module in inside)
 
 
 class TargetsOnly:
@@ -44,7 +56,7 @@ class TargetsOnly:
         return forward(*args, **kwargs)
 
     def _module(self, forward: Callable[..., Any], first: bool, last: bool, *inputs: Any, **others: Any) -> Any:
-        """Inputs are [1, tokens, width], except that a later module's first is narrow already."""
+        """Run a module on the targets' rows. Inputs are [1, tokens, width], but a later module's first is narrow."""
         rows = self._rows
         if rows is None or others or not all(isinstance(x, torch.Tensor) and x.ndim == 3 for x in inputs):
             return forward(*inputs, **others)

@@ -107,7 +107,7 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str) -> peft.Lo
 
 
 class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
-    """peft scales the adapter's output, which takes a pass over it in each direction. This scales at the rank."""
+    """A LoRA layer that scales at the rank. peft scales the output, which takes a pass over it each way."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         result = self.base_layer(x)
@@ -138,7 +138,10 @@ def saved_name(name: str) -> str:
 
 @contextmanager
 def adapter_off(layers: list[BaseTunerLayer]) -> Iterator[None]:
-    """peft's own switch also flips `requires_grad`, which the engines have built their plans on."""
+    """Switch the adapter off for the length of a block.
+
+    peft's own switch also flips `requires_grad`, which the engines have built their plans on.
+    """
     for layer in layers:
         layer._disable_adapters = True
     try:

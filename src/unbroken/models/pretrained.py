@@ -25,6 +25,7 @@ from transformers.core_model_loading import (
 from unbroken.errors import UserError, some_of
 from unbroken.models.skeleton import aliases
 from unbroken.models.tensor_files import TensorFiles, rows_covering
+from unbroken.models.transformers_internals import may_be_missing, may_be_unexpected
 from unbroken.shards import WEIGHT
 
 # What DDP, torch.compile and training frameworks put before every name.
@@ -75,7 +76,8 @@ class PretrainedWeights:
     """A `TensorSource` over saved weights, for a skeleton of the model."""
 
     def __init__(self, model: PreTrainedModel, files: TensorFiles) -> None:
-        self._model, self._files = model, files
+        self._model = model
+        self._files = files
         self._expected = model.state_dict()
         self._origins: dict[str, str | _Conversion] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -98,8 +100,8 @@ class PretrainedWeights:
     def mismatches(self) -> Mismatches:
         tied = aliases(self._model)
         wanted = {name: tuple(tensor.shape) for name, tensor in self._expected.items() if name not in tied}
-        optional = self._model._keys_to_ignore_on_load_missing or []
-        harmless = [*(self._model._keys_to_ignore_on_load_unexpected or []), *_COMPUTED_BUFFERS]
+        optional = may_be_missing(self._model)
+        harmless = [*may_be_unexpected(self._model), *_COMPUTED_BUFFERS]
         return Mismatches(
             missing=[name for name in wanted if name not in self.shapes and not _matches(name, optional)],
             unexpected=[key for key in self._unexpected if not _matches(key, harmless)],
@@ -128,7 +130,8 @@ class PretrainedWeights:
             if name not in self._expected:
                 self._unexpected.append(key)
             elif pattern is None:
-                self._origins[name], self.shapes[name] = key, self._files.shapes[key]
+                self._origins[name] = key
+                self.shapes[name] = self._files.shapes[key]
             else:
                 converter = next(converter for converter in converters if pattern in converter.source_patterns)
                 conversions.setdefault(name, _Conversion(converter, name)).inputs.append((key, pattern))
@@ -159,7 +162,8 @@ class PretrainedWeights:
         """A tied tensor may be saved under either of its names, or under both if the copies agree."""
         for alias, name in aliases(self._model).items():
             if alias in self._origins and name not in self._origins:
-                self._origins[name], self.shapes[name] = self._origins[alias], self.shapes[alias]
+                self._origins[name] = self._origins[alias]
+                self.shapes[name] = self.shapes[alias]
             elif self.has(alias) and self.has(name):
                 sample = min(4096, self._expected[name].numel())
                 if not torch.equal(self.read(alias, 0, sample), self.read(name, 0, sample)):

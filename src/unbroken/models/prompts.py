@@ -7,7 +7,7 @@ from unbroken.errors import UserError
 
 
 def prompt_tokens(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool, system: str | None = None) -> list[int]:
-    """To be continued: as the user's turn of a chat, or as text without any token that would end it."""
+    """Tokenise a prompt to be continued: as the user's turn of a chat, or as text with nothing to end it."""
     if chat:
         messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
         text = ChatTemplate(tokenizer).render(messages, {}, generation_prompt=True)

@@ -3,22 +3,21 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
 from unbroken.data.pack import Pack
 from unbroken.models import attention
 from unbroken.models.compiler import BlockCompiler, Compiled
-from unbroken.models.head import HeadOutput, Request, score_targets
-from unbroken.models.last_block import TargetsOnly
+from unbroken.models.head import HeadOutput, HeadRequest
+from unbroken.models.recipe import Recipe
 from unbroken.models.settings import router_weight
-from unbroken.models.skeleton import blocks, first_position
+from unbroken.models.skeleton import first_position
 from unbroken.models.softmax import FusedSoftmax, LogitTransform
+from unbroken.models.transforms import transform
 
 
 class Scores(NamedTuple):
@@ -58,9 +57,15 @@ NO_KERNELS = Kernels()
 class Scorer(nn.Module):
     """Wraps a model. The fast path takes packs laid end to end; the plain path takes padded ones."""
 
-    def __init__(self, model: PreTrainedModel, fast: bool, kernels: Kernels = NO_KERNELS) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        fast: bool,
+        kernels: Kernels = NO_KERNELS,
+        recomputed_blocks: int = 0,
+        selective: bool = False,
+    ) -> None:
         super().__init__()
-        self.model = model
         self.fast = fast
         self.kernels = kernels
         config = model.config.get_text_config()
@@ -68,26 +73,12 @@ class Scorer(nn.Module):
         self._router_weight = router_weight(config)
         self._softmax = FusedSoftmax() if kernels.fused_head else None
         self._compiler = BlockCompiler(packed=fast) if kernels.compiled_blocks else None
+        recipe = Recipe(fast=fast, compiler=self._compiler, recomputed_blocks=recomputed_blocks, selective=selective)
+        self.model = transform(model, recipe)
         if fast:
-            model.set_attn_implementation(attention.NAME)
             head = model.get_output_embeddings()
             self._head_name = next(name for name, module in model.named_modules() if module is head)
-            head.forward = partial(_head_forward, head)
             self._first_position = first_position(model)
-        if self._compiler:
-            self._compiler.install(model)
-        elif fast:  # a last block that differs from the others would double the time to compile
-            TargetsOnly().install(model)
-
-    def checkpoint_activations(self, count: int | None = None, selective: bool = False) -> None:
-        """Recompute the first `count` blocks in backward, or all of them.
-
-        Those are the ones to choose: by the time that they are recomputed, the later blocks have freed their
-        activations. Wrapping `forward` keeps the engines' hooks outside, so they fire once.
-        """
-        options = {"context_fn": partial(create_selective_checkpoint_contexts, _keeps_costly)} if selective else {}
-        for block in list(blocks(self.model))[:count]:
-            block.forward = partial(_checkpointed, block.forward, options)
 
     def compile_failures(self) -> list[str]:
         """Why any part that was to be compiled has run eagerly."""
@@ -99,25 +90,24 @@ class Scorer(nn.Module):
         return [reason for part in parts for reason in part.failures.values()]
 
     def forward(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores:
-        request = Request(pack.labels, self._transform, summed, details, self._softmax)
+        request = HeadRequest(pack.labels, self._transform, summed, details, self._softmax)
         routed = bool(self._router_weight) and torch.is_grad_enabled()
         options: dict[str, Any] = {"use_cache": False} | ({"output_router_logits": True} if routed else {})
         scores, output = (self._fast if self.fast else self._plain)(pack, request, options)
         balance = getattr(output, "aux_loss", None) if routed else None
         return Scores(*scores, self._router_weight * balance if isinstance(balance, torch.Tensor) else None)
 
-    def _fast(self, pack: Pack, request: Request, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
+    def _fast(self, pack: Pack, request: HeadRequest, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
         layout = attention.Layout.of(pack.lengths, pack.prefixes, pack.tokens.device, self.kernels.attention)
         positions = pack.positions + self._first_position
         options["layout"] = layout
-        if not self._compiler:
-            options["target_rows"] = pack.target_rows
+        options["target_rows"] = pack.target_rows
         with self._head_tapped() as tap:
             output = self.model(input_ids=pack.tokens, position_ids=positions, **options)
         hidden = tap.hidden.flatten(0, 1).index_select(0, pack.target_rows)
         return self.model.get_submodule(self._head_name)(hidden, request), output
 
-    def _plain(self, pack: Pack, request: Request, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
+    def _plain(self, pack: Pack, request: HeadRequest, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
         real = pack.positions > 0
         real[:, 0] = True
         output = self.model(input_ids=pack.tokens, attention_mask=real.long(), **options)
@@ -129,7 +119,8 @@ class Scorer(nn.Module):
     @contextmanager
     def _head_tapped(self) -> Iterator["_Tap"]:
         """Let the model run its own forward, whatever it does before the head, but stop short of the logits."""
-        head, tap = self.model.get_submodule(self._head_name), _Tap()
+        head = self.model.get_submodule(self._head_name)
+        tap = _Tap()
         self.model.set_submodule(self._head_name, tap)
         try:
             yield tap
@@ -143,21 +134,3 @@ class _Tap(nn.Module):
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         self.hidden = hidden
         return hidden.new_empty((*hidden.shape[:-1], 0))
-
-
-def _head_forward(head: nn.Linear, hidden: torch.Tensor, request: Request) -> HeadOutput:
-    """Stands in for the head's `forward`, so that an engine's hooks gather its weight once, around all chunks."""
-    return score_targets(hidden, head.weight, head.bias, request)
-
-
-def _keeps_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    """Matrix products and attention are nearly all of a block's time, and about half of what it would keep."""
-    names = ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "unbroken.attention.")
-    costly = any(name in str(operation) for name in names)
-    return CheckpointPolicy.MUST_SAVE if costly else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-def _checkpointed(forward: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)

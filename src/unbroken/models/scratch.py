@@ -5,6 +5,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unbroken.errors import UserError
+from unbroken.models import transformers_internals
 from unbroken.models.skeleton import Architecture
 from unbroken.seeds import derive_seed
 from unbroken.shards import WEIGHT
@@ -48,9 +49,12 @@ class ScratchWeights:
         return values
 
     def _apply_initialisers(self, path: str) -> None:
-        """Inside out, as transformers does: a parent may overwrite its children, as GPT-2 rescales its projections."""
+        """Apply the initialisers of a module and of its ancestors.
+
+        They run inside out, as in transformers: a parent may overwrite its children, as GPT-2 rescales its projections.
+        """
         parts = path.split(".") if path else []
         lineage = [self._model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
         for depth, module in enumerate(lineage):
             owner = next(ancestor for ancestor in lineage[depth:] if isinstance(ancestor, PreTrainedModel))
-            owner._init_weights(module)
+            transformers_internals.initialise(owner, module)

@@ -6,6 +6,7 @@ It makes no collective call, so whatever fails here leaves the ranks free to agr
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -60,7 +61,8 @@ class Probe:
             with torch.random.fork_rng(devices):
                 if candidate.attention != trusted.attention:
                     return self._compare_attention(trusted, candidate)
-                return disagreement(self._run(candidate), self._run(trusted), self.dtype)
+                every_head = candidate.fused_head != trusted.fused_head
+                return disagreement(self.run(candidate, every_head), self.run(trusted, every_head), self.dtype)
         except Exception as error:  # an old GPU, a missing compiler or another release of torch can raise anything
             return f"it failed with {type(error).__name__}: {summarise(error)}"
         finally:
@@ -71,26 +73,48 @@ class Probe:
         if reason := attention_reason(candidate.attention[0], self.device, self.dtype):
             return reason
         if self.training:  # kernels draw different dropout masks, so with dropout on it only has to run
-            self._run(candidate)
+            self.run(candidate)
         calm = replace(self, training=False)
-        return disagreement(calm._run(candidate), calm._run(trusted), self.dtype)
+        return disagreement(calm.run(candidate), calm.run(trusted), self.dtype)
 
-    def _run(self, kernels: Kernels) -> Tensors:
-        """The pack's scores, and the gradient of a weighted sum of them."""
+    def run(self, kernels: Kernels, every_head: bool = False) -> Tensors:
+        """Score the pack in each way that takes a graph of its own, and return the scores and their gradients.
+
+        With `every_head`, that includes each form of the head's kernel.
+        """
+        gc.collect()  # the last run's model is full of cycles
         torch.manual_seed(0)
-        scorer = Scorer(self.skeleton(), self.fast, kernels).train(self.training)
-        scorer.checkpoint_activations()
-        self._fill(scorer.model)
-        packed = self._pack(scorer.model).to(self.device)
-        with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
-            scores = scorer(packed, details=True)
-        results = {"values": scores.logprobs.detach() - scores.logprobs.detach().mean()}
-        if scores.logprobs.requires_grad:
-            weights = torch.linspace(0.5, 1.5, len(scores.logprobs), device=self.device)
-            ((scores.logprobs * weights).sum() / len(weights) ** 0.5).backward()
+        model = self.skeleton()
+        scorer = Scorer(model, self.fast, kernels, recomputed_blocks=len(list(blocks(model)))).train(self.training)
+        self._fill(model)
+        score = partial(self._score, scorer, self._pack(model).to(self.device))
+        results = {"values": score(details=True)}
+        if every_head:
+            results["values when summed"] = score(summed=True)
+        scorer.eval()
+        with torch.no_grad():
+            results["values without gradients"] = score()
+            if every_head:
+                results["values in evaluation"] = score(details=True)
+            if not self.training and any(hasattr(module, "lora_A") for module in model.modules()):
+                from unbroken.models.lora import adapter_layers, adapter_off  # peft takes seconds to import
+
+                with adapter_off(list(adapter_layers(model).values())):
+                    results["values with the adapter off"] = score()
         if failures := scorer.compile_failures():
             raise RuntimeError(failures[0])
-        return results | {name: p.grad for name, p in scorer.model.named_parameters() if p.grad is not None}
+        return results | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    def _score(self, scorer: Scorer, packed: Pack, summed: bool = False, details: bool = False) -> torch.Tensor:
+        """Add the gradient of a weighted sum of the scores, and return them less their mean, which hides errors."""
+        with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
+            logprobs = scorer(packed, summed, details).logprobs
+        if logprobs.requires_grad:
+            weights = torch.linspace(0.5, 1.5, logprobs.numel(), device=self.device)
+            ((logprobs * weights).sum() / len(packed.labels) ** 0.5).backward()
+        if summed:
+            return logprobs.detach()
+        return logprobs.detach() - logprobs.detach().mean()
 
     @torch.no_grad()
     def _fill(self, model: PreTrainedModel) -> None:
@@ -109,7 +133,7 @@ class Probe:
         move_buffers(model, self.device)
 
     def _pack(self, model: PreTrainedModel) -> Pack:
-        """Sequences of uneven lengths, and for a causal model a prompt with two completions."""
+        """Pack sequences of uneven lengths, and for a causal model a prompt with two completions."""
         rng = np.random.default_rng(0)
         vocabulary = model.config.get_text_config().vocab_size
         longest = min(self.max_length, self.tokens // 2)
@@ -174,7 +198,8 @@ def attention_reason(kernel: str, device: torch.device, dtype: torch.dtype) -> s
 
 def _dropout_reason(ours: Tensors, plain: torch.Tensor, value: torch.Tensor, grad_output: torch.Tensor) -> str | None:
     """The masks are the kernel's own, so check what must hold for any mask."""
-    output, plain = ours["values"].float(), plain.detach().float()
+    output = ours["values"].float()
+    plain = plain.detach().float()
     if (output - plain).norm() < 0.1 * plain.norm() or abs((output * plain).sum() / plain.square().sum() - 1) > 0.15:
         return "its dropout is absent or wrongly scaled"
     # For one mask the output is linear in the values, so these two sums agree only if backward drew the same mask.
@@ -186,14 +211,17 @@ def _dropout_reason(ours: Tensors, plain: torch.Tensor, value: torch.Tensor, gra
 
 
 def disagreement(ours: Tensors, theirs: Tensors, dtype: torch.dtype) -> str | None:
-    """Say where `ours` differs by more than rounding explains. All tensors but "values" are gradients."""
+    """Say where `ours` differs by more than rounding explains. Tensors not named "values..." are gradients."""
     sizes = {name: tensor.norm(dtype=torch.float32).item() for name, tensor in theirs.items()}
-    floor = _FLOOR * max((size for name, size in sizes.items() if name != "values"), default=0.0)
+    floor = _FLOOR * max((size for name, size in sizes.items() if not name.startswith("values")), default=0.0)
     for name, expected in theirs.items():
-        what = "its values differ" if name == "values" else f"its gradients of {name} differ"
+        what = f"its {name} differ"
+        size = sizes[name]
+        if not name.startswith("values"):
+            what = f"its gradients of {name} differ"
+            size = max(size, floor)
         if name not in ours:
             return f"{what} from the plain ones by being absent"
-        size = sizes[name] if name == "values" else max(sizes[name], floor)
         error = (ours[name] - expected).norm(dtype=torch.float32).item() / max(size, 1e-30)
         if not error < TOLERANCES[dtype]:
             return f"{what} from the plain ones by {error:.1e}"

@@ -10,7 +10,9 @@ def per_layer(config: PreTrainedConfig, name: str) -> list[Any]:
     if getattr(config, "is_heterogeneous", False):
         return [getattr(layer, name, None) for layer in config.per_layer_config]
     value = getattr(config, name, None)
-    return value if isinstance(value, list) else [value] * (getattr(config, "num_hidden_layers", None) or 1)
+    if isinstance(value, list):
+        return value
+    return [value] * (getattr(config, "num_hidden_layers", None) or 1)
 
 
 def largest(config: PreTrainedConfig, *names: str) -> int:

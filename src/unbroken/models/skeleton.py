@@ -33,7 +33,7 @@ class Architecture:
         return family.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options)
 
     def changed(self, **fields: Any) -> Self:
-        """With other values in the config of its language model."""
+        """Return a copy with other values in the config of its language model."""
         config = copy.deepcopy(self.config)
         for name, value in fields.items():
             setattr(config.get_text_config(), name, value)
@@ -107,10 +107,12 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
 
 
 def first_position(model: PreTrainedModel) -> int:
-    """RoBERTa and its kin count positions from just past the padding id."""
+    """Return the first token's position id. RoBERTa and its kin count from just past the padding id."""
     embeddings = getattr(model.base_model, "embeddings", None)
     padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
-    return 0 if padding is None else padding + 1
+    if padding is None:
+        return 0
+    return padding + 1
 
 
 def position_limit(model: PreTrainedModel) -> int | None:

@@ -8,7 +8,8 @@ import torch
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
-from unbroken.models.compiler import Compiled, mark_varying
+from unbroken.models.compiler import Compiled
+from unbroken.torch_internals import mark_varying
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class Chunk(NamedTuple):
 
 def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Chunk:
     """Work in place where possible, since each operation is a pass over memory. This may overwrite `raw`."""
-    scale, softcap = wanted.transform.scale, wanted.transform.softcap
+    scale = wanted.transform.scale
+    softcap = wanted.transform.softcap
     logits = raw[:, : wanted.vocabulary].float()
     if scale != 1:
         logits.mul_(scale)
@@ -84,7 +86,8 @@ class FusedSoftmax:
 
 
 def _formula(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Chunk:
-    scale, softcap = wanted.transform.scale, wanted.transform.softcap
+    scale = wanted.transform.scale
+    softcap = wanted.transform.softcap
     logits = raw[:, : wanted.vocabulary].float() * scale
     if softcap:
         logits = torch.tanh(logits / softcap) * softcap

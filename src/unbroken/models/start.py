@@ -14,8 +14,9 @@ from unbroken.distributed import World
 from unbroken.errors import UserError
 from unbroken.models.base_weights import BaseWeights
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
-from unbroken.models.freeze import freeze
+from unbroken.models.recipe import Recipe
 from unbroken.models.skeleton import Architecture, vocabulary_tensors
+from unbroken.models.transforms import transform
 from unbroken.models.vocabulary import Vocabulary, compare_vocabularies, give_chat_template
 from unbroken.models.write import write_companions, write_model
 from unbroken.shards import TensorSource
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StartingModel:
-    """Each part is worked out when it is first asked for.
+    """The model that a run starts from. Each part is worked out when it is first asked for.
 
     Attributes:
         conversations: Whether the data needs a chat template.
@@ -72,7 +73,7 @@ class StartingModel:
 
     @cached_property
     def architecture(self) -> Architecture:
-        """With the run's vocabulary, and without an adapter."""
+        """The architecture with the run's vocabulary, and without an adapter."""
         return self.saved_as.changed(vocab_size=self.vocabulary.size, **self.vocabulary.token_ids)
 
     @cached_property
@@ -87,9 +88,8 @@ class StartingModel:
 
     def skeleton(self) -> PreTrainedModel:
         """The model as it trains, with `requires_grad` set."""
-        model = self.adaptation.skeleton() if self.adaptation else self.architecture.skeleton()
-        freeze(model, self.config)
-        return model
+        architecture = self.adaptation.architecture if self.adaptation else self.architecture
+        return transform(architecture.skeleton(), Recipe(self.config, self.adaptation))
 
     def has_dropout(self) -> bool:
         """Whether training draws random numbers, which differ with the layout."""
@@ -104,11 +104,14 @@ class StartingModel:
 
     def weights(self) -> TensorSource:
         base = self.base_weights()
-        return self.adaptation.weights(base, self.seed) if self.adaptation else base
+        if self.adaptation:
+            return self.adaptation.weights(base, self.seed)
+        return base
 
     def check(self) -> None:
         """Raise for whatever would go wrong in building and filling the model, and say what will change."""
-        model, rows = self.skeleton(), self.saved_as.config.get_text_config().vocab_size
+        model = self.skeleton()
+        rows = self.saved_as.config.get_text_config().vocab_size
         self.base_weights().check()
         self.weights()
         if self.vocabulary.size != rows:

@@ -59,8 +59,9 @@ class TensorFiles:
         return self.read(key, 0, math.prod(self.shapes[key])).view(self.shapes[key])
 
     def read(self, key: str, start: int, stop: int) -> torch.Tensor:
-        """Elements `start` to `stop` of the flattened tensor."""
-        file, shape = self._homes[key], self.shapes[key]
+        """Return elements `start` to `stop` of the flattened tensor."""
+        file = self._homes[key]
+        shape = self.shapes[key]
         if file.suffix != ".safetensors":
             return _state_dict(file)[key].flatten()[start:stop].clone()
         if file not in self._opened:

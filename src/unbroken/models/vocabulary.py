@@ -61,7 +61,10 @@ class Vocabulary:
 def compare_vocabularies(
     tokenizer: PreTrainedTokenizerBase, own: PreTrainedTokenizerBase | None, rows: int
 ) -> Vocabulary:
-    """`own` is the model's own tokenizer, if it has one, and `rows` is the size of its saved embeddings."""
+    """Work out how the embeddings must change for this tokenizer.
+
+    `own` is the model's own tokenizer, if it has one, and `rows` is the size of its saved embeddings.
+    """
     tokens = tokenizer.get_vocab()
     needed = max(tokens.values()) + 1
     known = {token: row for token, row in (own.get_vocab() if own else tokens).items() if row < rows}
@@ -82,7 +85,9 @@ class ResizedWeights:
 
     def __init__(self, saved: TensorSource, shapes: dict[str, tuple[int, ...]], origins: torch.Tensor) -> None:
         """`shapes` holds the saved shapes of the tensors that have a row for each token."""
-        self._saved, self._shapes, self._origins = saved, shapes, origins
+        self._saved = saved
+        self._shapes = shapes
+        self._origins = origins
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         if name not in self._shapes:

@@ -56,7 +56,8 @@ def write_model(
 
 def _groups(model: PreTrainedModel) -> Iterator[Tensors]:
     """The tensors that a converter may need together: each block's, and each other module's."""
-    tied, is_block = aliases(model), set(blocks(model))
+    tied = aliases(model)
+    is_block = set(blocks(model))
     block_names = [name for name, module in model.named_modules() if module in is_block]
     groups: dict[str, Tensors] = {}
     for name, tensor in model.state_dict().items():

@@ -1,6 +1,6 @@
 """What a run minimises. Each objective is a short module over the scorer.
 
-The names here are all that an objective of your own needs. They are provisional.
+The names here are all that an objective of your own needs.
 """
 
 from unbroken.data.batches import MicroBatch

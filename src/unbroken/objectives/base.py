@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from unbroken.compat import ContextAliases, ObjectiveAliases, TermsAliases
 from unbroken.data.batches import MicroBatch
 from unbroken.data.corpus import Corpus
 from unbroken.data.example import Example, Kind
@@ -24,11 +25,13 @@ class Sum(NamedTuple):
     per: str
 
 
-class Terms(NamedTuple):
-    """The loss is the sum of its parts' means. Each figure's mean is reported under its name."""
-
+class _Terms(NamedTuple):
     loss: list[Sum]
-    figures: dict[str, Sum]
+    metrics: dict[str, Sum]
+
+
+class Terms(TermsAliases, _Terms):
+    """One micro-batch's sums. The loss is the sum of its parts' means, and each metric's mean is reported by name."""
 
 
 class Policy(Protocol):
@@ -36,19 +39,19 @@ class Policy(Protocol):
 
 
 @dataclass(frozen=True)
-class Context:
+class Context(ContextAliases):
     """What an objective scores one micro-batch with.
 
     Attributes:
         policy: The model being trained. `terms` calls it exactly once, whatever the micro-batch holds.
         reference: From a view's name to the reference's log-probability of each of its sequences. Asking
             again for the same micro-batch costs nothing.
-        survey: The means that `Objective.survey` found over the whole global batch.
+        prepass: The means that `Objective.prepass` found over the whole global batch.
     """
 
     policy: Policy
     reference: Callable[[str], torch.Tensor]
-    survey: dict[str, float]
+    prepass: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Job:
     attend_across_documents: bool
 
 
-class Objective(ABC):
+class Objective(ObjectiveAliases, ABC):
     """Subclass this for an objective of your own; docs/objectives.md shows one.
 
     Attributes:
@@ -78,9 +81,10 @@ class Objective(ABC):
     needs_previous: bool = False
 
     def __init__(self, job: Job) -> None:
-        self.job, self.config = job, job.config
+        self.job = job
+        self.config = job.config
 
-    def check(self, corpus: Corpus, key: str) -> None:  # noqa: B027 - optional
+    def check(self, corpus: Corpus, key: str) -> None:
         """Raise `UserError`, or log a warning, about the prepared data of config key `key`."""
 
     @abstractmethod
@@ -88,17 +92,17 @@ class Objective(ABC):
         """The sequences to score for one example. Each name becomes one of `MicroBatch.packs`; MAIN is required."""
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        """Denominators other than "examples", "targets" and "tokens", which are always counted."""
+        """Return denominators other than "examples", "targets" and "tokens", which are always counted."""
         return {}
 
-    def survey(self, batch: MicroBatch, context: Context) -> dict[str, Sum]:
-        """Sums to take without gradients over the whole global batch, before any of its terms."""
+    def prepass(self, batch: MicroBatch, context: Context) -> dict[str, Sum]:
+        """Return sums to take without gradients over the whole global batch, before any of its terms."""
         return {}
 
     @abstractmethod
     def terms(self, batch: MicroBatch, context: Context) -> Terms:
         """One micro-batch's sums. Every micro-batch must give the same names."""
 
-    def derived(self, figures: dict[str, float], training: bool) -> dict[str, float]:
-        """Figures that follow from the means."""
+    def derived(self, metrics: dict[str, float], training: bool) -> dict[str, float]:
+        """Return metrics that follow from the means."""
         return {}

@@ -12,7 +12,9 @@ class Causal(Objective):
     kind = "causal"
 
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
-        tokens, targets, documents = example.tokens, example.targets, example.parts
+        tokens = example.tokens
+        targets = example.targets
+        documents = example.parts
         if self.job.attend_across_documents:
             targets[[document.start for document in documents[1:]]] = True
             documents = [slice(None)]
@@ -22,5 +24,7 @@ class Causal(Objective):
         logprob = context.policy(batch.packs[MAIN], summed=True).logprobs
         return Terms([Sum(-logprob, per="targets")], {})
 
-    def derived(self, figures: dict[str, float], training: bool) -> dict[str, float]:
-        return {} if training else {"perplexity": math.exp(figures["loss"]) if figures["loss"] < 700 else math.inf}
+    def derived(self, metrics: dict[str, float], training: bool) -> dict[str, float]:
+        if training:
+            return {}
+        return {"perplexity": math.exp(metrics["loss"]) if metrics["loss"] < 700 else math.inf}

@@ -39,19 +39,21 @@ class Dpo(Objective):
 
         rewards = self.config.beta * ratios.detach()
         margins = rewards[:, 0] - rewards[:, 1]
-        figures = {
+        metrics = {
             "rewards/margins": Sum(margins.sum(), per="examples"),
             "rewards/accuracies": Sum((margins > 0).sum(), per="examples"),
         }
         for column, side in enumerate(_SIDES):
-            figures[f"rewards/{side}"] = Sum(rewards[:, column].sum(), per="examples")
-            figures[f"logps/{side}"] = Sum(logps[:, column].sum(), per="examples")
-            figures[f"logits/{side}"] = Sum(logits[:, column].sum(), per=f"{side}_targets")
-        return Terms(loss, figures)
+            metrics[f"rewards/{side}"] = Sum(rewards[:, column].sum(), per="examples")
+            metrics[f"logps/{side}"] = Sum(logps[:, column].sum(), per="examples")
+            metrics[f"logits/{side}"] = Sum(logits[:, column].sum(), per=f"{side}_targets")
+        return Terms(loss, metrics)
 
     def _losses(self, ratios: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         """[pairs], from each side's log(policy / reference) and its number of tokens, both [pairs, 2]."""
-        beta, smoothing, loss = self.config.beta, self.config.label_smoothing, self.config.loss
+        beta = self.config.beta
+        smoothing = self.config.label_smoothing
+        loss = self.config.loss
         chosen, rejected = (ratios / lengths if loss in ("sigmoid_norm", "ipo") else ratios).unbind(1)
         margin = beta * (chosen - rejected)
         match loss:

@@ -1,4 +1,4 @@
-"""Kahneman-Tversky optimisation (Ethayarajh et al., 2024): learning from single completions, each voted up or down."""
+"""Kahneman-Tversky optimisation (Ethayarajh et al., 2024): learning from completions labelled good or bad."""
 
 import logging
 
@@ -14,14 +14,15 @@ from unbroken.objectives.base import MAIN, Context, Job, Objective, Sum, Terms
 
 log = logging.getLogger(__name__)
 
-MISMATCHED, BOTH = "mismatched", "both"
+MISMATCHED = "mismatched"
+BOTH = "both"
 _SIDES = {"chosen": True, "rejected": False}
 # The paper advises that the weighted counts of the two labels be within this factor of each other.
 _BALANCE = 4 / 3
 
 
 class Kto(Objective):
-    kind = "votes"
+    kind = "unpaired"
     uses_reference = True
     config: KtoConfig
 
@@ -35,7 +36,8 @@ class Kto(Objective):
             raise UserError(
                 f"{key}: KTO's KL term pairs each prompt with another row's completion, so it needs two rows."
             )
-        up, down = corpus.counts["desirable"], corpus.counts["entries"] - corpus.counts["desirable"]
+        up = corpus.counts["desirable"]
+        down = corpus.counts["entries"] - corpus.counts["desirable"]
         weighted = sorted([up * self.config.desirable_weight, down * self.config.undesirable_weight])
         if key == "data.train" and weighted[1] > _BALANCE * weighted[0]:
             advice = "With one label only, no weights can offset that."
@@ -52,11 +54,12 @@ class Kto(Objective):
         return {MAIN: both[:1], BOTH: both} | ({MISMATCHED: both[1:]} if previous else {})
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
-        labels, owners = _labels(batch), batch.packs[MAIN].owners
+        labels = _labels(batch)
+        owners = batch.packs[MAIN].owners
         examples = {side: int((labels == label).sum()) for side, label in _SIDES.items()}
         return examples | {f"{side}_targets": int((labels[owners] == label).sum()) for side, label in _SIDES.items()}
 
-    def survey(self, batch: MicroBatch, context: Context) -> dict[str, Sum]:
+    def prepass(self, batch: MicroBatch, context: Context) -> dict[str, Sum]:
         if not self.needs_previous:
             return {}
         pack = batch.packs[MISMATCHED]
@@ -64,29 +67,31 @@ class Kto(Objective):
         return {"kl": Sum(ratios.sum(), per="examples")}
 
     def terms(self, batch: MicroBatch, context: Context) -> Terms:
-        pack, config = batch.packs[MAIN], self.config
+        pack = batch.packs[MAIN]
+        config = self.config
         reference = context.reference(BOTH).view(pack.sequences, -1)[:, 0]
         scores = context.policy(pack, details=True)
-        logps, logits = pack.per_sequence(scores.logprobs), pack.per_sequence(scores.mean_logits)
+        logps = pack.per_sequence(scores.logprobs)
+        logits = pack.per_sequence(scores.mean_logits)
         desirable = to_device(_labels(batch), logps.device)
-        kl = max(context.survey.get("kl", 0.0), 0.0)
+        kl = max(context.prepass.get("kl", 0.0), 0.0)
         gain = config.beta * (logps - reference - kl)
         losses = torch.where(
             desirable, config.desirable_weight * torch.sigmoid(-gain), config.undesirable_weight * torch.sigmoid(gain)
         )
 
         rewards = config.beta * (logps.detach() - reference)
-        figures = {"kl": Sum(torch.full_like(rewards, kl).sum(), per="examples")}
+        metrics = {"kl": Sum(torch.full_like(rewards, kl).sum(), per="examples")}
         for side, label in _SIDES.items():
             mine = desirable == label
-            figures[f"rewards/{side}"] = Sum((rewards * mine).sum(), per=side)
-            figures[f"logps/{side}"] = Sum((logps * mine).sum(), per=side)
-            figures[f"logits/{side}"] = Sum((logits * mine).sum(), per=f"{side}_targets")
-        return Terms([Sum(losses.sum(), per="examples")], figures)
+            metrics[f"rewards/{side}"] = Sum((rewards * mine).sum(), per=side)
+            metrics[f"logps/{side}"] = Sum((logps * mine).sum(), per=side)
+            metrics[f"logits/{side}"] = Sum((logits * mine).sum(), per=f"{side}_targets")
+        return Terms([Sum(losses.sum(), per="examples")], metrics)
 
-    def derived(self, figures: dict[str, float], training: bool) -> dict[str, float]:
-        if "rewards/chosen" in figures and "rewards/rejected" in figures:
-            return {"rewards/margins": figures["rewards/chosen"] - figures["rewards/rejected"]}
+    def derived(self, metrics: dict[str, float], training: bool) -> dict[str, float]:
+        if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
+            return {"rewards/margins": metrics["rewards/chosen"] - metrics["rewards/rejected"]}
         return {}
 
 

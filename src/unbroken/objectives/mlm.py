@@ -24,7 +24,8 @@ class Mlm(Objective):
         self._ordinary_tokens = np.setdiff1d(list(job.tokenizer.get_vocab().values()), special_ids(job.tokenizer))
 
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
-        tokens, maskable = example.tokens, example.targets
+        tokens = example.tokens
+        maskable = example.targets
         seed = derive_seed(self.job.seed, "mask", "eval" if example.epoch is None else example.epoch, example.index)
         pick, fate, substitute = uniforms(seed, 3 * len(tokens)).reshape(3, -1)
         if self.config.whole_word:  # a word's tokens share one draw

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from unbroken.config.bundled import bundled_configs
 from unbroken.config.describe import json_schema
+from unbroken.config.documents import bundled_configs
 from unbroken.errors import UserError, did_you_mean
 
 SCHEMA = "unbroken.schema.json"
@@ -17,7 +17,7 @@ def recipes() -> dict[str, str]:
 
 
 def write_recipe(name: str, folder: Path) -> Path:
-    """Beside a schema, which its first line points editors to."""
+    """Write a recipe, and beside it the schema that its first line points editors to."""
     name = name.removesuffix(".yaml")
     if name not in recipes():
         raise UserError(f"{name} is none of the recipes: {', '.join(recipes())}.{did_you_mean(name, recipes())}")

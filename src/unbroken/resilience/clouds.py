@@ -20,10 +20,15 @@ _AZURE_LOSSES = ("Preempt", "Terminate", "Reboot", "Redeploy")
 
 
 class CloudWatcher:
-    """Each `poll` passes any notice that is new to `warn`. A service that does not answer never stops training."""
+    """A watcher of a cloud's metadata service.
+
+    Each `poll` passes any notice that is new to `warn`. A service that does not answer never stops training.
+    """
 
     def __init__(self, cloud: str, address: str | None, warn: Callable[[str], None]) -> None:
-        self._cloud, self._address, self._warn = cloud, (address or _ADDRESS).rstrip("/"), warn
+        self._cloud = cloud
+        self._address = (address or _ADDRESS).rstrip("/")
+        self._warn = warn
         self._opener = build_opener(ProxyHandler({}))  # the service is on this machine's own link
         self._seen: set[str] = set()
         self._failing = False
@@ -61,10 +66,13 @@ class CloudWatcher:
 
     def _gcp(self) -> list[str]:
         answer = self._fetch("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
-        return ["preempted"] if answer.strip() == "TRUE" else []
+        if answer.strip() == "TRUE":
+            return ["preempted"]
+        return []
 
     def _azure(self) -> list[str]:
-        headers, name_path = {"Metadata": "true"}, "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
+        headers = {"Metadata": "true"}
+        name_path = "/metadata/instance/compute/name?api-version=2021-02-01&format=text"
         self._azure_name = self._azure_name or self._fetch(name_path, headers).strip()
         events = json.loads(self._fetch("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
         # Every machine of a scale set sees the events of all.

@@ -14,7 +14,9 @@ _NORM_MEMORY = 0.9
 
 @dataclass(frozen=True)
 class Health:
-    """Saved with each checkpoint, so that a replay judges every step as it was judged before.
+    """The divergence guard's state.
+
+    It is saved with each checkpoint, so that a replay judges every step as it was judged before.
 
     Attributes:
         bad_steps: Steps skipped in a row.
@@ -47,4 +49,6 @@ class Diverged(Exception):
 
     def __init__(self, step: int, start: int, stop: int) -> None:
         super().__init__(step, start, stop)
-        self.step, self.start, self.stop = step, start, stop
+        self.step = step
+        self.start = start
+        self.stop = stop

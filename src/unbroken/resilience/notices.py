@@ -11,7 +11,7 @@ SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Notices:
-    """Anything may post here at any moment; the loop reads at step boundaries.
+    """The warnings that time is short. Anything may post here at any moment, and the loop reads between steps.
 
     As a context manager, it listens for signals while the block lasts and then restores the earlier handlers.
 
@@ -69,6 +69,6 @@ class Notices:
 
 
 def ignore_notices() -> None:
-    """For a process on its way out: a late signal must not replace its exit code."""
+    """Ignore signals in a process on its way out, so that a late one cannot replace its exit code."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)

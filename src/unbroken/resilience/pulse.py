@@ -16,7 +16,10 @@ _TICKS = 20
 
 
 class Pulse:
-    """Each rank raises a counter in the store and watches the next rank's, so the store's load is even and small."""
+    """A ring of heartbeats.
+
+    Each rank raises a counter in the store and watches the next rank's, so the store's load is even and small.
+    """
 
     def __init__(self, world: World, limit: float, report: Callable[[str], None]) -> None:
         self._world = world

@@ -24,7 +24,7 @@ _COLLECTIVES = ("/distributed/", "distributed.py", "/deepspeed/comm/", "/autogra
 
 
 class Watchdog:
-    """It watches only inside `watching`, so preparing, loading, saving and exporting may take any time.
+    """A timer that ends a hung process. It runs only inside `watching`, so other work may take any time.
 
     Every rank beats at the same places, so the one with the fewest beats is the one that the others wait for.
     A host runs ahead of a GPU that is stuck, so there the collectives that each GPU has reached count first.
@@ -33,13 +33,22 @@ class Watchdog:
     def __init__(
         self, limit: float | None, folder: Location, rank: int, hosts: list[str], report: Callable[[str], None]
     ) -> None:
-        self._limit, self._folder, self._rank, self._hosts, self._report = limit, folder, rank, hosts, report
+        self._limit = limit
+        self._folder = folder
+        self._rank = rank
+        self._hosts = hosts
+        self._report = report
         self._tick = min(1.0, (limit or 4) / 4)
         self._watched_thread = threading.get_ident()
         self._beats = 0
         # Counted in ticks rather than read off a clock, so that a job suspended as a whole has not hung.
         self._quiet = 0.0
         self._allowed: float | None = None
+
+    @classmethod
+    def off(cls) -> "Watchdog":
+        """Return one with no limit, for work that has no run directory."""
+        return cls(None, Location.of("memory://"), 0, [], print)
 
     def running(self) -> AbstractContextManager[None]:
         return repeating(self._check, self._tick, "watchdog")
@@ -72,14 +81,14 @@ class Watchdog:
             os._exit(HUNG)
 
     def _another_has_given_up(self) -> bool:
-        """Asked only once this rank is waiting too, so that a healthy run makes no requests."""
+        """Look for another rank's stacks, but only once this one waits too, so that a healthy run makes no requests."""
         try:
             return self._limit is not None and self._quiet > self._limit / 2 and self._folder.exists()
         except OSError:
             return False
 
     def _explain(self) -> None:
-        """Through files, since the hang may be in the network or in the rank that hosts the store."""
+        """Write this rank's stacks and name the one that lags. It uses files, since the network may be what hangs."""
         frames = sys._current_frames()
         innermost = frames[self._watched_thread].f_code.co_filename
         place = {"rank": self._rank, "beats": self._beats, "waiting": any(part in innermost for part in _COLLECTIVES)}
@@ -105,7 +114,8 @@ class Watchdog:
         lagging = sorted(set(range(len(self._hosts))) - {place["rank"] for place in places})
         how = "not answering at all"
         if not lagging:
-            lagging, how = furthest_behind(places), "furthest behind"
+            lagging = furthest_behind(places)
+            how = "furthest behind"
         named = some_of(f"rank {rank} on {self._hosts[rank]}" for rank in lagging)
         return f"No progress within resilience.hang_seconds ({self._limit:g}): {named} is {how}. Stacks: {self._folder}"
 

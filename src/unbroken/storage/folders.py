@@ -27,7 +27,8 @@ class Draft:
     remote: Location | None = None
 
     def open(self, name: str) -> AbstractContextManager[IO[bytes]]:
-        return (self.remote / name).writing() if self.remote else (self.path / name).open("wb")
+        """Open a file that is durable once it is closed, since it may be written on another node than rank 0's."""
+        return ((self.remote or Location.of(self.path)) / name).writing()
 
     def subfolder(self, name: str) -> Self:
         (self.path / name).mkdir()
@@ -62,7 +63,7 @@ def writing_folder(final: Location) -> Iterator[Draft]:
 
 
 def move_folder(source: Location, target: Location) -> None:
-    """Within one file system, to a name that is free."""
+    """Move a folder within one file system, to a name that is free."""
     if source.is_local:
         Path(source.path).rename(target.path)
         sync(Path(target.parent.path))
@@ -104,7 +105,8 @@ def writable_folder(url: str, key: str) -> Location:
 
 
 def download(file: Location, copy: Location) -> None:
-    size, stride = file.size(), _BYTES_PER_REQUEST * PARALLEL_REQUESTS
+    size = file.size()
+    stride = _BYTES_PER_REQUEST * PARALLEL_REQUESTS
     with copy.writing() as written:
         for first in range(0, size, stride):
             starts = range(first, min(size, first + stride), _BYTES_PER_REQUEST)

@@ -77,7 +77,9 @@ class Location:
 
     def __str__(self) -> str:
         host = self.fs.storage_options.get("host", "")
-        return self.path if self.is_local else self.fs.unstrip_protocol(host + self.path)
+        if self.is_local:
+            return self.path
+        return self.fs.unstrip_protocol(host + self.path)
 
     @property
     def name(self) -> str:
@@ -106,7 +108,7 @@ class Location:
         return self._request(self.fs.size)
 
     def stamp(self) -> list[str]:
-        """Changes whenever the file does."""
+        """Return a value that changes whenever the file does."""
         if self.is_local:
             stat = os.stat(self.path)
             return [str(stat.st_size), str(stat.st_mtime_ns), str(stat.st_ctime_ns)]
@@ -135,7 +137,7 @@ class Location:
         return [type(self)(self.fs, path) for path in sorted(found) if found[path]["type"] != "directory"]
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
-        """As much of the range as the file holds."""
+        """Return as much of the range as the file holds."""
         if stop is not None and stop <= (start or 0):
             return b""
         try:
@@ -162,7 +164,9 @@ class Location:
             return disk.replacing(Path(self.path))
         if self._is_s3:
             return s3.uploading(self.fs, self.path)
-        return self._committing() if self.is_object_store else self._renaming()
+        if self.is_object_store:
+            return self._committing()
+        return self._renaming()
 
     def write_parts(self, parts: list[bytes | memoryview]) -> None:
         """Write a large file that is in memory. A disk takes several parts at a time, as an upload to S3 does."""
@@ -210,9 +214,11 @@ class Location:
         return "s3a" in self.fs.protocol
 
     def _info(self) -> dict[str, Any] | None:
-        """Not `fs.exists`, which takes an outage for absence on most file systems."""
+        """Look the path up. `fs.exists` would take an outage for absence on most file systems."""
         if self.is_local:  # through links, and whatever the name holds
-            return {"type": "directory" if os.path.isdir(self.path) else "file"} if os.path.exists(self.path) else None
+            if os.path.exists(self.path):
+                return {"type": "directory" if os.path.isdir(self.path) else "file"}
+            return None
         try:
             return self._request(self.fs.info)
         except (FileNotFoundError, NotADirectoryError):
@@ -247,7 +253,7 @@ class Location:
 
     @contextmanager
     def _renaming(self) -> Iterator[IO[bytes]]:
-        """Through a local file, so that the connection is not held while the caller works."""
+        """Write through a local file, so that the connection is not held while the caller works."""
         partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
         with tempfile.NamedTemporaryFile(prefix="unbroken-") as spool:
             yield spool

@@ -15,7 +15,8 @@ _PARTS_PER_DOUBLING = 1000
 
 class _Object:
     def __init__(self, fs: Any, path: str) -> None:
-        self._fs, self._url = fs, f"s3://{path}"
+        self._fs = fs
+        self._url = f"s3://{path}"
         self.bucket, self.key, _ = fs.split_path(path)
 
     def call(self, method: str, **arguments: Any) -> Any:
@@ -24,7 +25,8 @@ class _Object:
 
 class _Upload(io.RawIOBase):
     def __init__(self, target: _Object, pool: ThreadPoolExecutor) -> None:
-        self._target, self._pool = target, pool
+        self._target = target
+        self._pool = pool
         begun = target.call("create_multipart_upload", Key=target.key)
         self._name = {"Key": target.key, "UploadId": begun["UploadId"]}
         self._buffer = bytearray()
@@ -54,7 +56,8 @@ class _Upload(io.RawIOBase):
     def _send(self) -> None:
         if len(self._parts) >= PARALLEL_REQUESTS:
             self._parts[-PARALLEL_REQUESTS].result()
-        body, self._buffer = bytes(self._buffer), bytearray()
+        body = bytes(self._buffer)
+        self._buffer = bytearray()
         self._parts.append(self._pool.submit(self._put, len(self._parts) + 1, body))
 
     def _put(self, number: int, body: bytes) -> dict[str, Any]:
@@ -76,7 +79,7 @@ def uploading(fs: Any, path: str) -> Iterator[Any]:
 
 
 def abandon_uploads(fs: Any, folder: str) -> None:
-    """Their parts are billed until then, though no listing of objects shows them."""
+    """Abort unfinished uploads. Their parts are billed until then, though no listing of objects shows them."""
     target = _Object(fs, folder)
     more = True
     while more:

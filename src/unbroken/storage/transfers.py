@@ -31,7 +31,8 @@ class StorageError(OSError):
 
 def persistently(request: Callable[[], R], where: object) -> R:
     """Make a request that is safe to repeat. Whatever the client raises comes out as an `OSError`."""
-    pause, deadline = 0.25, None
+    pause = 0.25
+    deadline = None
     while True:
         try:
             return request()
@@ -57,7 +58,7 @@ def _is_refusal(error: Exception) -> bool:
 
 
 def _http_status(error: Exception) -> object:
-    """Under the names that the clients of Azure, the web and GCS give it."""
+    """Return an error's HTTP status, under the names that the clients of Azure, the web and GCS give it."""
     return next((getattr(error, name) for name in ("status_code", "status", "code") if hasattr(error, name)), None)
 
 
@@ -65,7 +66,9 @@ class RangeReader(io.RawIOBase):
     """A file that is read by byte ranges, so that a failure costs one request rather than the stream."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
-        self._read_range, self._size, self._place = read_range, size, 0
+        self._read_range = read_range
+        self._size = size
+        self._place = 0
 
     def readable(self) -> bool:
         return True
@@ -85,7 +88,7 @@ class RangeReader(io.RawIOBase):
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T], wanted: bool = True) -> list[R]:
-    """`map`, on threads if `wanted`. A call from inside another adds no threads, which bounds the memory in flight."""
+    """Run `map` on threads if `wanted`. A call from inside another adds none, which bounds the memory in flight."""
     items = list(items)
     if not wanted or len(items) < 2 or threading.current_thread().name.startswith(_THREAD_NAME):
         return [work(item) for item in items]

@@ -1,1 +1,1 @@
-"""Where a run's figures go: the console and the run directory."""
+"""Where a run's metrics go: the console and the run directory."""

@@ -23,7 +23,10 @@ _SECONDS_BETWEEN_UPLOADS = 60
 
 @dataclass(frozen=True)
 class Run:
-    """`id` lasts through all restarts. `config` has the parameter counts too, and `step` is where this start is."""
+    """A run as a tracker knows it.
+
+    `id` lasts through all restarts. `config` has the parameter counts too, and `step` is where this start is.
+    """
 
     id: str
     url: str
@@ -39,12 +42,12 @@ class Run:
 class Client(Protocol):
     def __init__(self, run: Run, scratch: Path) -> None: ...
 
-    def log(self, step: int, figures: dict[str, float]) -> None: ...
+    def log(self, step: int, metrics: dict[str, float]) -> None: ...
 
     def table(self, step: int, name: str, columns: list[str], rows: list[list[Any]]) -> None: ...
 
     def finish(self, state: str) -> None:
-        """`state` is finished, aborted, paused, interrupted or failed."""
+        """End the tracker's run. `state` is finished, aborted, paused, interrupted or failed."""
 
 
 class Wandb:
@@ -61,12 +64,12 @@ class Wandb:
             dir=run.folder.path if run.folder.is_local else None,
             settings=wandb.Settings(console="off", x_disable_meta=True),  # which would describe this process
         )
-        # W&B drops whatever comes for a step of its own that it has seen, so ours is a figure like the others.
+        # W&B drops whatever comes for a step of its own that it has seen, so ours is a metric like the others.
         self._run.define_metric("*", step_metric="step")
         self._run.summary["state"] = "running"
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        self._run.log(figures | {"step": step})
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics | {"step": step})
 
     def table(self, step: int, name: str, columns: list[str], rows: list[list[Any]]) -> None:
         self._run.log({name: self._wandb.Table(columns=list(columns), data=rows), "step": step})
@@ -82,14 +85,15 @@ class Trackio:
     def __init__(self, run: Run, scratch: Path) -> None:
         import trackio
 
-        self._trackio, self._step = trackio, run.step
+        self._trackio = trackio
+        self._step = run.step
         name = run.settings["name"] or f"{run.folder.name}-{run.id}"
         settings = {key: value for key, value in run.settings.items() if value}
         trackio.init(**settings | {"name": name}, config=run.config, resume="allow", private=True, embed=False)
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
+    def log(self, step: int, metrics: dict[str, float]) -> None:
         self._step = step
-        self._trackio.log({name: value for name, value in figures.items() if name != "step"}, step=step)
+        self._trackio.log({name: value for name, value in metrics.items() if name != "step"}, step=step)
 
     def table(self, step: int, name: str, columns: list[str], rows: list[list[Any]]) -> None:
         self._trackio.log({name: self._trackio.Table(columns=columns, data=rows)}, step=step)
@@ -103,16 +107,18 @@ class TensorBoard:
     def __init__(self, run: Run, scratch: Path) -> None:
         from tensorboardX import SummaryWriter
 
-        self._folder, self._scratch, self._uploaded = run.folder / "tensorboard", scratch, time.monotonic()
+        self._folder = run.folder / "tensorboard"
+        self._scratch = scratch
+        self._uploaded = time.monotonic()
         path = self._folder.path if self._folder.is_local else str(scratch)
         suffix = f".{os.getpid()}"  # or a restart within the second would take the same file
         self._writer = SummaryWriter(path, purge_step=run.step + 1, flush_secs=5, filename_suffix=suffix)
         self._step = run.step
         self._text("config", json.dumps(run.config, indent=2))
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
+    def log(self, step: int, metrics: dict[str, float]) -> None:
         self._step = step
-        for name, value in figures.items():
+        for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
         if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
             self._upload()
@@ -126,7 +132,7 @@ class TensorBoard:
         self._upload()
 
     def _text(self, name: str, text: str) -> None:
-        """Indented, or TensorBoard would read it as Markdown."""
+        """Indent the text, or TensorBoard would read it as Markdown."""
         self._writer.add_text(name, "".join(f"    {line}\n" for line in text.splitlines()), self._step)
 
     def _upload(self) -> None:
@@ -141,12 +147,14 @@ CLIENTS: dict[str, type[Client]] = {"wandb": Wandb, "trackio": Trackio, "tensorb
 def serve(name: str) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals every process, and the rank has more to say
         signal.signal(number, signal.SIG_IGN)
-    run, calls = Run(**json.loads(sys.stdin.readline())), Queue[dict[str, Any]](100_000)
+    run = Run(**json.loads(sys.stdin.readline()))
+    calls = Queue[dict[str, Any]](100_000)
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
     turn = Path(tempfile.gettempdir(), f"unbroken-{os.getuid()}-{run.id}-{name}.lock")
     with turn.open("w") as lock, tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the process of a killed attempt may still be reporting that
-        client, complained = CLIENTS[name](run, Path(scratch)), False
+        client = CLIENTS[name](run, Path(scratch))
+        complained = False
         call: dict[str, Any] = {"method": ""}
         while call["method"] != "finish":
             call = calls.get()

@@ -19,12 +19,12 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Users' text with the characters that would drive a terminal spelled out, and no credentials."""
+    """Return users' text with the characters that would drive a terminal spelled out, and no credentials."""
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], without_secrets(text))
 
 
 def warn(message: str) -> None:
-    """From any process, whether or not it is the one that speaks."""
+    """Print a warning from this process, whatever its rank."""
     print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
 
 
@@ -34,13 +34,13 @@ class _Printer(logging.Handler):
         print(prefix + printable(record.getMessage()), flush=True)  # the bar redirects `sys.stdout` above itself
 
 
-def show_log(speaks: bool) -> None:
-    """Print our log from the one rank that speaks, and keep the libraries' chatter out of it."""
+def show_log(is_rank_zero: bool) -> None:
+    """Print our log from rank 0 alone, and keep the libraries' chatter out of it."""
     ours = logging.getLogger("unbroken")
     ours.handlers = [handler for handler in ours.handlers if not isinstance(handler, _Printer)] + [_Printer()]
     ours.propagate = False
-    ours.setLevel(logging.INFO if speaks else logging.CRITICAL)
-    if not (speaks and sys.stderr.isatty()):
+    ours.setLevel(logging.INFO if is_rank_zero else logging.CRITICAL)
+    if not (is_rank_zero and sys.stderr.isatty()):
         if transformers := sys.modules.get("transformers.utils.logging"):
             transformers.disable_progress_bar()
         from huggingface_hub.utils import disable_progress_bars
@@ -72,12 +72,12 @@ class Display:
         if self._bar:
             self._bar.stop()
 
-    def step(self, figures: Mapping[str, float]) -> None:
-        step = int(figures["step"])
-        self._recent.append((figures["tokens"], figures["step_seconds"]))
+    def step(self, metrics: Mapping[str, float]) -> None:
+        step = int(metrics["step"])
+        self._recent.append((metrics["tokens"], metrics["step_seconds"]))
         tokens, seconds = map(sum, zip(*self._recent, strict=True))
         left = timedelta(seconds=round((self._steps - step) * seconds / len(self._recent)))
-        status = f"loss {figures['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        status = f"loss {metrics['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
         elif step == self._steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
@@ -93,5 +93,5 @@ def show_table(step: int, name: str, columns: list[str], rows: list[list[Any]]) 
     log.info("step %d  %s\n  %s%s", step, name, "\n  ".join(lines), more)
 
 
-def show_evaluation(step: int, figures: Mapping[str, float]) -> None:
-    log.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in figures.items()))
+def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
+    log.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in metrics.items()))

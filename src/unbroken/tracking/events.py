@@ -31,10 +31,12 @@ class Events:
         return [file.path.removeprefix(f"{self.run.path}/") for file in self._files()[:1] if not _is_ours(file)]
 
     def read(self) -> list[Line]:
-        """Oldest first."""
+        """Return all events, oldest first."""
         files = self._files()
         lines = [line for lines in in_parallel(lambda file: list(read_lines(file)), files) for line in lines]
-        return sorted(lines, key=lambda line: line["time"]) if len(files) > 1 else lines
+        if len(files) > 1:
+            return sorted(lines, key=lambda line: line["time"])
+        return lines
 
     def journal(self) -> Journal:
         if self.run.is_local:
@@ -58,7 +60,7 @@ class Events:
 
 
 def _is_ours(file: Location) -> bool:
-    """By how its first lines begin, unless a kill came before any was written."""
+    """Tell our log by how its first lines begin. It is also ours if a kill came before any was written."""
     start = file.read_bytes(0, 4096)
     return bool(_BEGINNING.search(start)) or not start.strip(b"\0\n")
 

@@ -25,7 +25,7 @@ SECONDS_BETWEEN_UPLOADS = 2.0
 
 class Journal(Protocol):
     def append(self, line: Mapping[str, Any]) -> None:
-        """Never raises or waits for a network. A line that cannot be written yet is kept."""
+        """Add a line, without raising or waiting for a network. One that cannot be written yet is kept."""
 
     def sync(self) -> None:
         """Raise unless every line is stored."""
@@ -72,9 +72,14 @@ class SegmentJournal:
     """Writes `<writer>-<number>.jsonl`. A thread uploads the newest segment afresh until it is full."""
 
     def __init__(self, folder: Location, writer: str) -> None:
-        self._folder, self._writer = folder, writer
-        self._number, self._stored, self._unwritten = 0, b"", bytearray()
-        self._lock, self._uploading, self._closed = threading.Lock(), threading.Lock(), threading.Event()
+        self._folder = folder
+        self._writer = writer
+        self._number = 0
+        self._stored = b""
+        self._unwritten = bytearray()
+        self._lock = threading.Lock()
+        self._uploading = threading.Lock()
+        self._closed = threading.Event()
         threading.Thread(target=self._keep_up, name="journal", daemon=True).start()
 
     def append(self, line: Mapping[str, Any]) -> None:
@@ -92,7 +97,8 @@ class SegmentJournal:
                 del self._unwritten[: len(fresh)]
             self._stored += fresh
             if len(self._stored) >= SEGMENT_BYTES:
-                self._number, self._stored = self._number + 1, b""
+                self._number = self._number + 1
+                self._stored = b""
 
     def close(self) -> None:
         self._closed.set()
@@ -139,9 +145,9 @@ def encode(line: Mapping[str, Any]) -> bytes:
     return json.dumps(without_secrets(finite(line))).encode() + b"\n"
 
 
-def finite(figures: Mapping[str, Any]) -> Line:
-    """JSON has no NaN or infinity, so they are written as null."""
-    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures.items()}
+def finite(metrics: Mapping[str, Any]) -> Line:
+    """Replace NaN and infinity with null, since JSON has neither."""
+    return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
 
 
 def _report(where: object, error: OSError) -> None:

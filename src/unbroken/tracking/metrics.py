@@ -27,10 +27,11 @@ _TAIL_BYTES = 1 << 18
 
 
 class Metrics:
-    """Anyone may read. Only the run's owner writes, and it begins with `rewind`."""
+    """A run's metrics log. Anyone may read it. Only the run's owner writes, and it begins with `rewind`."""
 
     def __init__(self, run: Location) -> None:
-        self._file, self._folder = run / "metrics.jsonl", run / "metrics"
+        self._file = run / "metrics.jsonl"
+        self._folder = run / "metrics"
         self._journal: Journal | None = None
 
     def read(self) -> Iterator[Line]:
@@ -41,7 +42,7 @@ class Metrics:
                 yield from lines
 
     def recent(self, count: int) -> list[Line]:
-        """Up to `count` of the last lines, at a cost that does not grow with the run."""
+        """Return up to `count` of the last lines, at a cost that does not grow with the run."""
         lines: list[Line] = []
         for file, end in self._parts()[::-1]:
             if len(lines) < count and file.exists():
@@ -53,7 +54,7 @@ class Metrics:
         return lines
 
     def rewind(self, step: int, additions: Mapping[str, Any] | None = None) -> tuple[float, list[float]]:
-        """Forget the steps after `step`, which are about to be replayed, and add figures to its own line.
+        """Forget the steps after `step`, which are about to be replayed, and add metrics to its own line.
 
         Returns the seconds that the remaining steps took, and those of each forgotten step.
         """
@@ -91,12 +92,16 @@ class Metrics:
 
     def _parts(self) -> list[tuple[Location, float]]:
         """Each file in order, with the step from which it is overruled."""
-        parts, end = [], math.inf
-        generation, first = None, math.inf
+        parts = []
+        end = math.inf
+        generation = None
+        first = math.inf
         for file in segments(self._folder)[::-1]:
             number, its_first, _ = file.name.split("-")
             if number != generation:
-                generation, end, first = number, min(end, first), int(its_first)
+                generation = number
+                end = min(end, first)
+                first = int(its_first)
             if first < end:
                 parts.append((file, end))
         return [(self._file, min(end, first)), *parts[::-1]]

@@ -19,7 +19,10 @@ _ENDINGS: dict[str, tuple[State, str]] = {
 
 @dataclass(frozen=True)
 class Status:
-    """`seconds_left` is of training, at the recent speed. Work is at risk until a checkpoint holds it."""
+    """What `unbroken status` shows.
+
+    `seconds_left` is of training, at the recent speed. Work is at risk until a checkpoint holds it.
+    """
 
     state: State
     reason: str
@@ -36,7 +39,10 @@ class Status:
 
 
 def status_from(events: list[Line], recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
-    """`recent` holds the last lines of the metrics, and `owner` names the live job's host if there is one."""
+    """Work out a run's status.
+
+    `recent` holds the last lines of the metrics, and `owner` names the live job's host if there is one.
+    """
     step = recent[-1]["step"] if recent else 0
     steps = next((event.get("steps") for event in events[::-1] if event["event"] == "ready"), None)
     timed = recent[-50:]

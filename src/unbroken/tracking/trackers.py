@@ -35,7 +35,8 @@ class Tracker:
     """Calls the methods of a `Client` in another process. `send` never waits."""
 
     def __init__(self, name: str, start: dict[str, Any]) -> None:
-        self._name, self._finishing = name, False
+        self._name = name
+        self._finishing = False
         self._backlog: deque[bytes] = deque(maxlen=_BACKLOG)
         self._news = threading.Event()
         self._process = subprocess.Popen(
@@ -60,7 +61,7 @@ class Tracker:
         try:
             self._process.wait(seconds)
         except subprocess.TimeoutExpired:
-            log.warning("tracking.%s took too long to finish, so it may lack the last figures.", self._name)
+            log.warning("tracking.%s took too long to finish, so it may lack the last metrics.", self._name)
             self._process.kill()
             self._process.wait()
 

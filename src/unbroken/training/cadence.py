@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from unbroken.config.schema import CheckpointConfig, EvalConfig
 from unbroken.errors import UserError
-from unbroken.training.progress import Progress
+from unbroken.runs.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,10 @@ class Cadence:
         return now.step == self.steps or _every(self.evaluation.every_steps, now.step) or by_epoch
 
     def saves(self, now: Progress, timer: bool) -> bool:
-        """While steps are being skipped, a routine save would only push out the checkpoint to roll back to."""
+        """Return whether a routine save is due.
+
+        While steps are being skipped, a routine save would only push out the checkpoint to roll back to.
+        """
         routine = timer or _every(self.checkpoint.every_steps, now.step)
         return now.step in now.pinned or (routine and not now.health.bad_steps)
 
@@ -31,17 +34,19 @@ class Cadence:
             return replace(now, lasting_steps=(*now.lasting_steps, now.step))
         return now
 
-    def noting_best(self, now: Progress, figures: dict[str, float]) -> Progress:
+    def noting_best(self, now: Progress, metrics: dict[str, float]) -> Progress:
         if not (name := self.checkpoint.keep_best):
             return now
-        if name not in figures:
-            raise UserError(f"checkpoint.keep_best: there is no figure {name}. Evaluation gives {', '.join(figures)}.")
+        if name not in metrics:
+            raise UserError(f"checkpoint.keep_best: there is no figure {name}. Evaluation gives {', '.join(metrics)}.")
         measure = f"{name} on {self.eval_fingerprint}"
         if now.best and now.best[2] != measure:  # not comparable, so it stays and the search starts again
             now = replace(now, best=None, lasting_steps=(*now.lasting_steps, now.best[0]))
         sign = 1 if name.endswith(("loss", "perplexity")) else -1
-        improved = math.isfinite(figures[name]) and (not now.best or sign * figures[name] < sign * now.best[1])
-        return replace(now, best=(now.step, figures[name], measure)) if improved else now
+        improved = math.isfinite(metrics[name]) and (not now.best or sign * metrics[name] < sign * now.best[1])
+        if improved:
+            return replace(now, best=(now.step, metrics[name], measure))
+        return now
 
     def _completes_epoch(self, before: Progress, now: Progress) -> bool:
         return now.position // self.epoch_size > before.position // self.epoch_size

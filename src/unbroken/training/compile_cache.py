@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -21,11 +22,12 @@ class CompileCache:
     The run can do without it, so a file that is damaged or out of reach only costs a compilation.
     """
 
-    def __init__(self, run: Location, world: World) -> None:
+    def __init__(self, run: Location, world: World, owns_run: Callable[[], bool]) -> None:
         on_gpu = world.device.type == "cuda"
         device = torch.cuda.get_device_name(world.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
         self._file = run / "compile_cache" / f"{fingerprint(str(torch.__version__), device)}.bin"
         self._world = world
+        self._owns_run = owns_run
         self._stored: set[str] = set()
 
     def load(self) -> None:
@@ -38,7 +40,7 @@ class CompileCache:
             return
         artifacts, listing = saved
         keys = {key for keys in listing.artifacts.values() for key in keys}
-        if keys <= self._stored:
+        if keys <= self._stored or not self._owns_run():
             return
         try:
             self._file.write_bytes(hashlib.sha256(artifacts).digest() + artifacts)
@@ -48,12 +50,12 @@ class CompileCache:
 
     def _load(self) -> None:
         try:
-            if not self._file.exists():
-                return
-            content = self._file.read_bytes()
+            if self._file.exists():
+                self._unpack(self._file.read_bytes())
         except OSError as error:
-            log.warning("Compiling again, because %s cannot be read: %s", self._file, summarise(error))
-            return
+            log.warning("Compiling again, because %s cannot be loaded: %s", self._file, summarise(error))
+
+    def _unpack(self, content: bytes) -> None:
         artifacts = content[_DIGEST_BYTES:]
         if hashlib.sha256(artifacts).digest() != content[:_DIGEST_BYTES]:
             log.warning("Compiling again, because %s does not match its checksum.", self._file)

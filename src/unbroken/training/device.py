@@ -8,9 +8,8 @@ import torch
 
 from unbroken.config.schema import TrainConfig
 from unbroken.distributed import World
+from unbroken.engines import DTYPES
 from unbroken.errors import UserError
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def precision(config: TrainConfig, device: torch.device) -> torch.dtype:
@@ -21,7 +20,9 @@ def precision(config: TrainConfig, device: torch.device) -> torch.dtype:
 
 def gpu_precision(config: TrainConfig, has_bf16: bool) -> torch.dtype:
     if config.precision == "auto":
-        return torch.bfloat16 if has_bf16 else torch.float16
+        if has_bf16:
+            return torch.bfloat16
+        return torch.float16
     if config.precision == "bf16" and not has_bf16:
         raise UserError("train.precision: this GPU has no bf16. Use fp16 or fp32.")
     return DTYPES[config.precision]

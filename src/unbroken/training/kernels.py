@@ -9,13 +9,13 @@ import torch
 from unbroken.config import Config
 from unbroken.distributed import World
 from unbroken.engines import Setup
+from unbroken.engines.memory_model import Size
 from unbroken.models import attention
 from unbroken.models.scorer import NO_KERNELS, Kernels
 from unbroken.models.self_check import Probe
 from unbroken.models.start import StartingModel
 from unbroken.objectives import objective_class
-from unbroken.training.planning.auto import preferred_tokens
-from unbroken.training.planning.footprint import Size
+from unbroken.training.auto_settings import preferred_tokens
 
 # Enough for the compiler to tune its kernels as it would for any larger micro-batch.
 _MOST_PROBE_TOKENS = 8192
@@ -31,6 +31,9 @@ def choose_kernels(
     """
     world = setup.world
     attentions = attention.kernels.installed(world.device, setup.dtype) if fast else []
+    if world.device.type == "cuda":  # nodes may have different packages, but must make the same checks
+        absent = world.any(**{name: name not in attentions for name in attention.kernels.VARIABLE_LENGTH})
+        attentions = [name for name in attentions if name not in absent]
     if not attentions and not compiled:
         return NO_KERNELS
     probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]

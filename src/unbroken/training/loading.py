@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -12,13 +13,15 @@ from unbroken.engines import Frozen
 from unbroken.shards import Shard, TensorSource, fill, owners
 from unbroken.storage import in_parallel
 
+# Puts a block under the watchdog.
+Watching = Callable[[], AbstractContextManager[None]]
 # Fills the given shards. Every rank calls it, each with its own.
 Loader = Callable[[list[Shard]], None]
 # Of each tensor that a rank wants, the start and stop of its range.
 Ranges = dict[str, tuple[int, int]]
 
 
-def load(shards: list[Shard], placed: Frozen, loader: Loader) -> None:
+def load(shards: list[Shard], placed: Frozen, loader: Loader, watching: Watching) -> None:
     """Load each tensor on one of the replicas that hold it, and broadcast it to the others."""
     owner = owners(shards, placed.replicas)
     loader([shard for shard in shards if owner[shard.name] == placed.replica])
@@ -26,17 +29,21 @@ def load(shards: list[Shard], placed: Frozen, loader: Loader) -> None:
         return
     for shard in shards:
         if shard.values.numel():
-            dist.broadcast(shard.values, group=placed.replica_group, group_src=owner[shard.name])
+            with watching():
+                dist.broadcast(shard.values, group=placed.replica_group, group_src=owner[shard.name])
 
 
 def read_ranges(source: TensorSource, world: World, threads: bool, shards: list[Shard]) -> None:
-    """For a source that can produce a range by itself: each rank reads its own."""
+    """Have each rank read its own ranges, from a source that can produce a range by itself."""
     world.each(lambda: in_parallel(lambda shard: fill([shard], source), shards, threads))
 
 
 @torch.no_grad()
-def make_and_scatter(source: TensorSource, world: World, shards: list[Shard]) -> None:
-    """For a source that can only make whole tensors: in each round, every rank makes one and sends out its ranges."""
+def make_and_scatter(source: TensorSource, world: World, watching: Watching, shards: list[Shard]) -> None:
+    """Fill from a source that only makes whole tensors.
+
+    In each round, every rank makes one and sends out its ranges.
+    """
     wanted = world.all_gather({shard.name: (shard.offset, shard.stop) for shard in shards})
     sizes: dict[str, int] = {}
     for part in world.all_gather({shard.name: math.prod(shard.shape) for shard in shards}):
@@ -47,7 +54,8 @@ def make_and_scatter(source: TensorSource, world: World, shards: list[Shard]) ->
     def one_round(made_by: dict[int, str]) -> None:
         outgoing = world.each(partial(_make, source, made_by.get(world.rank), sizes, wanted))
         incoming = [targets.get(made_by.get(rank, ""), torch.empty(0)) for rank in range(world.size)]
-        received = world.all_to_all(outgoing, [target.numel() for target in incoming])
+        with watching():
+            received = world.all_to_all(outgoing, [target.numel() for target in incoming])
         for target, values in zip(incoming, received, strict=True):
             target.copy_(values)
 

@@ -1,70 +1,108 @@
 """The training loop: take a step, record it, agree on what is due, act."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+
+import torch
 
 from unbroken.checkpoint.format import RunState
-from unbroken.checkpoint.saver import Saver
-from unbroken.config import Config
-from unbroken.data.batches import Batches, MicroBatch, prefetched
-from unbroken.resilience.control import ABORT, REQUESTS, SAVE, STOP, Control
+from unbroken.checkpoint.saver import Hooks, Saver
+from unbroken.data.batches import MicroBatch, prefetched
+from unbroken.data.fingerprint import fingerprint
+from unbroken.models.flops import Flops
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
-from unbroken.training import garbage
+from unbroken.runs.control import ABORT, REQUESTS, SAVE, STOP, Control
+from unbroken.runs.outcome import Outcome
+from unbroken.runs.recorder import Recorder
+from unbroken.runs.run_dir import RunDir
 from unbroken.training.cadence import Cadence
 from unbroken.training.compile_cache import CompileCache
 from unbroken.training.meter import Meter
-from unbroken.training.outcome import Outcome
 from unbroken.training.profiler import Profiler
-from unbroken.training.progress import Progress
-from unbroken.training.recorder import Recorder
+from unbroken.training.run import Run
 from unbroken.training.samples import Sampler
-from unbroken.training.schedule import Plan, learning_rate
+from unbroken.training.schedule import learning_rate
 from unbroken.training.step import Stepper, Taken
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Loop:
-    config: Config
-    plan: Plan
-    cadence: Cadence
-    progress: Progress
-    train_batches: Batches
-    evaluations: dict[str, Batches]
-    stepper: Stepper
-    sampler: Sampler
-    meter: Meter
-    profiler: Profiler
-    saver: Saver
-    state_of: Callable[[Progress], RunState]
+_STEPS_BETWEEN_FULL_COLLECTIONS = 1000
+
+
+@dataclass(frozen=True)
+class Services:
+    """What lasts for a whole attempt, however often it goes back to a checkpoint."""
+
+    attempt: str
     recorder: Recorder
     notices: Notices
-    control: Control
     watchdog: Watchdog
+    hooks: Hooks
     compile_cache: CompileCache | None
-    scales_loss: bool
-    saved_step: int | None
-    evaluated_step: int | None = None
-    sampled_step: int | None = None
-    warm: bool = False
+    report_fallback: Callable[[str], None]
+
+
+class Loop:
+    def __init__(self, run: Run, services: Services) -> None:
+        config = run.spec.config
+        world = run.setup.world
+        run_dir = RunDir.of(config.run_dir)
+        self.config = config
+        self.identity = run.spec.identity
+        self.plan = run.plan
+        self.progress = run.progress
+        self.train_batches = run.train_batches
+        self.evaluations = run.eval_batches
+        self.scales_loss = run.setup.dtype == torch.float16
+
+        self.recorder = services.recorder
+        self.notices = services.notices
+        self.watchdog = services.watchdog
+        self.compile_cache = services.compile_cache
+        self.report_fallback = services.report_fallback
+        self.compile_failures: set[str] = set()
+        self.control = Control(run_dir.root)
+
+        eval_data = fingerprint([batches.corpus.fingerprint for batches in run.eval_batches.values()])
+        self.cadence = Cadence(config.eval, config.checkpoint, len(run.train_batches.corpus), run.plan.steps, eval_data)
+        flops = Flops(run.start.skeleton(), causal=not run.start.masked)
+        self.meter = Meter(flops, world, config.tracking.peak_tflops, run_dir.root)
+        self.stepper = Stepper(run.engine, run.objective, run.reference, world, self.watchdog.beat, self.meter.count)
+        self.sampler = Sampler(run.engine, run.objective, config.eval, run.start.conversations, world)
+        self.profiler = Profiler(config.tracking.profile_steps if world.is_leader else None, run_dir.root / "profiles")
+        self.saver = Saver(run_dir.checkpoints, config.checkpoint, run.engine, world, services.attempt, services.hooks)
+
+        self.saved_step = run.progress.step if run.checkpoint else None
+        self.evaluated_step: int | None = None
+        self.sampled_step: int | None = None
+        self.warm = False
+
+    def close(self) -> None:
+        self.profiler.close()
+        self.saver.close()
 
     def run(self) -> Outcome:
+        with self.recorder.showing(self.progress.step, self.plan.steps), _without_automatic_collection():
+            return self._steps()
+
+    def _steps(self) -> Outcome:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
         due = self._agree()
         while not (outcome := self._act(due)):
             before = self.progress
             with self._watched_step():
                 position, micro_batches = next(batches)
-                figures, due = self._step(position, micro_batches)
+                metrics, due = self._step(position, micro_batches)
             self.progress = self.cadence.noting_lasting(before, self.progress)
             evaluates = self.cadence.evaluates(before, self.progress)
-            self.recorder.step(figures, self._evaluate() if evaluates else None)
+            self.recorder.step(metrics, self._evaluate() if evaluates else None)
             inspected = self._inspect(micro_batches[0])
             self._check_health()
             if evaluates or inspected:  # a notice may have come meanwhile
@@ -101,11 +139,10 @@ class Loop:
         if due & {"leave", "warning"}:
             self._record_notice()
         step = self.progress.step
-        ending = Outcome.FINISHED if step == self.plan.steps else Outcome.ABORTED if ABORT in due else None
+        ending = planned_ending(due, at_last_step=step == self.plan.steps)
         if (ending or self.progress.owes_evaluation) and self.evaluated_step != step and "leave" not in due:
             self._evaluate_late()
-        leaving = Outcome.INTERRUPTED if "leave" in due or self.progress.owes_evaluation else None
-        outcome = Outcome.PAUSED if STOP in due and not ending else leaving or ending
+        outcome = outcome_of(due, ending, self.progress.owes_evaluation)
 
         if outcome or due & {SAVE, "warning"}:
             self._save(background=False, needed=bool(step or ending or SAVE in due))
@@ -127,34 +164,40 @@ class Loop:
         if self.compile_cache and not self.warm:
             self.compile_cache.save()
         self.warm = True
+        for reason in set(self.stepper.engine.scorer.compile_failures()) - self.compile_failures:
+            self.compile_failures.add(reason)
+            self.report_fallback(f"Part of the model runs eagerly on rank {self.stepper.world.rank}: {reason}")
 
     def _step(self, position: int, micro_batches: list[MicroBatch]) -> tuple[dict[str, float], set[str]]:
-        """Take a step, and return its figures and what is due after it."""
+        """Take a step, and return its metrics and what is due after it."""
         self.meter.got_data()
         before = self.progress
         lr = learning_rate(self.config.optimizer, before.step, self.plan.steps)
         loss_scale = before.loss_scale.value if self.scales_loss else 1.0
         limit = before.health.norm_limit(self.config.resilience, before.adam_steps)
         taken = self.stepper.step(micro_batches, before.step + 1, lr, loss_scale, limit)
-        garbage.collect(before.step + 1)
+        _collect_garbage(before.step + 1)
         if self.warm or not self.compile_cache:  # compiling says nothing of later steps
             self.notices.reserve = 2 * (self.meter.seconds() + self.saver.seconds) + 1  # a save may be in flight
-        figures, speed, due = self._exchange(taken)
-        applied = math.isfinite(figures["grad_norm"]) and figures["grad_norm"] <= limit
-        now = self.progress = before.after(figures, position, applied, self.scales_loss)
+        metrics, speed, due = self._exchange(taken)
+        applied = math.isfinite(metrics["grad_norm"]) and metrics["grad_norm"] <= limit
+        now = self.progress = before.after(metrics, position, applied, self.scales_loss)
         if now.health.bad_steps > before.health.bad_steps:
-            log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, figures["grad_norm"])
+            log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, metrics["grad_norm"])
         place = {"step": now.step, "epoch": position / self.train_batches.order.size, "position": position}
-        scale, skipped = {"loss_scale": loss_scale} if self.scales_loss else {}, {} if applied else {"skipped": 1}
-        return place | figures | scale | skipped | speed, due
+        if self.scales_loss:
+            metrics["loss_scale"] = loss_scale
+        if not applied:
+            metrics["skipped"] = 1
+        return place | metrics | speed, due
 
     def _exchange(self, taken: Taken) -> tuple[dict[str, float], dict[str, float], set[str]]:
-        """The step's figures, its speed, and what is due. The GPUs are idle meanwhile, so it is one all-reduce."""
+        """The step's metrics, its speed, and what is due. The GPUs are idle meanwhile, so it is one all-reduce."""
         sums = taken.tally.local()
         flags = self._flags()
         table = self.stepper.world.table(sums | self.meter.readings() | flags)
-        figures = self.stepper.figures(taken, {name: sum(table[name]) for name in sums})
-        return figures, self.meter.figures(table, figures["tokens"]), {name for name in flags if any(table[name])}
+        metrics = self.stepper.metrics(taken, {name: sum(table[name]) for name in sums})
+        return metrics, self.meter.metrics(table, metrics["tokens"]), {name for name in flags if any(table[name])}
 
     def _inspect(self, batch: MicroBatch) -> bool:
         """Show the model's predictions if that is due, and say whether it was."""
@@ -166,38 +209,82 @@ class Loop:
         return True
 
     def _check_health(self) -> None:
-        """At the last step two bad ones are enough, since no later step can show that the weights are sound."""
-        now, most = self.progress, self.config.resilience.max_bad_steps
+        """Raise `Diverged` after too many bad steps in a row.
+
+        At the last step two bad ones are enough, since no later step can show that the weights are sound.
+        """
+        now = self.progress
+        most = self.config.resilience.max_bad_steps
         if now.health.bad_steps >= (min(2, most) if now.step == self.plan.steps else most):
             self.saver.wait()
             raise Diverged(now.step, now.health.suspect_from, now.position)
 
     def _evaluate(self) -> dict[str, float] | None:
-        figures, step = None, self.progress.step
+        metrics = None
+        step = self.progress.step
         if self.evaluations:
             patience = FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
             with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
-                figures = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
+                metrics = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
             if self.compile_cache and self.evaluated_step is None:
                 self.compile_cache.save()
-        if (figures or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
+        if (metrics or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
             with self.recorder.timing("evaluation", step), self.watchdog.watching(FIRST_TIME_PATIENCE):
                 self.recorder.table(step, self.sampler.answers(self.notices.pending))
             self.sampled_step = step
-        if figures:
-            self.progress, self.evaluated_step = self.cadence.noting_best(self.progress, figures), step
-        self.progress = replace(self.progress, owes_evaluation=bool(self.evaluations) and not figures)
-        return figures
+        if metrics:
+            self.progress = self.cadence.noting_best(self.progress, metrics)
+            self.evaluated_step = step
+        self.progress = replace(self.progress, owes_evaluation=bool(self.evaluations) and not metrics)
+        return metrics
 
     def _evaluate_late(self) -> None:
-        if figures := self._evaluate():
-            self.recorder.late_evaluation(self.progress.step, figures)
+        if metrics := self._evaluate():
+            self.recorder.late_evaluation(self.progress.step, metrics)
 
     def _save(self, background: bool, needed: bool) -> None:
         progress = self.progress
         if needed and self.saved_step != progress.step:
             with self.recorder.timing("stall", progress.step):
-                self.saver.save(self.state_of(progress), progress.pinned, background)
+                state = RunState(
+                    step=progress.step, progress=asdict(progress), config=self.config.public(), identity=self.identity
+                )
+                self.saver.save(state, progress.pinned, background)
             self.saved_step = progress.step
         elif not background:
             self.saver.wait()
+
+
+def planned_ending(due: set[str], at_last_step: bool) -> Outcome | None:
+    """Return how the run is to end at this step, if it is."""
+    if at_last_step:
+        return Outcome.FINISHED
+    if ABORT in due:
+        return Outcome.ABORTED
+    return None
+
+
+def outcome_of(due: set[str], ending: Outcome | None, owes_evaluation: bool) -> Outcome | None:
+    """Return how the attempt ends at this step, or None if it goes on. A notice puts off the run's own ending."""
+    if STOP in due and not ending:
+        return Outcome.PAUSED
+    if "leave" in due or owes_evaluation:
+        return Outcome.INTERRUPTED
+    return ending
+
+
+@contextmanager
+def _without_automatic_collection() -> Iterator[None]:
+    """Turn Python's collector off, or some rank would run it at most steps and hold the others up."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _collect_garbage(step: int) -> None:
+    """Free the cycles that this step made, which may hold tensors and are cheap to find."""
+    gc.collect(1 if step % _STEPS_BETWEEN_FULL_COLLECTIONS else 2)

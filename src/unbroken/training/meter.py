@@ -13,9 +13,9 @@ import torch
 
 from unbroken.data.pack import Pack
 from unbroken.distributed import World
+from unbroken.gpus import gpu_named
 from unbroken.models.flops import Flops
 from unbroken.storage import Location
-from unbroken.training.planning.gpus import gpu_named
 
 _GIB = 2**30
 _SECONDS_BETWEEN_SYSTEM_FIGURES = 30
@@ -23,7 +23,9 @@ _SECONDS_BETWEEN_SYSTEM_FIGURES = 30
 
 class Meter:
     def __init__(self, flops: Flops, world: World, peak_tflops: float | None, run: Location) -> None:
-        self._flops, self._world, self._on_gpu = flops, world, world.device.type == "cuda"
+        self._flops = flops
+        self._world = world
+        self._on_gpu = world.device.type == "cuda"
         gpu = gpu_named(torch.cuda.get_device_name(world.device)) if self._on_gpu else None
         self._peak_tflops = peak_tflops or (gpu and gpu.tflops)
         self._disk = run.path if run.is_local else tempfile.gettempdir()
@@ -32,7 +34,9 @@ class Meter:
         self.start()
 
     def start(self) -> None:
-        self._done, self._waited, self._began = 0.0, 0.0, time.perf_counter()
+        self._done = 0.0
+        self._waited = 0.0
+        self._began = time.perf_counter()
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats(self._world.device)
 
@@ -53,8 +57,8 @@ class Meter:
             peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {"flops": self._done, "peak_bytes": peak, "waited": self._waited}
 
-    def figures(self, readings: Mapping[str, list[float]], tokens: float) -> dict[str, float]:
-        """From every rank's `readings`."""
+    def metrics(self, readings: Mapping[str, list[float]], tokens: float) -> dict[str, float]:
+        """Work out the step's speed and memory from every rank's `readings`."""
         seconds = self.seconds()
         tflops = fmean(readings["flops"]) / seconds / 1e12
         return {
@@ -70,11 +74,12 @@ class Meter:
     def _system(self) -> dict[str, float]:
         if not self._world.is_leader or time.monotonic() < self._system_due:
             return {}
-        self._system_due, host = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_FIGURES, psutil.virtual_memory()
-        figures = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / _GIB}
+        self._system_due = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_FIGURES
+        host = psutil.virtual_memory()
+        metrics = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / _GIB}
         if os.path.isdir(self._disk):
-            figures["free_disk_gib"] = shutil.disk_usage(self._disk).free / _GIB
+            metrics["free_disk_gib"] = shutil.disk_usage(self._disk).free / _GIB
         if self._on_gpu:
             free, total = torch.cuda.mem_get_info(self._world.device)
-            figures["gpu_memory_gib"] = (total - free) / _GIB
-        return {f"system/{name}": value for name, value in figures.items()}
+            metrics["gpu_memory_gib"] = (total - free) / _GIB
+        return {f"system/{name}": value for name, value in metrics.items()}

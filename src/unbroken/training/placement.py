@@ -1,7 +1,6 @@
 """Puts a model on the ranks: a skeleton under an engine, then each rank's own ranges of the weights."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,35 +10,40 @@ from unbroken.models.scorer import NO_KERNELS, Kernels, Scorer
 from unbroken.models.skeleton import stored_buffers
 from unbroken.models.start import StartingModel
 from unbroken.shards import WEIGHT, TensorSource
-from unbroken.training.loading import Loader, load, make_and_scatter, read_ranges
+from unbroken.training.loading import Loader, Watching, load, make_and_scatter, read_ranges
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`watching` puts an engine's start, in which the ranks connect to each other, under the watchdog."""
+    """The way that models are put on the ranks.
+
+    `watching` puts an engine's start and the collectives of loading under the watchdog.
+    """
 
     setup: Setup
     fast: bool
     kernels: Kernels = NO_KERNELS
-    watching: Callable[[], AbstractContextManager[None]] = nullcontext
+    watching: Watching = nullcontext
 
     def policy(self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False) -> Engine:
         """The model to train, still without weights."""
-        scorer = Scorer(start.skeleton(), self.fast, self.kernels)
-        scorer.checkpoint_activations(recomputed_blocks, selective)
+        scorer = Scorer(start.skeleton(), self.fast, self.kernels, recomputed_blocks, selective)
         with self.watching():
             return start_engine(scorer, self.setup)
 
-    def restore(self, engine: Engine, start: StartingModel, checkpoint: Checkpoint | None, adam_steps: int) -> None:
+    def restore(self, engine: Engine, start: StartingModel, checkpoint: Checkpoint | None, applied_steps: int) -> None:
         """What trains comes from the checkpoint if there is one; all else always comes from the starting model."""
         world = self.setup.world
         starting = world.each(start.weights)
         self._fill_frozen(engine, start, starting)
         if checkpoint:
-            load(engine.shards(), engine, partial(read_ranges, checkpoint, world, not checkpoint.folder.is_local))
+            shards = engine.shards()
+            loader: Loader = partial(read_ranges, checkpoint, world, not checkpoint.folder.is_local)
         else:
-            load([shard for shard in engine.shards() if shard.kind == WEIGHT], engine, self._loader(start, starting))
-        engine.loaded(adam_steps)
+            shards = [shard for shard in engine.shards() if shard.kind == WEIGHT]
+            loader = self._loader(start, starting)
+        load(shards, engine, loader, self.watching)
+        engine.loaded(applied_steps)
 
     def frozen(self, start: StartingModel, weights: TensorSource | None = None) -> Frozen:
         """A model that only scores, filled from `weights` or its own files, and never from the policy."""
@@ -54,11 +58,11 @@ class Placement:
             for name, buffer in stored_buffers(placed.scorer.model).items():
                 buffer.copy_(source.read(name, 0, buffer.numel()).view(buffer.shape))
 
-        load(placed.frozen_shards(), placed, self._loader(start, source))
+        load(placed.frozen_shards(), placed, self._loader(start, source), self.watching)
         self.setup.world.each(fill_buffers)
 
     def _loader(self, start: StartingModel, source: TensorSource) -> Loader:
         world = self.setup.world
         if start.config.init == "scratch" and world.size > 1:
-            return partial(make_and_scatter, source, world)
+            return partial(make_and_scatter, source, world, self.watching)
         return partial(read_ranges, source, world, False)

@@ -130,7 +130,8 @@ def _score(
         save_due = start == starts[-1] or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
         if due := world.any(notice=interrupted(), save=save_due):
             world.lead(partial(table.add, [part for parts in world.collect(unsaved) for part in parts]))
-            unsaved, saved_at = [], time.monotonic()
+            unsaved = []
+            saved_at = time.monotonic()
             log.info("Reference scores: %d/%d", min(start + size, len(draws)), len(draws))
         if "notice" in due:
             raise Interrupted

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 class Profiler:
     def __init__(self, window: tuple[int, int] | None, folder: Location) -> None:
         """`window` is the first step and the last."""
-        self._window, self._folder = range(window[0], window[1] + 1) if window else range(0), folder
+        self._window = range(window[0], window[1] + 1) if window else range(0)
+        self._folder = folder
         self._running: profile | None = None
         self._steps: list[int] = []
 

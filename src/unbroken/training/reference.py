@@ -16,10 +16,11 @@ Reference = Callable[[MicroBatch, str], torch.Tensor]
 
 
 def reference_mode(config: Config, start: StartingModel, repeats: float) -> str | None:
-    """copy, adapter_off or precompute; None for an objective without a reference. The run makes `repeats` passes."""
+    """Choose copy, adapter_off or precompute, or None without a reference. The run makes `repeats` passes."""
     if not objective_class(config.objective.name).uses_reference:
         return None
-    mode, named = getattr(config.objective, "reference_mode", "auto"), getattr(config.objective, "reference", None)
+    mode = getattr(config.objective, "reference_mode", "auto")
+    named = getattr(config.objective, "reference", None)
     can_switch_off = not named and start.adaptation is not None and start.adaptation.starts_as_base()
     if mode == "adapter_off" and not can_switch_off:
         raise UserError(
@@ -32,7 +33,9 @@ def reference_mode(config: Config, start: StartingModel, repeats: float) -> str 
     # Scores that are stored serve every epoch. KTO's mismatched pairs differ in each, so there little would be saved.
     if repeats >= 2 and getattr(config.objective, "loss", None) != "kto":
         return "precompute"
-    return "adapter_off" if can_switch_off else "copy"
+    if can_switch_off:
+        return "adapter_off"
+    return "copy"
 
 
 @torch.no_grad()

@@ -1,8 +1,6 @@
 """A look at what the model does, while it trains. Every rank runs the same forwards, so it works under sharding."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,19 +14,17 @@ from unbroken.errors import UserError
 from unbroken.models.prompts import masked_tokens, prompt_tokens
 from unbroken.models.scorer import Scores
 from unbroken.objectives import MAIN, Objective
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    columns: list[str]
-    rows: list[list[Any]]
+from unbroken.runs.recorder import Table
 
 
 class Sampler:
     def __init__(self, model: Frozen, objective: Objective, config: EvalConfig, chat: bool, world: World) -> None:
-        self._model, self._objective, self._config, self._world = model, objective, config, world
-        self._tokenizer, self._masked = objective.job.tokenizer, objective.kind == "masked"
+        self._model = model
+        self._objective = objective
+        self._config = config
+        self._world = world
+        self._tokenizer = objective.job.tokenizer
+        self._masked = objective.kind == "masked"
         self._prompts = [
             masked_tokens(self._tokenizer, text)[0] if self._masked else prompt_tokens(self._tokenizer, text, chat)
             for text in config.prompts
@@ -39,7 +35,8 @@ class Sampler:
     def predictions(self, example: Example) -> Table:
         """Each target of the example beside the likeliest token."""
         sequence = self._objective.views(example, None)[MAIN][0].joined()
-        scores, places = self._score([sequence]), np.flatnonzero(sequence.labels != IGNORE)
+        scores = self._score([sequence])
+        places = np.flatnonzero(sequence.labels != IGNORE)
         columns = (
             places.tolist(),
             sequence.labels[places].tolist(),
@@ -53,7 +50,7 @@ class Sampler:
         return Table("predictions", ["position", "input", "target", "predicted", "probability of the target"], rows)
 
     def answers(self, interrupted: Callable[[], bool]) -> Table | None:
-        """To the user's prompts. A notice cuts them short."""
+        """Answer the user's prompts. A notice cuts the answers short."""
         if not self._prompts:
             return None
         texts = self._fills() if self._masked else self._continuations(interrupted)
@@ -62,7 +59,8 @@ class Sampler:
         )
 
     def _fills(self) -> list[str]:
-        rows, mask = [np.array(tokens) for tokens in self._prompts], self._tokenizer.mask_token_id
+        rows = [np.array(tokens) for tokens in self._prompts]
+        mask = self._tokenizer.mask_token_id
         found = iter(
             self._score([Sequence(row, np.where(row == mask, 0, IGNORE)) for row in rows]).predictions.tolist()
         )
@@ -70,9 +68,11 @@ class Sampler:
         return [self._tokenizer.decode(tokens, skip_special_tokens=True) for tokens in filled]
 
     def _continuations(self, interrupted: Callable[[], bool]) -> list[str]:
-        """Greedy. The scorer keeps no cache, so each token costs a forward over all that is before it."""
-        rows, job = [list(tokens) for tokens in self._prompts], self._objective.job
-        growing, declared = rows, getattr(self._model.scorer.model.config, "eos_token_id", None)
+        """Continue the prompts greedily. With no cache, each token costs a forward over all that is before it."""
+        rows = [list(tokens) for tokens in self._prompts]
+        job = self._objective.job
+        growing = rows
+        declared = getattr(self._model.scorer.model.config, "eos_token_id", None)
         stops = [self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         for _ in range(self._config.max_new_tokens):
             asked = [Sequence(np.array(row), np.array([IGNORE] * (len(row) - 1) + [0])) for row in growing or rows[:1]]

@@ -12,12 +12,12 @@ from unbroken.config.schema import OptimizerConfig, TrainConfig
 from unbroken.data.corpus import Corpus
 from unbroken.data.mixture import Blend
 from unbroken.data.skips import Skips
-from unbroken.training.progress import Progress
+from unbroken.runs.progress import Progress
 
 
 @dataclass(frozen=True)
 class Plan:
-    """From position `start` of the order to `stop`, in batches, ending at step `steps`.
+    """The batches that are left: from position `start` of the order to `stop`, ending at step `steps`.
 
     Skipped data does not shorten a run, which goes on further instead. So a rollback leaves the schedule as it was.
     """
@@ -44,7 +44,8 @@ class Plan:
 def spans(start: int, stop: int, size: int, skips: Skips) -> Iterator[tuple[int, int]]:
     """The first position of each batch and the one past its last. Only the last batch can be short."""
     while start < stop:
-        first, start = start, min(stop, skips.advance(start, size))
+        first = start
+        start = min(stop, skips.advance(start, size))
         yield first, start
 
 
@@ -75,5 +76,5 @@ def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:
 
 
 def _share(ratio: float, total: int) -> int:
-    """Rounded up, from the decimal that the user wrote: in floating point, 0.07 of 100 would round up to 8."""
+    """Round a share up, from the decimal that the user wrote. In floating point, 0.07 of 100 would round up to 8."""
     return math.ceil(Fraction(str(ratio)) * total)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import RankError
 from unbroken.tracking.events import Events
-from unbroken.training.planning.auto import Chooser, Settings
+from unbroken.training.auto_settings import Chooser, Settings
 
 CHOSEN = "auto"
 STEPPED_DOWN = "step_down"
@@ -19,7 +19,6 @@ class SteppedDown(RankError):
 class Sizing:
     chooser: Chooser
     events: Events
-    attempt: str
 
     @property
     def layout(self) -> str:
@@ -31,21 +30,21 @@ class Sizing:
         gpu_gib = chooser.gpu_bytes and round(chooser.gpu_bytes / 2**30)
         return fingerprint(keys, placement, memory.fast, asdict(chooser.workload), gpu_gib)
 
-    def recorded(self) -> Settings | None:
-        """What the run last used on this layout."""
+    def settings(self) -> Settings:
+        """Return what the run last used on this layout, or else a new choice."""
         layout = self.layout
         for event in self.events.read()[::-1]:
             if event["event"] in (CHOSEN, STEPPED_DOWN) and event["layout"] == layout:
                 return Settings(event["micro_batch_tokens"], event["recomputed_blocks"])
-        return None
+        return self.chooser.choose()
 
-    def step_down(self, failed: Settings, cause: str) -> SteppedDown | None:
+    def step_down(self, failed: Settings, attempt: str, cause: str) -> SteppedDown | None:
         """Record leaner settings and return the error to raise; None if there are none or they cannot be recorded."""
         leaner = self.chooser.step_down(failed)
         if leaner is None:
             return None
         message = f"{cause}. Stepping down to {self.describe(leaner)}."
-        if not self.events.record(self.attempt, STEPPED_DOWN, layout=self.layout, message=message, **asdict(leaner)):
+        if not self.events.record(attempt, STEPPED_DOWN, layout=self.layout, message=message, **asdict(leaner)):
             return None
         return SteppedDown(message)
 

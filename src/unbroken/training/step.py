@@ -24,7 +24,10 @@ _Scored = Callable[[str], torch.Tensor]
 
 @dataclass(frozen=True)
 class Evaluator:
-    """`beat` is called as work gets done, and `count` with each pack and whether a backward pass follows."""
+    """Runs batches through the objective without gradients.
+
+    `beat` is called as work gets done, and `count` with each pack and whether a backward pass follows.
+    """
 
     engine: Frozen
     objective: Objective
@@ -37,12 +40,12 @@ class Evaluator:
         self, sets: dict[str, Batches], batch_size: int, interrupted: Callable[[], bool]
     ) -> dict[str, float] | None:
         """The objective's means over each set, after that set's name; or None if a notice came first."""
-        figures: dict[str, float] = {}
+        metrics: dict[str, float] = {}
         for prefix, batches in sets.items():
             if (means := self._means(batches, batch_size, interrupted)) is None:
                 return None
-            figures |= {f"{prefix}_{name}": value for name, value in means.items()}
-        return figures
+            metrics |= {f"{prefix}_{name}": value for name, value in means.items()}
+        return metrics
 
     @torch.no_grad()
     def _means(self, batches: Batches, batch_size: int, interrupted: Callable[[], bool]) -> dict[str, float] | None:
@@ -54,23 +57,24 @@ class Evaluator:
         ):
             if self.world.any(notice=interrupted()):
                 return None
-            prepared, counts, survey = self._begin(on_host)
+            prepared, counts, prepass = self._begin(on_host)
             totals.update(counts())
             for batch, reference in prepared:
-                tally.add(batch, self.objective.terms(batch, self._context(batch, reference, survey, [])))
-        figures = tally.means(self.world.sum(tally.local()), totals)
-        return figures | self.objective.derived(figures, training=False)
+                tally.add(batch, self.objective.terms(batch, self._context(batch, reference, prepass, [])))
+        metrics = tally.means(self.world.sum(tally.local()), totals)
+        return metrics | self.objective.derived(metrics, training=False)
 
     @torch.no_grad()
     def _begin(self, on_host: list[MicroBatch]) -> tuple[list[tuple[MicroBatch, _Scored]], Counts, dict[str, float]]:
-        """The micro-batches on the device with their references, the denominators, and the objective's survey."""
-        counts, tally = count(self.objective, on_host, self.world), Tally()
+        """The micro-batches on the device with their references, the denominators, and the objective's prepass."""
+        counts = count(self.objective, on_host, self.world)
+        tally = Tally()
         micro_batches = [batch.to(self.world.device) for batch in on_host]
         prepared: list[tuple[MicroBatch, _Scored]] = [(b, cache(partial(self._scored, b))) for b in micro_batches]
         for batch, reference in prepared:
-            tally.add(batch, Terms([], self.objective.survey(batch, self._context(batch, reference, {}, []))))
-        surveyed = self.world.sum(tally.local())
-        return prepared, counts, tally.means(surveyed, counts()) if surveyed else {}
+            tally.add(batch, Terms([], self.objective.prepass(batch, self._context(batch, reference, {}, []))))
+        sums = self.world.sum(tally.local())
+        return prepared, counts, tally.means(sums, counts()) if sums else {}
 
     def _scored(self, batch: MicroBatch, view: str) -> torch.Tensor:
         if not batch.filler and not isinstance(self.reference, StoredScores):
@@ -78,7 +82,7 @@ class Evaluator:
         return self.reference(batch, view)
 
     def _context(
-        self, batch: MicroBatch, reference: _Scored, survey: dict[str, float], balancing: list[Sum]
+        self, batch: MicroBatch, reference: _Scored, prepass: dict[str, float], balancing: list[Sum]
     ) -> Context:
         """A mixture of experts' balancing loss goes to `balancing`, weighted by this micro-batch's tokens."""
 
@@ -91,7 +95,7 @@ class Evaluator:
                 balancing.append(Sum(scores.router_loss * sum(batch.packs[MAIN].lengths), per="tokens"))
             return scores
 
-        return Context(policy, reference, survey)
+        return Context(policy, reference, prepass)
 
 
 @dataclass(frozen=True)
@@ -113,25 +117,25 @@ class Stepper(Evaluator):
     ) -> Taken:
         """Take optimizer step number `step`."""
         self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
-        prepared, counts, survey = self._begin(micro_batches)
+        prepared, counts, prepass = self._begin(micro_batches)
         tally = Tally()
         for number, (batch, reference) in enumerate(prepared):
             self._seed_dropout(step, number)
             self.engine.begin(last=number == len(micro_batches) - 1)
             balancing: list[Sum] = []
-            terms = self.objective.terms(batch, self._context(batch, reference, survey, balancing))
+            terms = self.objective.terms(batch, self._context(batch, reference, prepass, balancing))
             loss = torch.stack([value / max(1.0, counts()[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
             self.beat()
-            tally.add(batch, Terms(terms.loss, terms.figures | ({"router_loss": balancing[0]} if balancing else {})))
+            tally.add(batch, Terms(terms.loss, terms.metrics | ({"router_loss": balancing[0]} if balancing else {})))
         return Taken(tally, counts(), self.engine.step(lr, loss_scale, norm_limit), lr)
 
-    def figures(self, taken: Taken, totals: Mapping[str, float]) -> dict[str, float]:
-        """The step's figures, from the sum of every rank's tally."""
-        figures = taken.tally.means(totals, taken.counts)
-        figures |= self.objective.derived(figures, training=True)
+    def metrics(self, taken: Taken, totals: Mapping[str, float]) -> dict[str, float]:
+        """The step's metrics, from the sum of every rank's tally."""
+        metrics = taken.tally.means(totals, taken.counts)
+        metrics |= self.objective.derived(metrics, training=True)
         sizes = {name: int(taken.counts[name]) for name in ("tokens", "examples")}
-        return figures | {"grad_norm": taken.grad_norm, "lr": taken.lr} | sizes
+        return metrics | {"grad_norm": taken.grad_norm, "lr": taken.lr} | sizes
 
     def _seed_dropout(self, step: int, micro_batch: int) -> None:
         seed = derive_seed(self.objective.job.seed, "dropout", step, self.world.rank, micro_batch)

@@ -30,7 +30,7 @@ class Tally:
         self._sums: dict[tuple[str, str], torch.Tensor] = {}
 
     def add(self, batch: MicroBatch, terms: Terms) -> None:
-        named: list[tuple[str, Sum]] = [*(("loss", part) for part in terms.loss), *terms.figures.items()]
+        named: list[tuple[str, Sum]] = [*(("loss", part) for part in terms.loss), *terms.metrics.items()]
         for name, (value, per) in named:
             total = torch.zeros_like(value, dtype=torch.float64) if batch.filler else value.detach().double()
             self._sums[name, per] = self._sums.get((name, per), 0) + total
@@ -45,7 +45,7 @@ class Tally:
     def means(self, totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
         """Divide `totals`, which are every rank's `local` added up.
 
-        A figure whose count is zero is left out. A part of the loss whose count is zero adds nothing.
+        A metric whose count is zero is left out. A part of the loss whose count is zero adds nothing.
         """
         means: dict[str, float] = {}
         for name, per in self._sums:

@@ -23,7 +23,10 @@ def read_parquet(file: File, reading: Reading) -> Iterator[Record]:
 
 
 def read_arrow(file: File, reading: Reading) -> Iterator[Record]:
-    """`datasets` saves Arrow's streaming format, and other tools its file format, which wraps that."""
+    """Read the rows of an Arrow file.
+
+    `datasets` saves Arrow's streaming format, and other tools its file format, which wraps that.
+    """
     with file.bytes() as stream:
         wrapped = stream.read(6) == b"ARROW1"
     if wrapped:
@@ -36,7 +39,8 @@ def read_arrow(file: File, reading: Reading) -> Iterator[Record]:
 
 
 def _rows(batches: Iterable[pa.RecordBatch], file: File) -> Iterator[Record]:
-    numbers, name = count(1), str(file)
+    numbers = count(1)
+    name = str(file)
     for batch in batches:
         for start in range(0, len(batch), _ROWS_PER_BATCH):
             for row in batch.slice(start, _ROWS_PER_BATCH).to_pylist():

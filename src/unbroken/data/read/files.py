@@ -58,7 +58,7 @@ class File:
 
     @contextmanager
     def bytes(self) -> Iterator[IO[bytes]]:
-        """Decompressed, by what the file begins with rather than by its name."""
+        """Open the file for bytes. It is decompressed by what it begins with, and not by its name."""
         with self.place.reading() as raw:
             stream: Any = io.BufferedReader(pa.PythonFile(raw, "r"), _BYTES_TO_PEEK)
             start = stream.peek(4)
@@ -70,7 +70,7 @@ class File:
 
     @contextmanager
     def text(self, encoding: str | None) -> Iterator[IO[str]]:
-        """With every kind of line ending as \\n. A byte-order mark beats `encoding`."""
+        """Open the file as text, with every kind of line ending as \n. A byte-order mark beats `encoding`."""
         with self.bytes() as stream:
             assert isinstance(stream, io.BufferedReader)
             start = stream.peek(64)[:64]
@@ -85,7 +85,10 @@ class File:
 
 
 def _is_utf8(start: bytes) -> bool:
-    """Text in a one-byte encoding hardly ever happens to be valid UTF-8, unless it is all ASCII."""
+    """Return whether the bytes are UTF-8.
+
+    Text in a one-byte encoding hardly ever happens to be valid UTF-8, unless it is all ASCII.
+    """
     try:
         return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
     except UnicodeDecodeError:
@@ -94,7 +97,9 @@ def _is_utf8(start: bytes) -> bool:
 
 def format_of(name: str) -> Format | None:
     ending = _ENDING.search(name.partition("?")[0].lower())
-    return _FORMATS.get(ending[1]) if ending else None
+    if ending:
+        return _FORMATS.get(ending[1])
+    return None
 
 
 def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
@@ -108,7 +113,8 @@ def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
         neighbours = map(str, Path(name).expanduser().parent.glob("*"))
         raise UserError(f"{key}: no such file: {name} (from {Path.cwd()}).{did_you_mean(name, neighbours)}")
     if place.is_folder() and (place / "dataset_dict.json").exists():
-        splits, split = (place / "dataset_dict.json").read_json()["splits"], source.split or "train"
+        splits = (place / "dataset_dict.json").read_json()["splits"]
+        split = source.split or "train"
         if split not in splits or (key != TRAIN and not source.split):
             raise split_needed(name, splits, key)
         place /= split

@@ -11,7 +11,7 @@ Pins = dict[str, list[str]]
 
 
 def find_files(source: SourceConfig, key: str, pins: Pins) -> list[File]:
-    """`key` is the config key, for errors. `pins` is consulted and added to."""
+    """List a source's files. `key` is the config key, for errors. `pins` is consulted and added to."""
     places: list[Location] = []
     for name in source.paths:
         if names_a_dataset(name, source):

@@ -34,7 +34,11 @@ def dataset_files(name: str, source: SourceConfig, key: str) -> list[str]:
             f"private or gated one run `hf auth login`. ({summarise(error)})"
         ) from error
     splits = {str(split): files for split, files in builder.config.data_files.items()}
-    split = source.split or ("train" if key == TRAIN else next(iter(splits)) if len(splits) == 1 else None)
+    split = source.split
+    if not split and key == TRAIN:
+        split = "train"
+    elif not split and len(splits) == 1:
+        (split,) = splits
     if split not in splits:
         raise split_needed(name, splits, key)
     return [str(file) for file in splits[split]]

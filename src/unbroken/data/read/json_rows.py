@@ -40,7 +40,9 @@ def parse_line(line: JsonLine) -> Any:
 def _problem(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return f"{json_problem(error)}."
-    return TOO_DEEP if isinstance(error, RecursionError) else "the row holds a number with too many digits."
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    return "the row holds a number with too many digits."
 
 
 def _lines(text: IO[str], name: str) -> Iterator[Record]:
@@ -58,8 +60,11 @@ class _Values:
     """Holds one row at a time, however large the array."""
 
     def __init__(self, text: IO[str], name: str) -> None:
-        self._text, self._name = text, name
-        self._buffer, self._place, self._line = "", 0, 1
+        self._text = text
+        self._name = name
+        self._buffer = ""
+        self._place = 0
+        self._line = 1
         self._decoder = json.JSONDecoder()
 
     def rows(self) -> Iterator[Record]:
@@ -117,5 +122,6 @@ class _Values:
 
     def _read_on(self) -> bool:
         if more := self._text.read(max(_STRETCH, len(self._buffer) - self._place)):
-            self._buffer, self._place = self._buffer[self._place :] + more, 0
+            self._buffer = self._buffer[self._place :] + more
+            self._place = 0
         return bool(more)

@@ -39,17 +39,19 @@ class JsonLine(str):
 
 
 class Unreadable(str):
-    """Why a row cannot be read, though those after it can."""
+    """A row that cannot be read, though those after it can, and the reason."""
 
 
 def pieces(stretches: Iterator[str]) -> Iterator[Document]:
     """One document, from its text in stretches of `PIECE_CHARACTERS`."""
-    text, opens = next(stretches, ""), True
+    text = next(stretches, "")
+    opens = True
     for more in stretches:
         gap = _LAST_WORD_GAP.match(text)
         cut = gap.end() if gap else text.rfind("\n") + 1 or len(text)
         yield Document(text[:cut], opens, closes=False)
-        text, opens = text[cut:] + more, False
+        text = text[cut:] + more
+        opens = False
     yield Document(text, opens)
 
 

@@ -31,7 +31,8 @@ def read_table(file: File, reading: Reading) -> Iterator[Record]:
         raise UserError(f"{file}, line {above + 1}: the column {twice} appears twice.")
     with file.text(reading.encoding) as text:
         lines = islice(iter(lambda: text.readline(2 * records.MAX_ROW_CHARACTERS), ""), above + 1, None)
-        rows, line = csv.reader(lines, delimiter=delimiter, strict=True), above + 2
+        rows = csv.reader(lines, delimiter=delimiter, strict=True)
+        line = above + 2
         try:
             for cells in rows:
                 if any(cell.strip() for cell in cells) and list(map(normal, cells)) != header:

@@ -16,9 +16,10 @@ from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics
 
 
-class Job:
+class DrillJob:
     def __init__(self, config: Config, ranks: int) -> None:
-        self.folder, self.ranks = Path(config.run_dir), ranks
+        self.folder = Path(config.run_dir)
+        self.ranks = ranks
         self._file, self._log = self.folder.with_suffix(".yaml"), self.folder.with_suffix(".log")
         self._file.write_text(dump_config(config), encoding="utf-8")
         self.start()
@@ -54,7 +55,9 @@ class Job:
 
     def step(self) -> int:
         metrics = self.folder / "metrics.jsonl"
-        return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
+        if metrics.exists():
+            return metrics.read_bytes().count(b"\n")
+        return 0
 
     def metrics(self) -> list[dict[str, Any]]:
         return list(Metrics(Location.of(self.folder)).read())

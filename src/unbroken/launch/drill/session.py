@@ -13,7 +13,7 @@ from typing import Any
 from unbroken.config import Config
 from unbroken.errors import UserError, did_you_mean
 from unbroken.launch.drill.faults import FAULTS
-from unbroken.launch.drill.job import Job
+from unbroken.launch.drill.job import DrillJob
 
 RESHAPE = "another-rank-count"
 _STEPS_BETWEEN_FAULTS = 6
@@ -23,7 +23,7 @@ _TOLERANCES = {"torch.float32": (1e-4, 1e-3), "torch.bfloat16": (2e-2, 1e-1), "t
 
 
 @dataclass(frozen=True)
-class Blow:
+class FaultResult:
     """One fault: the step that it came after, the steps that were replayed, and the seconds until the next step."""
 
     fault: str
@@ -35,7 +35,7 @@ class Blow:
 
 @dataclass(frozen=True)
 class Report:
-    blows: list[Blow]
+    results: list[FaultResult]
     findings: list[str]
     passed: bool
 
@@ -43,7 +43,10 @@ class Report:
 def drill(
     config: Config, faults: list[str], ranks: int, seed: int, folder: Path | None, say: Callable[[str], None]
 ) -> Report:
-    """Faults come in a seeded order, but a change of rank count comes last, since bit-identity ends with it."""
+    """Run a short copy of the job through faults, and compare it with a clean one.
+
+    Faults come in a seeded order, but a change of rank count comes last, since bit-identity ends with it.
+    """
     for name in faults:
         if name not in FAULTS:
             raise UserError(f"--fault: {name} is none of {', '.join(FAULTS)}.{did_you_mean(name, FAULTS)}")
@@ -58,18 +61,18 @@ def drill(
         folder.mkdir(parents=True, exist_ok=True)
 
         say(f"Clean run: {steps} steps on {ranks} ranks")
-        clean = Job(_short_copy(config, folder / "clean", steps, config.resilience.hang_seconds), ranks)
+        clean = DrillJob(_short_copy(config, folder / "clean", steps, config.resilience.hang_seconds), ranks)
         stack.callback(clean.kill)
         clean.wait(0)
         slowest = max(line["step_seconds"] for line in clean.metrics())
-        faulty = Job(_short_copy(config, folder / "faulty", steps, 3 + 3 * slowest), ranks)
+        faulty = DrillJob(_short_copy(config, folder / "faulty", steps, 3 + 3 * slowest), ranks)
         stack.callback(faulty.kill)
-        blows = []
+        results = []
         for number, name in enumerate(faults, 1):
             say(f"Fault {number} of {len(faults)}: {name}")
-            blows.append(_strike(faulty, name, number * _STEPS_BETWEEN_FAULTS - rng.randrange(_SAVE_EVERY), rng))
+            results.append(_strike(faulty, name, number * _STEPS_BETWEEN_FAULTS - rng.randrange(_SAVE_EVERY), rng))
         faulty.wait(0)
-        return _compare(clean, faulty, blows)
+        return _compare(clean, faulty, results)
 
 
 def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float | None) -> Config:
@@ -89,21 +92,24 @@ def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float |
     return Config.model_validate(settings)
 
 
-def _strike(job: Job, name: str, step: int, rng: random.Random) -> Blow:
+def _strike(job: DrillJob, name: str, step: int, rng: random.Random) -> FaultResult:
     if not job.until(lambda: job.step() >= step):
-        return Blow(name, job.step(), None, None, "the run had ended")
-    readies, struck_at, step = len(job.events("ready")), time.time(), job.step()
+        return FaultResult(name, job.step(), None, None, "the run had ended")
+    readies = len(job.events("ready"))
+    struck_at = time.time()
+    step = job.step()
     remark = FAULTS[name](job, rng)
     if not job.until(lambda: len(job.events("ready")) > readies):
-        return Blow(name, step, None, None, remark or "the run had ended")
+        return FaultResult(name, step, None, None, remark or "the run had ended")
     restores = [event for event in job.events("restore") if event["time"] >= struck_at - 1e-3]
     resumed_at = restores[-1]["step"] if restores else 0
     job.until(lambda: job.step() > resumed_at)
-    return Blow(name, step, sum(event["lost_steps"] for event in restores), time.time() - struck_at, remark)
+    return FaultResult(name, step, sum(event["lost_steps"] for event in restores), time.time() - struck_at, remark)
 
 
-def _compare(clean: Job, faulty: Job, blows: list[Blow]) -> Report:
-    expected, lines = clean.metrics(), faulty.metrics()
+def _compare(clean: DrillJob, faulty: DrillJob, results: list[FaultResult]) -> Report:
+    expected = clean.metrics()
+    lines = faulty.metrics()
     ready = clean.events("ready")[0]
     reshaped = faulty.ranks != clean.ranks
     exact = faulty.events("restore")[-1]["step"] if reshaped else len(expected)
@@ -112,7 +118,7 @@ def _compare(clean: Job, faulty: Job, blows: list[Blow]) -> Report:
         == _column(expected, "step", "tokens", "position"),
         f"loss and gradient norm are identical to step {exact}": _column(lines[:exact], "loss", "grad_norm")
         == _column(expected[:exact], "loss", "grad_norm"),
-        "every fault landed before the run ended": all(blow.lost_steps is not None for blow in blows),
+        "every fault landed before the run ended": all(result.lost_steps is not None for result in results),
     }
     notes = []
     if not reshaped:
@@ -122,12 +128,12 @@ def _compare(clean: Job, faulty: Job, blows: list[Blow]) -> Report:
     elif ready["layout_matters"]:
         notes.append("not compared: the curves after the rank count changed, since dropout or a router loss is on")
     else:
-        for figure, bound in zip(("loss", "grad_norm"), _TOLERANCES[ready["dtype"]], strict=True):
+        for metric, bound in zip(("loss", "grad_norm"), _TOLERANCES[ready["dtype"]], strict=True):
             pairs = zip(lines[exact:], expected[exact:], strict=False)
-            gap = max((_gap(ours[figure], theirs[figure]) for ours, theirs in pairs), default=0.0)
-            checks[f"on {faulty.ranks} ranks, {figure} is within {bound:g} (off by {gap:.1e})"] = gap <= bound
+            gap = max((_gap(ours[metric], theirs[metric]) for ours, theirs in pairs), default=0.0)
+            checks[f"on {faulty.ranks} ranks, {metric} is within {bound:g} (off by {gap:.1e})"] = gap <= bound
     findings = [f"{'yes' if held else 'NO'}: {claim}" for claim, held in checks.items()]
-    return Report(blows, findings + notes, all(checks.values()))
+    return Report(results, findings + notes, all(checks.values()))
 
 
 def _column(lines: list[dict[str, Any]], *names: str) -> list[list[Any]]:
@@ -137,4 +143,6 @@ def _column(lines: list[dict[str, Any]], *names: str) -> list[list[Any]]:
 def _gap(ours: float | None, theirs: float | None) -> float:
     if ours == theirs:
         return 0.0
-    return abs(ours / theirs - 1) if ours is not None and theirs else float("inf")
+    if ours is not None and theirs:
+        return abs(ours / theirs - 1)
+    return float("inf")

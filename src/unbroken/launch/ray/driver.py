@@ -24,8 +24,8 @@ from unbroken.launch.ray.mailbox import open_mailbox
 from unbroken.launch.ray.worker import Assignment, work
 from unbroken.launch.restarts import restarting
 from unbroken.resilience.notices import Notices
+from unbroken.runs.outcome import Outcome
 from unbroken.tracking.console import warn
-from unbroken.training.outcome import Outcome
 
 # Ray Train looks for new nodes every 20 seconds.
 _SECONDS_UNTIL_TRAIN_KNOWS = 25
@@ -40,7 +40,7 @@ def worker_range(count: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Workers:
+class WorkerRange:
     """How many ranks to run and what each needs. They grow once there has been room for `grow_after` seconds."""
 
     least: int
@@ -60,9 +60,12 @@ class Workers:
 
 
 class Driver:
-    def __init__(self, config: Config, workers: Workers, notices: Notices) -> None:
-        self._config, self._workers, self._notices = config, workers, notices
-        self._name, self._mailbox = f"unbroken-{uuid.uuid4().hex[:8]}", open_mailbox()
+    def __init__(self, config: Config, workers: WorkerRange, notices: Notices) -> None:
+        self._config = config
+        self._workers = workers
+        self._notices = notices
+        self._name = f"unbroken-{uuid.uuid4().hex[:8]}"
+        self._mailbox = open_mailbox()
         self._growing = False
         self._room_since = math.inf
         self._last_try: tuple[int, int] | None = None
@@ -79,8 +82,9 @@ class Driver:
         return outcome
 
     def _fit(self) -> Outcome:
-        """On another thread, so that this one can take signals."""
-        self._growing, self._room_since = False, math.inf
+        """Run the trainer on another thread, so that this one can take signals."""
+        self._growing = False
+        self._room_since = math.inf
         ray.get(self._mailbox.reset.remote())
         result: Future[Outcome] = Future()
         threading.Thread(target=self._train, args=(result,), name="fit", daemon=True).start()
@@ -106,7 +110,8 @@ class Driver:
         return True
 
     def _train(self, result: Future[Outcome]) -> None:
-        workers, notices = self._workers, self._notices
+        workers = self._workers
+        notices = self._notices
         try:
             times = notices.job_started, notices.attempt_started
             assignment = Assignment(self._config, self._name, self._mailbox, os.getcwd(), *times)
@@ -138,5 +143,5 @@ class Driver:
 
 
 def _cause(error: Exception) -> str:
-    """Ray has printed the whole traceback."""
+    """Return a failure's cause in a few words. Ray has printed the whole traceback."""
     return (str(error).strip() or type(error).__name__).splitlines()[-1][:160]

@@ -8,16 +8,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 class Mailbox:
     def __init__(self) -> None:
-        self._starts, self._workers = 0, 0
+        self._starts = 0
+        self._workers = 0
         self._reason_to_leave: str | None = None
 
     def reset(self) -> None:
-        self._workers, self._reason_to_leave = 0, None
+        self._workers = 0
+        self._reason_to_leave = None
 
     def started(self, workers: int) -> tuple[int, bool]:
-        """Returns how often the ranks have started, and whether this time it was Ray Train's own restart."""
+        """Note a start. Return how many there have been, and whether this one is Ray Train's own restart."""
         restarted = self._workers > 0
-        self._starts, self._workers = self._starts + 1, workers
+        self._starts = self._starts + 1
+        self._workers = workers
         return self._starts, restarted
 
     def workers(self) -> int:
@@ -31,6 +34,6 @@ class Mailbox:
 
 
 def open_mailbox() -> Any:
-    """On the driver's node, which the job cannot outlive anyway."""
+    """Start the mailbox on the driver's node, which the job cannot outlive anyway."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()

@@ -10,7 +10,10 @@ from unbroken.launch.ray.cluster import connect, follow_driver, refuse_temporary
 
 
 def prepare_on_ray(config: Config, tasks: int) -> None:
-    """Ray runs a task again if its node is lost, and the shards that it had finished stay."""
+    """Prepare the data in Ray tasks.
+
+    Ray runs a task again if its node is lost, and the shards that it had finished stay.
+    """
     if not config.data.cache:
         raise UserError("data.cache: the nodes must share it. Name a folder that all mount, or s3://bucket/cache.")
     refuse_temporary(config.data.cache, "data.cache")
@@ -25,7 +28,7 @@ def prepare_on_ray(config: Config, tasks: int) -> None:
 
 
 def _prepare(config: Config, task: int, tasks: int, folder: str) -> UserError | None:
-    from unbroken.training.startup.preview import prepare_share
+    from unbroken.planning.preview import prepare_share
 
     follow_driver(folder)
     try:

@@ -17,9 +17,9 @@ from unbroken.errors import RunFailed, UserError
 from unbroken.launch.ray.cluster import follow_driver
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.repeat import repeating
+from unbroken.runs.outcome import Outcome
 from unbroken.storage import Location
 from unbroken.tracking.metrics import Metrics
-from unbroken.training.outcome import Outcome
 
 _SECONDS_BETWEEN_REPORTS = 1.0
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -41,8 +41,10 @@ def work(assignment: Assignment) -> Outcome | Exception:
     """An error that no restart can cure is returned, since Ray Train would count it as a worker's failure."""
     from unbroken.launch.rank import run_rank
 
-    context, mailbox = ray.train.get_context(), assignment.mailbox
-    rank, ranks = context.get_world_rank(), context.get_world_size()
+    context = ray.train.get_context()
+    mailbox = assignment.mailbox
+    rank = context.get_world_rank()
+    ranks = context.get_world_size()
     follow_driver(assignment.folder)
     notices = Notices(assignment.job_started, assignment.attempt_started)
     if rank == 0:
@@ -55,7 +57,8 @@ def work(assignment: Assignment) -> Outcome | Exception:
         if rank == 0 and not notices.received and (reason := ray.get(mailbox.reason_to_leave.remote())):
             notices.received.append(reason)
 
-    store, done = _shared_store(rank), threading.Event()
+    store = _shared_store(rank)
+    done = threading.Event()
     liaison = threading.Thread(target=_liaise, args=(assignment.config, notices, rank, done), name="ray", daemon=True)
     liaison.start()
     result: Outcome | Exception
@@ -83,15 +86,18 @@ def _shared_store(rank: int) -> dist.Store:
 
 def _liaise(config: Config, notices: Notices, rank: int, done: threading.Event) -> None:
     """Report metrics and watch for drains. These calls are barriers that can take seconds, so no step makes them."""
-    metrics, reported, drained = Metrics(Location.of(config.run_dir)), None, set[str]()
+    recorded = Metrics(Location.of(config.run_dir))
+    reported = None
+    drained = set[str]()
     while True:
-        last, figures = done.is_set(), reported
+        last = done.is_set()
+        metrics = reported
         if rank == 0:
             with suppress(OSError):  # saves report an outage
-                figures = next(iter(metrics.recent(1)), None)
-        last, figures = broadcast_from_rank_zero((last, figures))
-        if figures and figures != reported:
-            ray.train.report(reported := figures)
+                metrics = next(iter(recorded.recent(1)), None)
+        last, metrics = broadcast_from_rank_zero((last, metrics))
+        if metrics and metrics != reported:
+            ray.train.report(reported := metrics)
         if last:
             return
         if (drain := ray.train.get_preemption_info()) and not drained.issuperset(drain.preempted_node_ids):

@@ -13,9 +13,9 @@ from unbroken.launch.budget import FailureBudget
 from unbroken.launch.slurm import task
 from unbroken.launch.slurm.control import first_address, scontrol, show
 from unbroken.resilience.notices import Notices
+from unbroken.runs.outcome import Outcome
+from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.console import warn
-from unbroken.training.outcome import Outcome
-from unbroken.training.run_dir import RunDir
 
 # How long the other ranks may outlive the first to end. `--kill-on-bad-exit` would take exit 75 for a failure.
 _SECONDS_TO_FOLLOW = 30
@@ -24,16 +24,17 @@ _NOT_INHERITED = ("RANK", "WORLD_SIZE", "SLURM_NTASKS_PER_GPU")
 
 
 def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
-    """Returns the script's exit code."""
+    """Do a batch script's work, and return its exit code."""
     if not (job := task.job()):
         raise UserError("This command is for a batch script. Submit one with `unbroken slurm`.")
-    config, (name, restarts) = load_config(config_file, overrides), job
+    config = load_config(config_file, overrides)
+    (name, restarts) = job
     saved_before = _newest_step(config.run_dir)
     code = _run_ranks([config_file, *overrides], restarts, notices)
     if code in (0, 2):
         return code
-    if objection := _why_not_requeue(restarts):
-        print(f"Not requeueing: {objection}.", flush=True)
+    if unsupported_reason := _why_not_requeue(restarts):
+        print(f"Not requeueing: {unsupported_reason}.", flush=True)
         return code
 
     if code != Outcome.INTERRUPTED.exit_code:
@@ -88,7 +89,9 @@ def _run_ranks(arguments: list[str], restarts: int, notices: Notices) -> int:
             break
     if told and code in (-signal.SIGUSR1, 128 + signal.SIGUSR1):  # before anything was listening
         return Outcome.INTERRUPTED.exit_code
-    return code if code >= 0 else 128 - code
+    if code >= 0:
+        return code
+    return 128 - code
 
 
 def _free_port() -> int:
@@ -99,7 +102,10 @@ def _free_port() -> int:
 
 
 def _why_not_requeue(restarts: int) -> str | None:
-    """`scontrol requeue` would revive a cancelled job, and start a requeued one over."""
+    """Return why the job must not be requeued, if it must not.
+
+    `scontrol requeue` would revive a cancelled job, and start a requeued one over.
+    """
     job = show("job", task.own_id())
     if int(job["Restarts"]) != restarts:
         return "Slurm has done that itself"

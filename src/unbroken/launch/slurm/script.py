@@ -43,7 +43,7 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
 def batch_script(
     config_file: str, arguments: list[str], nodes: str, gpus: str | None, limit: str | None, warning_seconds: int
 ) -> str:
-    """Raises `UserError` for a wrong config, so that it is not found after hours in the queue."""
+    """Write the batch script. A wrong config raises `UserError` now, and not after hours in the queue."""
     overrides, passed = split_arguments(arguments)
     config = load_config(config_file, overrides)
     _check_paths(config)
@@ -71,7 +71,7 @@ def batch_script(
 
 
 def submit(script: str) -> tuple[Path, str]:
-    """Returns the script's file, which stays in the working directory, and sbatch's answer."""
+    """Submit the script. Return its file, which stays in the working directory, and sbatch's answer."""
     if not shutil.which("sbatch"):
         raise UserError("Slurm's sbatch is not on the PATH. Run this on a login node, or add --dry-run.")
     file = Path(f"unbroken-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**6:06d}.sbatch")
@@ -101,14 +101,16 @@ def _check_paths(config: Config) -> None:
 
 
 def _directive_word(word: str) -> str:
-    """sbatch reads its lines itself, and knows quotes and backslashes but no expansions."""
+    """Quote a word for an #SBATCH line. sbatch knows quotes and backslashes, but no expansions."""
     if re.search(r"[\x00-\x1f]", word):
         raise UserError(f"An option for sbatch cannot hold a line break or a control character: {word!r}.")
-    return word if re.fullmatch(r"[\w@%+=:,./-]+", word) else '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
+    if re.fullmatch(r"[\w@%+=:,./-]+", word):
+        return word
+    return '"' + re.sub(r'(["\\])', r"\\\1", word) + '"'
 
 
 def _seconds(limit: str) -> float:
-    """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Parse a time in one of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
     if limit.lower() in ("0", "infinite", "unlimited"):
         return float("inf")
     if not (match := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit)):

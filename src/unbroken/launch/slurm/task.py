@@ -45,7 +45,8 @@ def array_share() -> tuple[int, int]:
 def adopt_rank() -> None:
     """Put Slurm's layout in the variables that torch reads. An address or a port that is set already stays."""
     environment = os.environ
-    environment["RANK"], environment["LOCAL_RANK"] = environment["SLURM_PROCID"], environment["SLURM_LOCALID"]
+    environment["RANK"] = environment["SLURM_PROCID"]
+    environment["LOCAL_RANK"] = environment["SLURM_LOCALID"]
     environment["WORLD_SIZE"] = environment["SLURM_STEP_NUM_TASKS"]
     environment["LOCAL_WORLD_SIZE"] = str(int(environment["WORLD_SIZE"]) // int(environment["SLURM_STEP_NUM_NODES"]))
     if "MASTER_ADDR" not in environment:

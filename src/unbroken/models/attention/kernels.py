@@ -1,4 +1,4 @@
-"""The kernels behind the attention operator. Every use of torch's and FlashAttention's private operators is here.
+"""The kernels behind the attention operator.
 
 Queries, keys, values and outputs are [total, heads, size]. Keys and values may have fewer heads than queries.
 """
@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from unbroken import torch_internals
 from unbroken.models.attention.layout import Layout, Rule
 from unbroken.models.attention.spans import by_span, visibility
 
@@ -90,7 +91,7 @@ class _Flash2:
     def forward(self, call: Call) -> Result:
         rule = call.rule
         left, right = _window(call)
-        output, logsumexp, rng_state, _, _ = torch.ops.aten._flash_attention_forward(
+        output, logsumexp, rng_state, _, _ = torch_internals.flash_attention(
             *call[:3],
             *_boundaries(call.layout),
             rule.dropout,
@@ -105,7 +106,7 @@ class _Flash2:
     def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
         rule = call.rule
         left, right = _window(call)
-        return torch.ops.aten._flash_attention_backward(
+        return torch_internals.flash_attention_backward(
             grad_output,
             *call[:3],
             result.output,
@@ -212,7 +213,7 @@ class _CpuFlash:
         output = torch.empty_like(call.query)
         logsumexp = empty_logsumexp(call.query)
         for rows, inputs, causal, mask in self._spans(call):
-            span_output, span_logsumexp = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            span_output, span_logsumexp = torch_internals.cpu_flash_attention(
                 *inputs, 0.0, causal, attn_mask=mask, scale=call.rule.scale
             )
             output[rows] = span_output[0].transpose(0, 1)
@@ -221,7 +222,7 @@ class _CpuFlash:
 
     def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
         spans = [
-            torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            torch_internals.cpu_flash_attention_backward(
                 _heads_first(grad_output[rows]),
                 *inputs,
                 _heads_first(result.output[rows]),
@@ -271,11 +272,9 @@ class _Recomputed:
         current = generator.get_state()
         if call.rule.dropout:
             generator.set_state(result.rng_state)
-        # Inside an operator, autograd is switched off beneath `torch.enable_grad`.
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
-            with torch.enable_grad():
-                inputs = [tensor.detach().requires_grad_() for tensor in (call.query, call.key, call.value)]
-                output = by_span(inputs[0], inputs[1], inputs[2], call.layout, call.rule)
+        with torch_internals.autograd_inside_operator():
+            inputs = [tensor.detach().requires_grad_() for tensor in (call.query, call.key, call.value)]
+            output = by_span(inputs[0], inputs[1], inputs[2], call.layout, call.rule)
             grad_query, grad_key, grad_value = torch.autograd.grad(output, inputs, grad_output)
         generator.set_state(current)
         return grad_query, grad_key, grad_value

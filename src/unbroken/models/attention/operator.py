@@ -41,7 +41,9 @@ def attend(
         rule.softcap,
         rule.dropout,
     )
-    return output if output.shape[-1] == value_size else output[..., :value_size]
+    if output.shape[-1] == value_size:
+        return output
+    return output[..., :value_size]
 
 
 def unpack(arguments: tuple[Any, ...]) -> tuple[str, Call]:

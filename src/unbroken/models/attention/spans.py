@@ -16,7 +16,9 @@ def by_span(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout:
         _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rule).transpose(1, 2).flatten(0, 1)
         for q, k, v in zip(*batches, strict=True)
     ]
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    if len(outputs) > 1:
+        return torch.cat(outputs)
+    return outputs[0]
 
 
 def visibility(queries: int, keys: int, rule: Rule, device: torch.device) -> torch.Tensor | None:
@@ -27,7 +29,9 @@ def visibility(queries: int, keys: int, rule: Rule, device: torch.device) -> tor
     places = torch.arange(keys, device=device)
     distance = places[keys - queries :, None] - places
     visible = distance.abs() < (rule.window or keys)
-    return visible & (distance >= 0) if rule.causal else visible
+    if rule.causal:
+        return visible & (distance >= 0)
+    return visible
 
 
 def _batches(values: torch.Tensor, layout: Layout, are_keys: bool) -> Iterator[torch.Tensor]:

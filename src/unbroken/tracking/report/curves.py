@@ -1,4 +1,4 @@
-"""A run's figures as curves, thinned so that a page stays quick at any number of steps."""
+"""A run's metrics as curves, thinned so that a page stays quick at any number of steps."""
 
 from array import array
 from collections import defaultdict

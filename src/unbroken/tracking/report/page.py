@@ -57,7 +57,8 @@ def _chart(name: str, runs: list[RunRecord]) -> Any:
     for number, run in enumerate(runs):
         if name not in run.curves:
             continue
-        (steps, values), colour = run.curves[name], _colour(number)
+        (steps, values) = run.curves[name]
+        colour = _colour(number)
         mode = "lines+markers" if len(steps) < 30 else "lines"
         # plotly reads a name as HTML of its own kind.
         figure.add_scatter(x=steps, y=values, name=escape(run.name), mode=mode, line={"color": colour, "width": 1.5})
@@ -70,9 +71,10 @@ def _chart(name: str, runs: list[RunRecord]) -> Any:
 
 
 def _timeline(runs: list[RunRecord]) -> Any:
-    figure, lines = go.Figure(), [timeline(run.events) for run in runs]
+    figure = go.Figure()
+    lines = [timeline(run.events) for run in runs]
     longest = max((length for line in lines for _, length in line.get("waiting", [])), default=0)
-    unit, seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 300 else ("seconds", 1)
+    unit, seconds = _time_unit(longest)
     for activity in ACTIVITIES:
         if bars := [(row, *stretch) for row, line in enumerate(lines) for stretch in line.get(activity, [])]:
             rows, starts, lengths = np.array(bars).T
@@ -103,3 +105,11 @@ def _finished(figure: Any, **layout: Any) -> Any:
 
 def _colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
+
+
+def _time_unit(longest: float) -> tuple[str, int]:
+    if longest > 7200:
+        return "hours", 3600
+    if longest > 300:
+        return "minutes", 60
+    return "seconds", 1

@@ -14,10 +14,13 @@ def timeline(events: list[Line]) -> dict[str, list[tuple[float, float]]]:
     if not (starts := [event for event in events if event["event"] == "start"]):
         return {}
     found: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    origin, training_from = starts[0]["began"], None
-    heard_at, useful = origin, 0.0
+    origin = starts[0]["began"]
+    training_from = None
+    heard_at = origin
+    useful = 0.0
     for event in events:
-        name, now = event["event"], event["time"]
+        name = event["event"]
+        now = event["time"]
         if name == "restore" and training_from is not None:
             # A killed attempt says nothing of its end, but its steps since it last spoke have their seconds.
             end = min(now, heard_at + max(0.0, event["useful_seconds"] + event["seconds"] - useful))
@@ -32,7 +35,8 @@ def timeline(events: list[Line]) -> dict[str, list[tuple[float, float]]]:
         if name == "ready":
             training_from = now
         if "useful_seconds" in event:
-            heard_at, useful = now, event["useful_seconds"]
+            heard_at = now
+            useful = event["useful_seconds"]
     if training_from is not None:
         found["training"].append((training_from, heard_at))
     found["waiting"].append((origin, events[-1]["time"]))

@@ -1,0 +1,59 @@
+"""Divides one step's examples among ranks and micro-batches, from their lengths alone."""
+
+import heapq
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How many tokens a micro-batch may hold, counting padding if there is any. One example always fits."""
+
+    tokens: int
+    padded: bool
+
+
+def balance(lengths: list[int], ranks: int, budget: Budget) -> list[list[list[int]]]:
+    """Divide a batch among the ranks. Return each rank's micro-batches, as positions in `lengths`.
+
+    Ranks get nearly equal numbers of tokens and exactly equal numbers of micro-batches, of which some may be empty.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    hands = _spread(longest_first, lengths, ranks)
+    tight = [_first_fit(hand, lengths, budget) for hand in hands]
+    count = max(map(len, tight))
+    dealt = []
+    for hand, micro_batches in zip(hands, tight, strict=True):
+        # Sharded ranks meet in every forward, so even micro-batches keep them from waiting for each other.
+        even = _spread(hand, lengths, count)
+        if not budget.padded and all(len(g) == 1 or sum(lengths[p] for p in g) <= budget.tokens for g in even):
+            micro_batches = even
+        dealt.append(micro_batches + [[] for _ in range(count - len(micro_batches))])
+    return dealt
+
+
+def _spread(longest_first: list[int], lengths: list[int], count: int) -> list[list[int]]:
+    """Each example goes to the group with the fewest tokens so far."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for position in longest_first:
+        load, number = loads[0]
+        groups[number].append(position)
+        heapq.heapreplace(loads, (load + lengths[position], number))
+    return groups
+
+
+def _first_fit(longest_first: list[int], lengths: list[int], budget: Budget) -> list[list[int]]:
+    """Each example goes to the first group that has room for it."""
+    groups: list[list[int]] = []
+    loads: list[int] = []
+    for position in longest_first:
+        for number, group in enumerate(groups):
+            cost = lengths[group[0] if budget.padded else position]
+            if loads[number] + cost <= budget.tokens:
+                group.append(position)
+                loads[number] += cost
+                break
+        else:
+            groups.append([position])
+            loads.append(lengths[position])
+    return groups

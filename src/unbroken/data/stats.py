@@ -1,0 +1,52 @@
+"""What was found in some rows. A chunk's stats adds up to its shard's, and those to the dataset's."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+# Of a filtered column's values, those that were asked for are all counted, and this many of the others.
+_OTHER_VALUES = 40
+_COUNTERS = ("counts", "shapes", "notes", "lengths")
+
+
+@dataclass
+class DatasetStats:
+    """Counts, which add up, and a few examples.
+
+    Attributes:
+        counts: Rows read, unselected and bad; entries, tokens and targets kept; entries truncated, dropped, desirable.
+        shapes: Rows, by the name of their shape.
+        notes: Rows, by what was left out of them or rewritten.
+        lengths: Examples, by their length before truncation rounded up to a power of two.
+        values: For each filtered column, rows by their value.
+        firsts: Where the first document and the first other row lie, and what was wrong with the first bad row.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    shapes: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)
+    lengths: Counter[str] = field(default_factory=Counter)
+    values: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    firsts: dict[str, str] = field(default_factory=dict)
+    largest_id: int = 0
+
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> Self:
+        counters: dict[str, Any] = {name: Counter(saved[name]) for name in _COUNTERS}
+        counters["values"] = defaultdict(Counter, {column: Counter(seen) for column, seen in saved["values"].items()})
+        return cls(**saved | counters)
+
+    def add(self, other: "DatasetStats", wanted: dict[str, list[str]]) -> None:
+        for name in _COUNTERS:
+            getattr(self, name).update(getattr(other, name))
+        for column, seen in other.values.items():
+            for value, rows in seen.items():
+                self.saw(column, value, wanted, rows)
+        for kind, where in other.firsts.items():
+            self.firsts.setdefault(kind, where)
+        self.largest_id = max(self.largest_id, other.largest_id)
+
+    def saw(self, column: str, value: str, wanted: dict[str, list[str]], rows: int = 1) -> None:
+        seen = self.values[column]
+        if value in seen or value in wanted.get(column, ()) or len(seen) < _OTHER_VALUES:
+            seen[value] += rows

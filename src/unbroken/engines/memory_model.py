@@ -1,0 +1,293 @@
+"""The memory model: what one rank holds at its peak, worked out from a model's skeleton.
+
+`plan` prints it and the `auto` settings are chosen by it. `make gpu-sim` holds it within 10% of a simulated step.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from unbroken.config import Config
+from unbroken.engines.choose import engine_kind
+from unbroken.engines.optimizers import update_rule
+from unbroken.models.head import chunk_rows, padded_vocabulary
+from unbroken.models.settings import experts, largest
+from unbroken.models.skeleton import blocks
+
+ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
+# The CUDA context, NCCL's buffers, and what the allocator cannot use.
+_RESERVE_BYTES = 3 * 2**30
+_FRAGMENTATION = 0.05
+_ZERO_BUCKET = 5 * 10**8
+
+
+@dataclass(frozen=True)
+class Widths:
+    """The values that a block makes for each token.
+
+    Attributes:
+        attention: Queries, keys, values and their output.
+        inner: The feed-forward layer's, over all the experts that a token goes to.
+        routed: The copies of the hidden state that go to those experts.
+        normalised: What the block's norms take in.
+        norms_in_fp32: Whether they are written in Python, and so keep fp32 values unless they are compiled.
+    """
+
+    hidden: int
+    attention: int
+    inner: int
+    gated: bool
+    routed: int
+    normalised: int
+    norms_in_fp32: bool
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, block: nn.Module) -> Self:
+        hidden = largest(config, "hidden_size") or 4096
+        heads = largest(config, "num_attention_heads") or 1
+        key_heads = largest(config, "num_key_value_heads") or heads
+        head_size = largest(config, "qk_head_dim") or largest(config, "head_dim") or hidden // heads
+        inner = largest(config, "intermediate_size", "ffn_dim", "n_inner", "hidden_dim") or 4 * hidden
+        active = 0
+        if experts(config):
+            active = largest(config, "num_experts_per_tok") or 1
+            each = largest(config, "moe_intermediate_size") or inner
+            shared = largest(config, "shared_expert_intermediate_size") or each * largest(config, "n_shared_experts")
+            inner = active * each + shared
+        norms = {name: module for name, module in block.named_modules() if "Norm" in type(module).__name__}
+        per_head = {"q_norm": heads * head_size, "k_norm": key_heads * head_size}
+        return cls(
+            hidden=hidden,
+            attention=2 * (heads + key_heads) * head_size,
+            inner=inner,
+            gated=any(word in name for name, _ in block.named_parameters() for word in ("gate", "w3", "Wi")),
+            routed=active * hidden,
+            normalised=sum(per_head.get(name.rpartition(".")[2], hidden) for name in norms),
+            norms_in_fp32=not all(isinstance(norm, nn.LayerNorm | nn.RMSNorm) for norm in norms.values()),
+        )
+
+    def kept_bytes(self, width: int, compiled: bool) -> int:
+        """What a block keeps for backward. Compiled, it keeps the inputs and outputs of products, and little else."""
+        values = 2 * self.hidden + self.normalised + self.attention + 2 * self.routed
+        values += self.inner * (3 if self.gated else 2)
+        if compiled:
+            return width * values
+        return width * (values + self.inner * self.gated) + 4 * self.normalised * self.norms_in_fp32
+
+    def selectively_kept_bytes(self, width: int) -> int:
+        return width * (3 * self.hidden + self.attention + self.inner * (2 if self.gated else 1))
+
+
+@dataclass(frozen=True)
+class Size:
+    """A model's size. Counts are of parameters.
+
+    Attributes:
+        block: The largest block's, of which `block_trained` train.
+        root: All outside the blocks, of which `root_trained` train.
+        blocks: How many blocks there are.
+        idle_blocks: The first blocks that backward never reaches, because nothing in or before them trains.
+    """
+
+    trained: int
+    frozen: int
+    block: int
+    block_trained: int
+    root: int
+    root_trained: int
+    vocabulary: int
+    head: int
+    head_trains: bool
+    blocks: int
+    idle_blocks: int
+    widths: Widths
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        layers = list(blocks(model))
+        each = [_count(block) for block in layers]
+        each_trained = [_count(block, trained=True) for block in layers]
+        head = model.get_output_embeddings().weight
+        idle = next((place for place, count in enumerate(each_trained) if count), len(layers))
+        if _count(model.get_input_embeddings(), trained=True):
+            idle = 0
+        return cls(
+            trained=_count(model, trained=True),
+            frozen=_count(model) - _count(model, trained=True),
+            block=max(each, default=0),
+            block_trained=max(each_trained, default=0),
+            root=_count(model) - sum(each),
+            root_trained=_count(model, trained=True) - sum(each_trained),
+            vocabulary=len(head),
+            head=head.numel(),
+            head_trains=head.requires_grad,
+            blocks=len(layers),
+            idle_blocks=idle,
+            widths=Widths.of(model.config.get_text_config(), max(layers, key=_count, default=model)),
+        )
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.frozen
+
+
+def _count(module: nn.Module, trained: bool = False) -> int:
+    return sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad or not trained)
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """One rank's memory for a model under an engine. Results are in bytes.
+
+    Attributes:
+        engine: One of `ENGINES`.
+        width: The bytes of a value in the precision that the model computes in.
+        reference: The parameters of a frozen copy that is held beside the model.
+        selective: Whether a recomputed block keeps the results of its matrix products and attention.
+        target_share: The most of a micro-batch's tokens that the head runs on.
+        state_kinds: How many tensors the optimizer keeps for each parameter.
+    """
+
+    size: Size
+    engine: str
+    ranks: int
+    shard_size: int | None
+    width: int
+    reference: int
+    fast: bool
+    compiled: bool
+    selective: bool
+    target_share: float = 1.0
+    state_kinds: int = 2
+
+    @classmethod
+    def of(
+        cls, config: Config, size: Size, ranks: int, dtype: torch.dtype, reference: int, fast: bool, compiled: bool
+    ) -> Self:
+        engine = engine_kind(config.engine, config.optimizer, dtype, config.batch_size)
+        selective = config.train.activation_checkpointing == "selective"
+        return cls(
+            size=size,
+            engine=engine,
+            ranks=ranks,
+            shard_size=config.engine.shard_size,
+            width=dtype.itemsize,
+            reference=reference,
+            fast=fast,
+            compiled=compiled,
+            selective=selective,
+            target_share=getattr(config.objective, "mask_probability", 1.0),
+            state_kinds=len(update_rule(config.optimizer).state_kinds),
+        )
+
+    def parts(self, tokens: int, recomputed: int) -> dict[str, float]:
+        """The peak by part, for micro-batches of `tokens` and with the first `recomputed` blocks recomputed."""
+        moments = [self._at_head(tokens, recomputed), self._in_blocks(tokens, recomputed), self._at_end()]
+        activations, in_transit = max(moments, key=sum)
+        parts = self.state() | {"activations": activations, "in transit": in_transit}
+        return parts | {"reserve": _RESERVE_BYTES + _FRAGMENTATION * sum(parts.values())}
+
+    def total(self, tokens: int, recomputed: int) -> float:
+        return sum(self.parts(tokens, recomputed).values())
+
+    def state(self) -> dict[str, float]:
+        """What stays on the device between steps, and the gradients."""
+        copy = 4 * self.reference if self.engine == "ddp" else self.width * self.reference / self._shards
+        return self._policy_state() | {"reference": copy}
+
+    def kept(self, tokens: int, recomputed: int) -> float:
+        """What the blocks have kept for backward by the end of a forward."""
+        size = self.size
+        widths = self.size.widths
+        reached = size.blocks - size.idle_blocks
+        recomputed = max(0, recomputed - size.idle_blocks)
+        light = widths.selectively_kept_bytes(self.width) if self.selective else self.width * widths.hidden
+        return tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
+
+    @property
+    def _shards(self) -> int:
+        if self.engine == "fsdp":
+            return min(self.shard_size or self.ranks, self.ranks)
+        return self.ranks
+
+    @property
+    def _gathers(self) -> bool:
+        return self.engine.startswith("zero3") or (self.engine == "fsdp" and self.ranks > 1)
+
+    def _policy_state(self) -> dict[str, float]:
+        size = self.size
+        width = self.width
+        shards = self._shards
+        trained = size.trained
+        state = 4 * self.state_kinds
+        if self.engine == "ddp":
+            return {"weights": 4 * size.total, "gradients": 4 * trained, "optimizer": state * trained}
+        if self.engine == "fsdp":
+            weights = (4 * trained + width * size.frozen) / shards
+            if self.ranks == 1 and width < 4:  # the working copies stay
+                weights += width * trained
+            return {"weights": weights, "gradients": 4 * trained / shards, "optimizer": state * trained / shards}
+        # Stages 1 and 2 keep a working copy beside the master weights, even in fp32.
+        by_stage = {"zero3": width * (size.total if width < 4 else size.frozen) / shards, "zero3_offload": 0}
+        working = by_stage.get(self.engine, width * size.total)
+        resident = 0 if self.engine.endswith("offload") else trained / shards
+        # In half precision, stage 2 adds up its share of the gradients on the device even under offload.
+        gradients = 4 * {"zero1": trained, "zero2_offload": trained / shards * (width < 4)}.get(self.engine, resident)
+        return {"weights": working + 4 * resident, "gradients": gradients, "optimizer": state * resident}
+
+    def _one_block(self, tokens: int) -> float:
+        return tokens * self.size.widths.kept_bytes(self.width, self.compiled)
+
+    def _at_head(self, tokens: int, recomputed: int) -> tuple[float, float]:
+        """Return the activations and what is in transit while the head runs."""
+        size = self.size
+        width = self.width
+        ends = tokens * size.widths.hidden * (8 + 4 * width)  # the last norm, the targets' rows and their gradient
+        if not self.fast:
+            head = (12 + width) * tokens * size.vocabulary
+        else:
+            logits = min(math.ceil(self.target_share * tokens), chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
+            head = logits * (2 * width if self.compiled else 8 + 2 * width)
+            head += width * size.head * (padded_vocabulary(size.vocabulary, "cuda") != size.vocabulary)
+            if size.head_trains:
+                head = 4 * size.head + max(head, width * size.head)
+        return self.kept(tokens, recomputed) + ends + head, self._resident_copies()
+
+    def _in_blocks(self, tokens: int, recomputed: int) -> tuple[float, float]:
+        """The same in the first backward of a block, which frees the least."""
+        size = self.size
+        width = self.width
+        activations = self.kept(tokens, recomputed) + 2 * width * tokens * (size.widths.inner + size.widths.routed)
+        if recomputed >= size.blocks:
+            activations += self._one_block(tokens)
+        in_transit = self._resident_copies() + width * size.block_trained
+        if self._gathers:  # the head's gradient waits for the root's turn, and the last block's is being reduced
+            in_transit += width * size.head * size.head_trains + 4 * size.block_trained
+        return activations, in_transit
+
+    def _at_end(self) -> tuple[float, float]:
+        """The same when the gradients outside the blocks are reduced."""
+        return 0.0, (self.width + 4) * self.size.root_trained
+
+    def _resident_copies(self) -> float:
+        """The weights that are gathered or cast for a pass, or the buckets that gradients pass through."""
+        size = self.size
+        if self._gathers:
+            return self.width * (size.root + 2 * size.block)
+        if self.engine == "ddp":  # autocast's copies
+            return self.width * size.total * (self.width < 4)
+        if self.engine == "fsdp":
+            return 0.0
+        return 4 * min(size.trained, _ZERO_BUCKET)
+
+
+def host_bytes(size: Size, ranks: int, width: int) -> dict[str, float]:
+    """One rank's, under the engines that offload: weights, moments, gradients and the buffers they pass through."""
+    return {
+        "zero2_offload": (16 + width) * size.trained / ranks,
+        "zero3_offload": (20 * size.trained + width * size.total) / ranks,
+    }

@@ -1,0 +1,63 @@
+"""The model card that goes with every export."""
+
+import re
+from typing import Any
+
+from unbroken.checkpoint.read import Checkpoint
+from unbroken.config import Config
+from unbroken.config.data import TRAIN
+from unbroken.config.documents import dump_yaml
+from unbroken.errors import without_secrets
+from unbroken.tracking.metrics import Metrics
+
+
+def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What the run had come to by this checkpoint, with its latest evaluation."""
+    step = checkpoint.manifest.step
+    progress = checkpoint.manifest.progress
+    metrics = {"step": step, "examples": progress["examples"], "tokens": progress["tokens"]}
+    for line in Metrics(checkpoint.folder.parent.parent).read():
+        if line["step"] <= step:
+            evaluated = {name: value for name, value in line.items() if name.startswith("eval_")}
+            metrics |= {"loss": line["loss"]} | evaluated | ({"evaluated_at_step": line["step"]} if evaluated else {})
+    return metrics
+
+
+def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: bool) -> str:
+    model = config.model
+    scratch = config.model.init == "scratch"
+    is_adapter = (model.lora or model.adapter) and not merged
+    header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
+    header |= {"pipeline_tag": "fill-mask" if config.objective.name == "mlm" else "text-generation"}
+    header |= {"tags": ["unbroken"]} | ({"base_model": model.path} if model.revision and not scratch else {})
+    origin = _code(model.path) + (f" at {_code(model.revision)}" if model.revision else "")
+    facts = {
+        "Base model": f"none; the architecture is that of {origin}" if scratch else origin,
+        "Form": "a LoRA adapter" if is_adapter else "LoRA, merged" if model.lora or model.adapter else "full weights",
+        "Objective": _code(config.objective.name),
+        "Data": ", ".join(_code(str(source)) for source in config.data.sources()[TRAIN]),
+    } | ({"Ended early": f"aborted at step {metrics['step']:,}"} if aborted else {})
+    settings = dump_yaml(config.public())
+    fence = _ticks(settings, 3)
+    return "\n".join(
+        [
+            f"---\n{dump_yaml(header)}---\n",
+            f"# {_code(config.run_dir.rstrip('/').rpartition('/')[2])}\n",
+            *(f"- **{name}**: {text}" for name, text in facts.items()),
+            "\n## Figures\n",
+            *(f"- {_code(name)}: {f'{v:.5g}' if isinstance(v, float) else v}" for name, v in metrics.items()),
+            f"\n## Config\n\n{fence}yaml\n{settings}{fence}\n",
+        ]
+    )
+
+
+def _code(text: str) -> str:
+    line = " ".join(without_secrets(text).split())
+    ticks = _ticks(line, 1)
+    space = " " * ("`" in line)
+    return f"{ticks}{space}{line}{space}{ticks}"
+
+
+def _ticks(text: str, least: int) -> str:
+    """Return more backticks than the text has in a row, so that it cannot end them."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -1,0 +1,63 @@
+"""Uploads an export to the Hugging Face Hub."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+
+from unbroken.errors import RunFailed, UserError, summarise
+from unbroken.storage import Location, download, is_url
+
+log = logging.getLogger(__name__)
+
+# In an export, a hash of the checkpoint and the settings that it was made from.
+STAMP = ".unbroken"
+# What an earlier upload may have left, which `from_pretrained` would prefer or mix in.
+_STALE = ["*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json"]
+
+
+def check_token(repository: str, key: str) -> None:
+    """Refuse now what would fail after days of training. The Hub being down is no reason not to train."""
+    advice = "Run `hf auth login` or set HF_TOKEN, with a token that may write."
+    if not get_token():
+        raise UserError(f"{key}: there is no Hub token. {advice}")
+    try:
+        user = HfApi().whoami()
+    except Exception as error:  # the Hub's client and its transport each raise their own
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            raise UserError(f"{key}: the Hub does not accept the token. {advice}") from error
+        log.warning("%s: cannot check the token now (%s).", key, summarise(error))
+        return
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise UserError(f"{key}: the token may only read. {advice}")
+    owners = [user["name"], *(organisation["name"] for organisation in user.get("orgs", []))]
+    if (owner := repository.rpartition("/")[0]) and owner.lower() not in map(str.lower, owners):
+        raise UserError(f"{key}: the token is for {', '.join(owners)}, and not for {owner}.")
+
+
+def push(folder: Location, repository: str, private: bool, step: int) -> str:
+    """Upload the folder to the Hub, and return the repository's URL."""
+    api = HfApi()
+    adapter = folder / "adapter_config.json"
+    if adapter.exists() and ((base := adapter.read_json()["base_model_name_or_path"]).startswith("/") or is_url(base)):
+        log.warning("This adapter's base is %s, which others cannot load. Merge it to share it.", base)
+    try:
+        with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
+            path = Path(folder.path if folder.is_local else scratch)
+            for file in [] if folder.is_local else folder.files():
+                download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
+            made = api.create_repo(repository, private=private, exist_ok=True)
+            api.upload_folder(
+                repo_id=made.repo_id,
+                folder_path=path,
+                commit_message=f"Step {step}",
+                delete_patterns=_STALE,
+                ignore_patterns=[STAMP],
+            )
+    except Exception as error:  # as above
+        raise RunFailed(
+            f"Cannot upload to {repository} ({summarise(error)}). Nothing is lost: the export is in {folder}, "
+            "and the same command tries again."
+        ) from error
+    return str(made)

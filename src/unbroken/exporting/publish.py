@@ -1,0 +1,113 @@
+"""Gets a model out of a run: at its end, or from any of its checkpoints."""
+
+import json
+import logging
+
+import torch
+
+from unbroken.checkpoint.format import committed, step_of
+from unbroken.checkpoint.read import Checkpoint
+from unbroken.config import Config
+from unbroken.config.outputs import ExportConfig
+from unbroken.data.fingerprint import fingerprint
+from unbroken.distributed import World
+from unbroken.engines import DTYPES
+from unbroken.errors import UserError, some_of
+from unbroken.exporting import hub
+from unbroken.exporting.card import metrics_at, model_card
+from unbroken.exporting.folder import export
+from unbroken.exporting.registry import METADATA, AdapterRegistry
+from unbroken.runs.chain import checkpoint_at, rebuild, saved_config
+from unbroken.runs.run_dir import RunDir, keep_as_earlier
+from unbroken.runs.sources import Sources
+from unbroken.storage import Location
+
+log = logging.getLogger(__name__)
+
+
+def write_export(
+    sources: Sources,
+    config: Config,
+    checkpoint: Checkpoint,
+    trained_in: torch.dtype,
+    aborted: bool,
+    final: Location,
+    world: World,
+    may_move: bool = True,
+) -> None:
+    """Write the export with its card, and the library's version if the config has a library. Every rank calls this."""
+    dtype = DTYPES.get(config.export.dtype or "", trained_in)
+    metrics = world.lead(lambda: metrics_at(checkpoint))
+    origin = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), config.export.merge, aborted)
+
+    def write(folder: Location, merge: bool, more: dict[str, str], writers: World) -> None:
+        files = {"README.md": model_card(saved_config(checkpoint), metrics, merge, aborted)} | more
+        export(sources, config, checkpoint, dtype, folder, merge, files, writers)
+
+    def shelve() -> None:  # rank 0 does it alone, since the other nodes need not see the library
+        if config.library and (place := AdapterRegistry(config).place_for(checkpoint, metrics)):
+            write(place[0], False, {METADATA: json.dumps(place[1], indent=2)}, World.alone())
+            log.info("Filed the adapter as %s", place[0])
+
+    if world.lead(lambda: _make_way(final, origin, may_move)):
+        write(final, config.export.merge, {hub.STAMP: origin}, world)
+    world.lead(shelve)
+
+
+def _make_way(final: Location, origin: str, may_move: bool) -> bool:
+    """Return whether the export must be written. One that is there already stays, since its card may be edited.
+
+    Anything else in its place is kept under another name if it `may_move`, and is otherwise an error.
+    """
+    names = {file.name for file in final.children()}
+    whole = bool(names & {"config.json", "adapter_config.json"}) and any(n.endswith(".safetensors") for n in names)
+    if whole and hub.STAMP in names and (final / hub.STAMP).read_bytes() == origin.encode():
+        return False
+    if not may_move and final.exists() and (names or not final.is_folder()):
+        raise UserError(f"--output: {final} holds something other than this export. Name another folder.")
+    if whole or (names and final.is_local):  # on a store, an upload that was cut short leaves a part
+        keep_as_earlier(final)
+    return True
+
+
+def upload(settings: ExportConfig, folder: Location, step: int) -> None:
+    if settings.push_to:
+        log.info("Uploaded to %s", hub.push(folder, settings.push_to, settings.private, step))
+
+
+def export_run(run: str, which: str, settings: ExportConfig, output: str | None, trust_remote_code: bool) -> Location:
+    """Export one of a run's checkpoints, and return the folder. `which` is latest, best or a step."""
+    checkpoint = choose_checkpoint(run, which)
+    root = checkpoint.folder.parent.parent
+    step = checkpoint.manifest.step
+    final = Location.of(output) if output else root / "exports" / f"step-{step:08d}{'-merged' * settings.merge}"
+    if settings.push_to:
+        hub.check_token(settings.push_to, "--push")
+    config, sources = rebuild(checkpoint, trust_remote_code, "RUN")
+    events = RunDir(root).events.read()
+    precision = next((event["dtype"] for event in events[::-1] if event["event"] == "ready"), "torch.float32")
+    endings = [event["outcome"] for event in events if event["event"] == "end" and event.get("step") == step]
+    config = config.model_copy(update={"export": settings, "library": None})
+    trained_in = getattr(torch, precision.partition(".")[2])
+    aborted = "aborted" in endings[-1:]
+    write_export(sources, config, checkpoint, trained_in, aborted, final, World.alone(), may_move=not output)
+    upload(settings, final, step)
+    return final
+
+
+def choose_checkpoint(run: str, which: str) -> Checkpoint:
+    if not (latest := checkpoint_at(Location.of(run), "RUN")):
+        raise UserError(f"{run} is neither a run directory nor one of its checkpoints.")
+    if which == "latest":
+        return latest
+    if which == "best":
+        # The last evaluation may have come after the last save.
+        results = latest.folder.parent.parent / "train_results.json"
+        best = results.read_json()["best_step"] if results.exists() else (latest.manifest.progress["best"] or [None])[0]
+        if best is None:
+            raise UserError("--checkpoint: this run has kept no best one. That takes checkpoint.keep_best.")
+        which = str(best)
+    kept = {str(step_of(folder)): folder for folder in committed(latest.folder.parent)}
+    if which not in kept:
+        raise UserError(f"--checkpoint: {which} is not latest, best or one of the steps kept: {some_of(kept, 30)}.")
+    return Checkpoint(kept[which])

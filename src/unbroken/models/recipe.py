@@ -1,0 +1,30 @@
+"""The settings that the model transforms read."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from unbroken.config.schema import ModelConfig
+from unbroken.models.compiler import BlockCompiler
+
+if TYPE_CHECKING:
+    from unbroken.models.adaptation import Adaptation
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to do to a model.
+
+    Attributes:
+        config: The `model` section, which says what trains.
+        adaptation: The adapter to add.
+        fast: Whether the model is to take examples laid end to end.
+        compiler: What compiles its blocks.
+        selective: Whether a recomputed block keeps the results of its matrix products and attention.
+    """
+
+    config: ModelConfig | None = None
+    adaptation: "Adaptation | None" = None
+    fast: bool = False
+    compiler: BlockCompiler | None = None
+    recomputed_blocks: int = 0
+    selective: bool = False

@@ -1,0 +1,52 @@
+"""Every private name of transformers' that this package uses. tests/test_internals.py fails when one moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
+
+_ROUTER_LOGITS = "router_logits"
+
+
+def can_replace_attention(model: PreTrainedModel) -> bool:
+    return model._can_set_attn_implementation()
+
+
+def may_be_missing(model: PreTrainedModel) -> list[str]:
+    """Return the patterns of the tensors that the model's files need not hold."""
+    return list(model._keys_to_ignore_on_load_missing or [])
+
+
+def may_be_unexpected(model: PreTrainedModel) -> list[str]:
+    """Return the patterns of the tensors that the model's files may hold for no use."""
+    return list(model._keys_to_ignore_on_load_unexpected or [])
+
+
+def initialise(owner: PreTrainedModel, module: nn.Module) -> None:
+    owner._init_weights(module)
+
+
+def experts_implementation(model: PreTrainedModel) -> str | None:
+    return getattr(model.config.get_text_config(), "_experts_implementation", None)
+
+
+@contextmanager
+def traceable_output_capture() -> Iterator[None]:
+    """Collect a router's logits without transformers' context variable, which would break a compiled graph.
+
+    So the block that runs here gets a plain list of its own. It is empty for every block, and in recomputation.
+    """
+    collector = _active_collector.get()
+    collected: dict[str, list[torch.Tensor]] = {_ROUTER_LOGITS: []}
+    _active_collector.compiling = True
+    _active_collector.global_var = collected
+    try:
+        yield
+    finally:
+        _active_collector.compiling = False
+        _active_collector.global_var = None
+    if collector and _ROUTER_LOGITS in collector:
+        collector[_ROUTER_LOGITS] += collected[_ROUTER_LOGITS]

@@ -1,0 +1,68 @@
+"""Every change that is made to a model after it is built, as one ordered list.
+
+A transform changes the model in place, and does nothing unless its part of the recipe is set. `StartingModel.skeleton`
+sets the parts that say what the model is, and `Scorer` then sets those that say how it runs. Training, evaluation,
+`plan` and the start-up checks all get their models that way.
+"""
+
+from collections.abc import Callable
+
+from transformers import PreTrainedModel
+
+from unbroken.models import attention, head
+from unbroken.models.freeze import freeze
+from unbroken.models.last_block import TargetsOnly, narrowing_changes_dropout
+from unbroken.models.recipe import Recipe
+from unbroken.models.recompute import recompute_blocks
+
+
+def add_adapter(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.adaptation:
+        recipe.adaptation.add_to(model)
+
+
+def freeze_parameters(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.config:
+        freeze(model, recipe.config)
+
+
+def pack_attention(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.fast:
+        model.set_attn_implementation(attention.NAME)
+
+
+def chunk_head(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.fast:
+        head.install(model.get_output_embeddings())
+
+
+def narrow_last_block(model: PreTrainedModel, recipe: Recipe) -> None:
+    # Where blocks are compiled, a last one that differs from the others would double the time that it takes.
+    if recipe.fast and (not recipe.compiler or narrowing_changes_dropout(model)):
+        TargetsOnly().install(model)
+
+
+def compile_blocks(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.compiler:
+        recipe.compiler.install(model)
+
+
+def checkpoint_activations(model: PreTrainedModel, recipe: Recipe) -> None:
+    recompute_blocks(model, recipe.recomputed_blocks, recipe.selective)
+
+
+TRANSFORMS: list[Callable[[PreTrainedModel, Recipe], None]] = [
+    add_adapter,
+    freeze_parameters,
+    pack_attention,
+    chunk_head,
+    narrow_last_block,
+    compile_blocks,
+    checkpoint_activations,
+]
+
+
+def transform(model: PreTrainedModel, recipe: Recipe) -> PreTrainedModel:
+    for each in TRANSFORMS:
+        each(model, recipe)
+    return model

@@ -1,0 +1,79 @@
+"""What `unbroken prepare` does: prepare the data, describe it, and decode a little of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from transformers import PreTrainedTokenizerBase
+
+from unbroken.config import Config
+from unbroken.config.data import EVAL, TRAIN
+from unbroken.data import report
+from unbroken.data.example import Example
+from unbroken.data.mixture import Blend
+from unbroken.data.prepare import PrepareOptions
+from unbroken.data.skips import Skips
+from unbroken.exporting.registry import with_parent
+from unbroken.runs.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets
+from unbroken.runs.progress import Progress
+from unbroken.runs.run_dir import RunDir
+from unbroken.tracking.console import show_log
+from unbroken.training.schedule import Plan, passes
+
+
+@dataclass(frozen=True)
+class Preview:
+    """One source. Each example is a list of parts, and each part stretches of text that are or are not targets."""
+
+    summary: str
+    folder: str
+    warnings: list[str]
+    histogram: list[str]
+    examples: list[list[list[tuple[str, bool]]]]
+
+
+def prepare_share(config: Config, task: int = 0, tasks: int = 1) -> Inputs | None:
+    """Prepare this task's share of the data. Return None if other tasks have yet to do theirs."""
+    show_log(is_rank_zero=True)
+    try:
+        return gather_inputs(
+            with_parent(RunDir.of(config.run_dir).pinned(config)),
+            False,
+            PrepareOptions(task, tasks, config.data.workers),
+        )
+    except PartlyPrepared:
+        return None
+
+
+def previews(config: Config, inputs: Inputs, examples: int) -> Iterator[Preview]:
+    tokenizer = inputs.sources.starting_model(config).tokenizer
+    for label, dataset in labelled_datasets(config, inputs):
+        yield Preview(
+            f"{label}: {report.summary(dataset)}",
+            str(dataset.folder),
+            report.warnings(dataset.stats),
+            report.histogram(dataset.stats),
+            [_parts(dataset.read(index), tokenizer) for index in range(min(examples, len(dataset)))],
+        )
+
+
+def outlook(config: Config, inputs: Inputs) -> Iterator[str]:
+    """What a run from the beginning would make of the data."""
+    corpora = inputs.corpora(config)
+    skips = Skips(config.data.skip)
+    if config.data.holdout:
+        yield f"data.holdout: {len(corpora[EVAL]):,} examples are held out for evaluation."
+    blend = Blend.of(config.data.weights, 0, None) if config.data.weights else None
+    plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), Progress(), skips)
+    yield f"{plan.steps:,} steps of {config.batch_size:,} examples make {passes(config, corpora[TRAIN], blend, plan)}."
+
+
+def _parts(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[list[tuple[str, bool]]]:
+    flagged = list(zip(example.tokens.tolist(), example.targets.tolist(), strict=True))
+    return [
+        [
+            (tokenizer.decode([token for token, _ in run]), flag)
+            for flag, run in groupby(flagged[part], lambda pair: pair[1])
+        ]
+        for part in example.parts
+    ]

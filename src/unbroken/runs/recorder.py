@@ -1,0 +1,193 @@
+"""Records a run from rank 0: in its directory, on the console and with its trackers. On other ranks it does nothing."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from unbroken.config import Config
+from unbroken.errors import summarise
+from unbroken.runs.progress import Progress
+from unbroken.runs.run_dir import RunDir
+from unbroken.tracking import trackers
+from unbroken.tracking.console import Display, show_evaluation, show_table
+from unbroken.tracking.events import event_line
+from unbroken.tracking.goodput import goodput
+from unbroken.tracking.journal import finite
+from unbroken.tracking.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+OnStep = Callable[[dict[str, float]], None]
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: list[str]
+    rows: list[list[Any]]
+
+
+class Recorder:
+    """The silent recorder of every rank but the first."""
+
+    def event(self, name: str, **details: Any) -> None: ...
+
+    def restored(self, step: int) -> None: ...
+
+    def track(self, step: int, sizes: Mapping[str, int]) -> None: ...
+
+    def table(self, step: int, table: Table | None) -> None: ...
+
+    def step(self, metrics: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None: ...
+
+    def late_evaluation(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def results(self, progress: Progress, facts: Mapping[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
+
+    @contextmanager
+    def showing(self, step: int, steps: int) -> Iterator[None]:
+        yield
+
+    @contextmanager
+    def timing(self, event: str, step: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.event(event, step=step, seconds=time.perf_counter() - started)
+
+
+class LeadRecorder(Recorder):
+    def __init__(self, config: Config, attempt: str, owns_run: Callable[[], bool], on_step: OnStep | None) -> None:
+        self._on_step = on_step
+        run_dir = self._run_dir = RunDir.of(config.run_dir)
+        self._config = config
+        self._attempt = attempt
+        self._owns_run = owns_run
+        self._trackers: list[trackers.Tracker] = []
+        self._state = "failed"
+        self._events = run_dir.events.journal()
+        self._metrics = Metrics(run_dir.root)
+        self._useful_seconds: float | None = None
+
+    def event(self, name: str, **details: Any) -> None:
+        if name == "end" and "message" not in details:
+            self._state = details["outcome"]
+        useful = {} if self._useful_seconds is None else {"useful_seconds": round(self._useful_seconds, 3)}
+        if name not in ("notice", "end") or self._owns_run():  # a stale job's ending is not the run's
+            self._events.append(event_line(self._attempt, name, details | useful))
+
+    def restored(self, step: int) -> None:
+        """The run is back at `step`, so whatever came after it was in vain."""
+        self._useful_seconds, lost = self._metrics.rewind(step)
+        if step or lost:
+            self.event("restore", step=step, lost_steps=len(lost), seconds=sum(lost))
+            log.info("Continuing from step %d%s", step, f"; {len(lost)} steps will be replayed" if lost else "")
+
+    def track(self, step: int, sizes: Mapping[str, int]) -> None:
+        """Start the trackers, under an id that the run's first start gave it."""
+        if (chosen := trackers.chosen(self._config.tracking)) and not self._trackers:
+            self._events.sync()
+            first = next(event["attempt"] for event in self._run_dir.events.read() if event["event"] == "start")
+            run = {
+                "id": first,
+                "url": self._config.run_dir,
+                "step": step,
+                "config": self._config.public() | dict(sizes),
+            }
+            self._trackers = [trackers.Tracker(name, run | {"settings": settings}) for name, settings in chosen.items()]
+
+    def table(self, step: int, table: Table | None) -> None:
+        if not table:
+            return
+        show_table(step, table.name, table.columns, table.rows)
+        for tracker in self._trackers:
+            tracker.send("table", step=step, **vars(table))
+        self._write_aside(f"samples/{table.name}-{step:08d}.json", {"columns": table.columns, "rows": table.rows})
+
+    def step(self, metrics: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None:
+        self._metrics.append({**metrics, **(evaluation or {})})
+        self._send(int(metrics["step"]), metrics)
+        self._useful_seconds = (self._useful_seconds or 0.0) + metrics["step_seconds"]
+        self._display.step(metrics)
+        if evaluation:
+            self._evaluated(int(metrics["step"]), evaluation)
+        if self._on_step:
+            self._on_step({**metrics, **(evaluation or {})})
+
+    def late_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Add an evaluation's metrics to a step whose line is written already."""
+        if self._owns_run():
+            self._metrics.rewind(step, metrics)
+        self._evaluated(step, metrics)
+
+    def flush(self) -> None:
+        """A checkpoint must not outlive the lines that lead up to it."""
+        self._metrics.sync()
+        self._events.sync()
+
+    def results(self, progress: Progress, facts: Mapping[str, Any]) -> None:
+        self.flush()
+        self._metrics.merge()
+        steps = [(line["loss"], line["tokens"]) for line in self._metrics.read()]
+        losses = [loss for loss, _ in steps if loss is not None]
+        times = goodput(self._run_dir.events.read())
+        results = {
+            "steps": progress.step,
+            "skipped_steps": progress.step - progress.adam_steps,
+            "rollbacks": progress.health.rollbacks,
+            "examples": progress.examples,
+            "tokens": progress.tokens,
+            "train_loss": fmean(losses) if losses else None,
+            "final_loss": losses[-1] if losses else None,
+            "best_step": progress.best[0] if progress.best else None,
+            "tokens_per_second": sum(tokens for _, tokens in steps) / self._useful_seconds
+            if self._useful_seconds
+            else None,
+        }
+        (self._run_dir.root / "train_results.json").write_json(finite(results | dict(facts) | times))
+        parts = ", ".join(
+            f"{k.removesuffix('_seconds').replace('_', ' ')} {v:,.1f} s" for k, v in times.items() if "_" in k
+        )
+        log.info("Goodput %.0f%%: %s", 100 * times["goodput"], parts)
+
+    def close(self) -> None:
+        self._events.close()
+        self._metrics.close()
+        for tracker in self._trackers:
+            tracker.finish(self._state)
+        # On a notice there is little time, and a restart should not wait for a tracker either.
+        patience = trackers.SECONDS_TO_FINISH / (1 if self._state in ("finished", "aborted", "paused") else 3)
+        deadline = time.monotonic() + patience
+        for tracker in self._trackers:
+            tracker.wait(max(0.0, deadline - time.monotonic()))
+
+    @contextmanager
+    def showing(self, step: int, steps: int) -> Iterator[None]:
+        with Display(step, steps) as self._display:
+            yield
+
+    def _evaluated(self, step: int, metrics: Mapping[str, float]) -> None:
+        show_evaluation(step, metrics)
+        self._send(step, metrics)
+        self._write_aside("eval_results.json", finite({"step": step, **metrics}))
+
+    def _send(self, step: int, metrics: Mapping[str, float]) -> None:
+        for tracker in self._trackers:
+            tracker.send("log", step=step, metrics={name: v for name, v in metrics.items() if math.isfinite(v)})
+
+    def _write_aside(self, name: str, content: Any) -> None:
+        """Write a file that the run can do without, and only warn if that fails."""
+        try:
+            if self._owns_run():
+                (self._run_dir.root / name).write_json(content)
+        except OSError as error:
+            log.warning("Cannot write %s: %s", name, summarise(error))

@@ -1,0 +1,75 @@
+"""What rank 0 logs and records when a run is ready for its first step."""
+
+import logging
+import time
+from dataclasses import asdict
+
+from unbroken.models.settings import router_weight
+from unbroken.runs.control import ABORT, STOP, Control
+from unbroken.runs.recorder import Recorder
+from unbroken.runs.resume import recorded_changes
+from unbroken.runs.run_dir import RunDir
+from unbroken.training.run import Run
+from unbroken.training.schedule import passes, warmup_steps
+from unbroken.training.sizing import CHOSEN, Sizing
+
+log = logging.getLogger(__name__)
+
+
+def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float) -> None:
+    """Log and record the start. `began` is when this start-up did. Only the claim's holder may call this."""
+    config = run.spec.config
+    run_dir = RunDir.of(config.run_dir)
+    world = run.setup.world
+    step = run.progress.step
+    counts = parameter_counts(sizing)
+    log.info(
+        f"Training {counts['trainable_parameters']:,} of {counts['total_parameters']:,} parameters "
+        f"to step {run.plan.steps:,}, {run.plan.batch_size} examples a step: {config.engine.name} on "
+        f"{world.size} x {world.device.type}, {str(run.setup.dtype).removeprefix('torch.')}"
+    )
+    log.info("Running %s", sizing.describe(run.settings))
+    if blend := run.progress.blend:
+        log.info("That makes %s", passes(config, run.train_batches.corpus, blend, run.plan))
+    recorder.restored(step)
+    recorder.track(step, counts)
+    if step < run.plan.steps and not {STOP, ABORT} & Control(run_dir.root).requested():
+        run_dir.reopen(evaluates=bool(run.eval_batches))
+    if warmup_steps(config.optimizer, run.plan.steps) >= run.plan.steps > step:
+        log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")
+    _announce_changes(run, recorder)
+    recorder.event(CHOSEN, layout=sizing.layout, **asdict(run.settings))
+    recorder.flush()  # or it could land after another rank's step down
+    recorder.event(
+        "ready",
+        seconds=time.time() - began,
+        steps=run.plan.steps,
+        dtype=str(run.setup.dtype),
+        layout_matters=_layout_matters(run),
+        kernels=asdict(run.kernels),
+        **counts,
+    )
+
+
+def parameter_counts(sizing: Sizing) -> dict[str, int]:
+    size = sizing.chooser.memory.size
+    return {"trainable_parameters": size.trained, "total_parameters": size.total}
+
+
+def _layout_matters(run: Run) -> bool:
+    """Return whether the run has dropout or a router loss, which differ with the micro-batches."""
+    dropout = not run.objective.uses_reference and run.start.has_dropout()
+    return dropout or bool(router_weight(run.start.architecture.config.get_text_config()))
+
+
+def _announce_changes(run: Run, recorder: Recorder) -> None:
+    if run.checkpoint is None:
+        return
+    step = run.progress.step
+    for key, (old, new) in recorded_changes(run.checkpoint, run.spec.config).items():
+        if step < run.plan.steps or key in ("train.max_steps", "train.epochs"):
+            log.info("%s changes from %r to %r from here on", key, old, new)
+            recorder.event("change", step=step, key=key, old=old, new=new)
+        else:
+            advice = "Name a new run_dir, or make this run longer."
+            log.warning("No step is left, so %s=%r changes nothing: it trained with %r. %s", key, new, old, advice)

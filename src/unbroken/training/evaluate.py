@@ -1,0 +1,72 @@
+"""What `unbroken eval` does: score a run, a checkpoint or any model, with the code that evaluates during training."""
+
+from typing import Any
+
+from unbroken.config import Config
+from unbroken.config.data import Reading
+from unbroken.config.load import config_from
+from unbroken.data.prepare import PrepareOptions
+from unbroken.distributed import World
+from unbroken.errors import UserError
+from unbroken.models.files import adapters_base
+from unbroken.objectives import objective_class
+from unbroken.resilience.watchdog import Watchdog
+from unbroken.runs.chain import checkpoint_at, rebuild
+from unbroken.runs.inputs import log_data
+from unbroken.runs.progress import Progress
+from unbroken.runs.recovery import StartingPoint
+from unbroken.storage import Location
+from unbroken.tracking.console import warn
+from unbroken.training.device import kernel_settings
+from unbroken.training.run import Supervision, build, resolve
+from unbroken.training.step import Evaluator
+
+
+def evaluate_model(target: str, data: str | None, overrides: list[str], world: World) -> dict[str, float]:
+    checkpoint = checkpoint_at(Location.of(target), "MODEL")
+    settings = checkpoint.manifest.config if checkpoint else _settings_for(target, data)
+    config = _for_evaluation(settings, data, overrides, target)
+    if checkpoint and (fixed := [o for o in overrides if o.startswith("model.") and "trust_remote_code" not in o]):
+        raise UserError(f"{fixed[0]}: a run's model is what it is. Export it, and score the export.")
+    # A run's own starting model is what its frozen weights, and its reference, come from.
+    sources = rebuild(checkpoint, config.model.trust_remote_code, "MODEL", reference=True)[1] if checkpoint else None
+    try:
+        spec = world.lead(lambda: resolve(config, PrepareOptions(), weights=True, sources=sources))
+    except UserError as error:
+        inherited = [f"data.{key}=null" for key in Reading.model_fields if checkpoint and getattr(config.data, key)]
+        hint = f" The run's own ways of reading apply, unless you add {' '.join(inherited)}." if inherited else ""
+        raise UserError(f"{error}{hint}") from error
+    log_data(config, spec.inputs, trains=False)
+    if objective_class(config.objective.name).uses_reference and not (checkpoint or spec.inputs.sources.reference):
+        raise UserError("objective.reference: name the model to compare with, or this one is compared with itself.")
+
+    point = StartingPoint(checkpoint.folder if checkpoint else None, Progress(), [])
+    supervision = Supervision(Watchdog.off(), lambda: False, warn)
+    with kernel_settings(config.train), build(spec, world, point, supervision, trains=False) as run:
+        evaluator = Evaluator(run.model, run.objective, run.reference, world, lambda: None, lambda *_: None)
+        return evaluator.evaluate(run.eval_batches, config.batch_size, lambda: False) or {}
+
+
+def _settings_for(target: str, data: str | None) -> dict[str, Any]:
+    base = adapters_base(target)
+    model = {"path": base[0], "revision": base[1], "adapter": target} if base else {"path": target}
+    return {"run_dir": "memory://evaluation", "model": model, "data": {"train": data or "unused"}}
+
+
+def _for_evaluation(settings: dict[str, Any], data: str | None, overrides: list[str], where: str) -> Config:
+    """Return the config to evaluate with. It needs no training data, unless some of that was held out."""
+    settings = settings | {"model": settings["model"] | {"trust_remote_code": False}}
+    if data or any(override.startswith("data.eval") for override in overrides):
+        settings["data"] = settings["data"] | {"eval": data, "holdout": None}
+    config = config_from(settings, overrides, where)
+    fixed: dict[str, Any] = {"train.compile": False}  # one pass seldom repays a compilation, or stored scores
+    if hasattr(config.objective, "reference_mode"):
+        fixed["objective.reference_mode"] = "copy"
+    config = config_from(config.model_dump(mode="json"), fixed, where)
+    if not config.data.evaluates:
+        raise UserError("There is nothing to score on. Add --data FILE.")
+    if config.data.holdout:
+        return config
+    first = list(config.data.sources().values())[1]
+    train = config.train.model_copy(update={"batch_size": config.batch_size, "batch_tokens": None})
+    return config.model_copy(update={"data": config.data.model_copy(update={"train": first}), "train": train})

@@ -1,0 +1,275 @@
+"""How a config becomes a run. `resolve` settles everything once, on rank 0, and `build` makes the parts on every rank.
+
+Training, `eval`, `plan` and the Python API all start here.
+"""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from unbroken.checkpoint.read import Checkpoint, TrainedWeights
+from unbroken.config import Config
+from unbroken.config.data import EVAL, TRAIN
+from unbroken.data.balance import Budget
+from unbroken.data.batches import Batches
+from unbroken.data.corpus import Corpus
+from unbroken.data.mixture import Blend, Mixture
+from unbroken.data.order import Order
+from unbroken.data.prepare import PrepareOptions
+from unbroken.data.skips import Skips
+from unbroken.distributed import World
+from unbroken.engines import Engine, Frozen, Mesh, Setup
+from unbroken.engines.memory_model import MemoryModel, Size
+from unbroken.models.fast_path import rope_depends_on_length, unsupported_reason
+from unbroken.models.scorer import Kernels
+from unbroken.models.start import StartingModel
+from unbroken.objectives import Objective
+from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
+from unbroken.runs.inputs import Inputs, build_objective, gather_inputs, locate_models
+from unbroken.runs.progress import Progress
+from unbroken.runs.recovery import StartingPoint
+from unbroken.runs.resume import reference_fingerprint
+from unbroken.runs.run_dir import RunDir
+from unbroken.runs.sources import Sources
+from unbroken.training import device
+from unbroken.training.auto_settings import Chooser, Settings, preferred_tokens
+from unbroken.training.kernels import choose_kernels
+from unbroken.training.placement import Placement
+from unbroken.training.precompute import precompute
+from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
+from unbroken.training.schedule import Plan, spans
+from unbroken.training.sizing import Sizing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """All that rank 0 has settled. It is small, and is sent to every rank.
+
+    Attributes:
+        config: The config, with the model's revision pinned.
+        inputs: Where the models and the prepared data lie.
+        plain_path_reason: Why the model cannot take the fast path, or None.
+        identity: Fingerprints of the inputs, which a checkpoint stores. Only training takes them.
+    """
+
+    config: Config
+    inputs: Inputs
+    plain_path_reason: str | None
+    identity: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def fast(self) -> bool:
+        return self.plain_path_reason is None
+
+    def models(self) -> list[StartingModel]:
+        """Return the starting model, and then the reference if that is another. So the reference is always last."""
+        return self.inputs.sources.models(self.config)
+
+    def memory_model(self, ranks: int, dtype: torch.dtype, compiled: bool, holds_reference: bool) -> MemoryModel:
+        sizes = [Size.of(model.skeleton()) for model in self.models()]
+        reference = sizes[-1].total if holds_reference else 0
+        return MemoryModel.of(self.config, sizes[0], ranks, dtype, reference, self.fast, compiled)
+
+
+def resolve(config: Config, options: PrepareOptions | None, weights: bool, sources: Sources | None = None) -> RunSpec:
+    """Fetch and check the models, prepare the data, and choose between the fast path and the plain one.
+
+    Args:
+        options: How to prepare the data. With None, the data is left alone.
+        weights: Whether the models' weights are needed, and not just their architectures.
+        sources: Where the models lie, if the caller knows.
+    """
+    if options is None:
+        inputs = locate_models(config, weights)
+    else:
+        inputs = gather_inputs(config, weights, options, sources)
+    config = config.with_revision(inputs.sources.model.revision)
+    models = inputs.sources.models(config)
+    if weights:
+        for model in models:
+            model.check()
+    return RunSpec(config, inputs, _plain_path_reason(config, models))
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """What watches over the slow parts of `build`.
+
+    Attributes:
+        interrupted: Says whether a notice has come.
+        report_fallback: Is told, on rank 0, of each kernel that fails its check.
+    """
+
+    watchdog: Watchdog
+    interrupted: Callable[[], bool]
+    report_fallback: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One rank's parts of a run, filled and ready for the next step.
+
+    Attributes:
+        checkpoint: What the weights were restored from, if anything.
+        eval_batches: Each evaluation set, by the prefix of its metrics' names.
+    """
+
+    spec: RunSpec
+    setup: Setup
+    start: StartingModel
+    objective: Objective
+    kernels: Kernels
+    sizing: Sizing | None
+    settings: Settings
+    plan: Plan
+    progress: Progress
+    checkpoint: Checkpoint | None
+    train_batches: Batches
+    eval_batches: dict[str, Batches]
+    model: Frozen
+    reference: Reference
+
+    @property
+    def engine(self) -> Engine:
+        """The model with its optimizer, in a run that was built to train."""
+        return cast(Engine, self.model)
+
+
+@contextmanager
+def build(
+    spec: RunSpec, world: World, point: StartingPoint, supervision: Supervision, trains: bool = True
+) -> Iterator[Run]:
+    """Make the objective, the data, the reference, the model and its optimizer, as they are at `point`.
+
+    Every rank must call this. Unless it `trains`, the model gets no optimizer and only scores.
+    """
+    gc.collect()  # an engine from an earlier starting point is full of cycles
+    config = spec.config
+    run_dir = RunDir.of(config.run_dir)
+    dtype = device.precision(config.train, world.device)
+    setup = Setup(config.engine, config.optimizer, dtype, config.batch_size, world)
+    watching = partial(supervision.watchdog.watching, FIRST_TIME_PATIENCE)
+    models = spec.models()
+    start = models[0]
+    objective = build_objective(config, start)
+    checkpoint = world.each(lambda: Checkpoint(point.checkpoint) if point.checkpoint else None)
+
+    # The steps that are left.
+    corpora = spec.inputs.corpora(config)
+    progress = point.progress
+    if weights := config.data.weights:
+        progress = replace(progress, blend=Blend.of(weights, progress.position, progress.blend))
+    skips = Skips([*config.data.skip, *point.skips])
+    plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), progress, skips)
+    mode = reference_mode(config, start, repeats=plan.stop / len(corpora[TRAIN]))
+
+    # The kernels that pass their checks, and with them the micro-batch size and the blocks to recompute.
+    compiled = device.compiles(config.train, spec.fast, world.device.type)
+    with watching():
+        kernels = choose_kernels(config, models, setup, spec.fast, compiled, supervision.report_fallback)
+    if trains:
+        memory = spec.memory_model(world.size, dtype, kernels.compiled_blocks, holds_reference=mode == "copy")
+        sizing = Sizing(Chooser.of(config, memory, corpora[TRAIN], device.smallest_gpu_bytes(world)), run_dir.events)
+        settings = world.lead(sizing.settings)
+    else:
+        sizing = None
+        settings = Settings(preferred_tokens(config.train, Size.of(start.skeleton()), spec.fast, world.device.type), 0)
+
+    # The data.
+    batches = partial(_batches, objective, _budget(spec, start, settings), setup.mesh)
+    train_batches = batches(corpora[TRAIN], _training_order(config, corpora[TRAIN], progress.blend), True, skips)
+    eval_batches = {
+        _metric_prefix(key): batches(corpus, Order(len(corpus), 0, False), False, Skips())
+        for key, corpus in corpora.items()
+        if key != TRAIN
+    }
+
+    # The reference comes before the policy, so that two models are never held while precomputing.
+    placement = Placement(setup, spec.fast, kernels, watching)
+    reference: Reference = no_reference
+    if mode and trains:
+        log.info("Reference mode: %s", mode)
+    if mode == "copy":
+        reference = partial(score_sequences, placement.frozen(models[-1]))
+    elif mode == "precompute":
+        work = [(train_batches, plan.batches())]
+        work += [(each, spans(0, len(each.corpus), plan.batch_size, Skips())) for each in eval_batches.values()]
+        folder = run_dir.root / "reference_scores" / reference_fingerprint(config, spec.identity, dtype)
+        place = partial(placement.frozen, models[-1])
+        views = objective.reference_views
+        reference = precompute(work, place, views, folder, world, supervision.interrupted, supervision.watchdog)
+
+    # The model, with its optimizer and its weights.
+    with ExitStack() as stack:
+        model: Frozen
+        if trains:
+            selective = config.train.activation_checkpointing == "selective"
+            engine = stack.enter_context(closing(placement.policy(start, settings.recomputed_blocks, selective)))
+            placement.restore(engine, start, checkpoint, progress.adam_steps)
+            if mode == "adapter_off":
+                reference = adapter_off_reference(engine)
+            model = engine
+        else:
+            model = placement.frozen(start, TrainedWeights(checkpoint, start.weights()) if checkpoint else None)
+        yield Run(
+            spec=spec,
+            setup=setup,
+            start=start,
+            objective=objective,
+            kernels=kernels,
+            sizing=sizing,
+            settings=settings,
+            plan=plan,
+            progress=progress,
+            checkpoint=checkpoint,
+            train_batches=train_batches,
+            eval_batches=eval_batches,
+            model=model,
+            reference=reference,
+        )
+
+
+def _plain_path_reason(config: Config, models: list[StartingModel]) -> str | None:
+    """The policy and the reference score the same packs, so both must be fit for the fast path."""
+    if not config.model.fast_path:
+        return "model.fast_path is off"
+    if models[0].adaptation and not isinstance(models[0].skeleton().get_output_embeddings(), nn.Linear):
+        return "its output head has an adapter"
+    for model in models:
+        if reason := unsupported_reason(model.architecture, config.data.max_length):
+            return reason
+    return None
+
+
+def _budget(spec: RunSpec, start: StartingModel, settings: Settings) -> Budget:
+    tokens = settings.micro_batch_tokens
+    if rope_depends_on_length(start.architecture.config.get_text_config(), spec.config.data.max_length):
+        tokens = 1  # each example runs alone, or its neighbours would change it
+    return Budget(tokens, padded=not spec.fast)
+
+
+def _training_order(config: Config, corpus: Corpus, blend: Blend | None) -> Order | Mixture:
+    if blend:
+        return Mixture(corpus.sizes, blend, config.seed, config.data.shuffle)
+    return Order(len(corpus), config.seed, config.data.shuffle)
+
+
+def _batches(
+    objective: Objective, budget: Budget, mesh: Mesh, corpus: Corpus, order: Order | Mixture, train: bool, skips: Skips
+) -> Batches:
+    share = (mesh.data_parallel_rank, mesh.data_parallel)
+    return Batches(corpus, order, objective.views, objective.needs_previous, budget, *share, train, skips)
+
+
+def _metric_prefix(key: str) -> str:
+    """Turn a config key such as data.eval.code into eval_code."""
+    return key.replace(EVAL, "eval", 1).replace(".", "_")

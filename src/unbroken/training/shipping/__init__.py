@@ -1,1 +1,0 @@
-"""What becomes of a trained model: its export and card, the Hub, the adapter library, scores and samples."""

@@ -1,0 +1,61 @@
+"""The private names of other libraries that the package relies on. Ruff keeps each library's in one file."""
+
+from operator import attrgetter
+
+import peft
+import pytest
+import torch
+
+from tests.support import tiny
+from unbroken import torch_internals
+from unbroken.models import transformers_internals
+
+NAMES = {
+    "torch": [
+        "_C._SetExcludeDispatchKeyGuard",
+        "_C.DispatchKey.AutogradFunctionality",
+        "distributed.distributed_c10d._get_default_timeout",
+        "_dynamo.maybe_mark_dynamic",
+        "_dynamo.config.optimize_ddp",
+        "_functorch.config.recompute_views",
+    ],
+    "deepspeed": [
+        "comm.comm.cdb",
+        "utils.groups._WORLD_GROUP",
+        "ops.__compatible_ops__",
+        "runtime.zero.stage3.is_invalid_grad_norm",
+        "runtime.zero.stage_1_and_2.is_invalid_grad_norm",
+        "runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3._partition_all_parameters",
+        "runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3._reassign_or_swap_out_partitioned_parameters",
+    ],
+}
+
+
+@pytest.mark.parametrize(("library", "name"), [(library, name) for library in NAMES for name in NAMES[library]])
+def test_it_is_still_there(library, name):
+    pytest.importorskip("deepspeed.runtime.zero.stage3")
+    assert torch_internals.compile_error().__name__ == "TorchDynamoException"
+    attrgetter(name)(__import__(library))
+
+
+def test_torchs_flight_recorder_and_inductors_options_are_as_we_use_them():
+    assert {"fallback_random", "deterministic"} <= torch_internals.inductor_options()
+    assert hasattr(torch._C._distributed_c10d, "_dump_nccl_trace_json") == torch.distributed.is_nccl_available()
+
+
+def test_transformers_answers_as_it_did():
+    model = tiny.model("mixtral")
+    assert transformers_internals.can_replace_attention(model)
+    assert transformers_internals.experts_implementation(model) in ("auto", "grouped_mm")
+    assert transformers_internals.may_be_missing(model) == transformers_internals.may_be_unexpected(model) == []
+    assert {"compiling", "global_var"} <= vars(transformers_internals._active_collector).keys()
+    before = model.lm_head.weight.clone()
+    model.lm_head.weight = torch.nn.Parameter(before.clone())
+    transformers_internals.initialise(model, model.lm_head)
+    assert not torch.equal(model.lm_head.weight, before)
+
+
+def test_pefts_switch_is_still_the_attribute_that_we_set():
+    layer = peft.tuners.lora.Linear.__new__(peft.tuners.lora.Linear)
+    object.__setattr__(layer, "_disable_adapters", True)
+    assert layer.disable_adapters
