@@ -80,12 +80,16 @@ class World:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
-    def all_to_all(self, outgoing: list[torch.Tensor], incoming_sizes: list[int]) -> list[torch.Tensor]:
-        """Send a flat fp32 tensor on the host to each rank, and return the one from each."""
-        incoming = torch.empty(sum(incoming_sizes))
-        outgoing_sizes = [len(tensor) for tensor in outgoing]
-        dist.all_to_all_single(incoming, torch.cat(outgoing), incoming_sizes, outgoing_sizes, group=self.host_group)
-        return list(incoming.split(incoming_sizes))
+    def all_to_all(self, outgoing: list[torch.Tensor], incoming: list[torch.Tensor]) -> None:
+        """Send a flat fp32 tensor on the host to each rank, and fill one of `incoming` from each."""
+        sent = torch.cat(outgoing)
+        sizes = [len(tensor) for tensor in incoming]
+        received = torch.empty(sum(sizes))
+        dist.all_to_all_single(received, sent, sizes, [len(tensor) for tensor in outgoing], group=self.host_group)
+        for tensor, values in zip(incoming, received.split(sizes), strict=True):
+            tensor.copy_(values)
+        for buffer in (sent, received):  # gloo's thread would hold them for a while yet
+            buffer.untyped_storage().resize_(0)
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on the leader; nothing on the others."""

@@ -22,6 +22,8 @@ from unbroken import UserError
 from unbroken.errors import RankError
 from unbroken.storage import Location
 
+pytestmark = pytest.mark.slow
+
 UNBROKEN = [sys.executable, "-m", "unbroken"]
 TORCHRUN = [
     sys.executable,
@@ -320,8 +322,6 @@ def test_a_script_can_train_again_after_a_crash(shop):
     script = """
 import sys, unbroken
 from unbroken.training.step import Stepper
-
-pytestmark = pytest.mark.slow
 config, step = unbroken.load_config(sys.argv[1]), Stepper.step
 Stepper.step = None
 try:

@@ -55,9 +55,7 @@ def make_and_scatter(source: TensorSource, world: World, watching: Watching, sha
         outgoing = world.each(partial(_make, source, made_by.get(world.rank), sizes, wanted))
         incoming = [targets.get(made_by.get(rank, ""), torch.empty(0)) for rank in range(world.size)]
         with watching():
-            received = world.all_to_all(outgoing, [target.numel() for target in incoming])
-        for target, values in zip(incoming, received, strict=True):
-            target.copy_(values)
+            world.all_to_all(outgoing, incoming)
 
     for first in range(0, len(names), world.size):
         one_round(dict(enumerate(names[first : first + world.size])))
