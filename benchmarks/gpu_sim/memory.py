@@ -44,7 +44,7 @@ class Memory:
         """Count bytes that exist only for a moment, inside a compiled graph."""
         if self._total + size > self.peak:
             self.peak = self._total + size
-            self._at_peak = [(allocation, allocation.size) for allocation in self._live.values()]
+            self._at_peak = [(allocation, allocation.size) for allocation in self._live.copy().values()]
             self._at_peak.append((Allocation(size, ACTIVATIONS), size))
 
     def name(self, tensors: Iterable[torch.Tensor], part: str) -> None:

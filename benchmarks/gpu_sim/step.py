@@ -1,5 +1,6 @@
 """Builds a job as training does, as rank 0 of any number, and traces its second step."""
 
+import gc
 import math
 import tempfile
 from collections import Counter
@@ -76,7 +77,9 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
         trace.memory.name((shard.values for shard in engine.shards() if shard.kind != WEIGHT), "optimizer")
         micro_batches = run.train_batches.at(0, config.batch_size)
         stepper = Stepper(engine, run.objective, run.reference, world, lambda: None, count)
+        gc.disable()  # the loop collects only between steps
         for step in (1, 2):  # the first compiles
+            gc.collect()
             trace.start_over()
             needed.clear()
             taken = stepper.step(micro_batches, step, 1e-4, 1.0, math.inf)
