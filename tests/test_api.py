@@ -3,21 +3,25 @@
 import datetime
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM, LlamaForSequenceClassification
 
 import unbroken
 from tests.support import tiny
 from tests.support.ranks import FORKS, TIMEOUT
 from tests.support.runs import ENGINES, assert_identical, assert_same_curve
 from unbroken import Outcome, UserError
+from unbroken.launch.step_feed import StepFeed, append_step
 
 
 def without_inputs(shop, name, overrides=()):
@@ -48,18 +52,26 @@ def from_files(module_shop):
 def _sweep(shop):
     given = in_memory(shop)
     before = {name: tensor.clone() for name, tensor in given["model"].state_dict().items()}
+    fields, random_state = given["model"].config.to_dict(), torch.get_rng_state()
     for number, engine in enumerate(["zero3", "fsdp", "zero3", "zero2", "fsdp"]):
         config, seen = without_inputs(shop, f"sweep-{number}", ENGINES[engine]), []
         assert unbroken.train(config, **given, eval_data=shop.rows[:5], on_step=seen.append) is Outcome.FINISHED
         assert seen == unbroken.read_metrics(config.run_dir)
+        given["tokenizer"]("the hill", truncation=True, max_length=2)
         given["train_data"] = Dataset.from_list([row | {"day": datetime.date(2026, 1, 1)} for row in shop.rows])
     torch.testing.assert_close(given["model"].state_dict(), before, rtol=0, atol=0)
+    assert (given["model"].config.to_dict(), torch.equal(torch.get_rng_state(), random_state)) == (fields, True)
     assert len({path.name for path in shop.folder.glob("sweep-*/inputs/model-*")}) == 1
 
     last = unbroken.read_metrics(config.run_dir)[-1]["eval_loss"]
     exported = unbroken.export(config.run_dir, 6, output=shop.folder / "exported")
     for model, data in ((config.run_dir, None), (exported, shop.rows[:5])):
         assert unbroken.evaluate(model, data, {"data.max_length": 64})["eval_loss"] == pytest.approx(last, rel=1e-5)
+    with pytest.raises(UserError, match="a run's model is what it is"):
+        unbroken.evaluate(config.run_dir, overrides={"model": {"overrides": {"rms_norm_eps": 1.0}}})
+    moved = Path(config.run_dir).rename(shop.folder / "moved")
+    assert Path(unbroken.export(moved), "model.safetensors").exists()
+    moved.rename(config.run_dir)
 
 
 def test_one_process_trains_a_model_in_memory_again_and_again_as_its_folder_trains(module_shop, from_files):
@@ -113,6 +125,16 @@ def test_several_ranks_start_from_code_with_no_file_and_report_to_a_lambda(modul
     assert_same_curve(run.lines(), from_files.lines())
 
 
+class Subclassed(LlamaForCausalLM):
+    pass
+
+
+def _altered():
+    model = tiny.model("llama")
+    model.model.layers[1].mlp.act_fn = torch.nn.Tanh()
+    return model
+
+
 def _frozen():
     model = tiny.model("llama")
     model.model.norm.requires_grad_(False)
@@ -127,6 +149,12 @@ def _frozen():
         ({"model": "gpt2"}, "model: got a str"),
         ({"model": _frozen}, r"model\.norm\.weight does not require a gradient.*model\.trainable"),
         ({"model": lambda: tiny.model("llama"), "tokenizer": None}, "came from no folder"),
+        ({"model": _altered}, r"its model\.layers\.1\.mlp\.act_fn is not what its config builds"),
+        ({"model": lambda: Subclassed(tiny.config("llama"))}, "Subclassed is a class of your own"),
+        ({"model": lambda: LlamaForSequenceClassification(tiny.config("llama"))}, "no language-model head"),
+        ({"on_step": [print]}, "on_step: got a list"),
+        ({"nproc": "2"}, "nproc: got '2'"),
+        ({"eval_data": {}}, "eval_data: got a mapping of nothing"),
         ({"tokenizer": "gpt2"}, "tokenizer: got a str"),
         ({"train_data": "rows.jsonl"}, "train_data: got a str"),
         ({"train_data": ["some text"]}, "train_data, row 1: got a str"),
@@ -166,3 +194,34 @@ def test_the_example_runs(tmp_path):
     losses = [line["loss"] for line in unbroken.read_metrics(tmp_path / "runs/in-memory")]
     assert (len(losses), losses[-1] < losses[0]) == (5, True)
     assert Path(printed.split()[-1], "model.safetensors").exists()
+
+
+TWICE = """
+import sys, unbroken
+unbroken.train(unbroken.load_config(sys.argv[1], {"data.eval": sys.argv[2]}))
+print("scored", unbroken.evaluate(sys.argv[3])["eval_loss"])
+"""
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_script_can_train_and_then_evaluate(shop):
+    (shop.folder / "twice.py").write_text(TWICE)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
+    arguments = [shop.folder / "twice.py", shop.file, shop.data("eval", shop.rows[:5]), shop.folder / "run"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    printed = subprocess.check_output([*launcher, *arguments], text=True, timeout=200, env=environment)
+    scores = [float(score) for score in re.findall(r"scored (\d+\.\d+)", printed)]
+    assert scores == pytest.approx(shop.run().curve("eval_loss")[-1:] * 2, rel=1e-5)
+
+
+def test_a_slow_on_step_leaves_the_launcher_free_between_calls(tmp_path):
+    seen = []
+    feed = StepFeed(tmp_path / "feed", lambda metrics: (seen.append(metrics["step"]), time.sleep(0.2)))
+    for step in (1, 2, 3):
+        append_step(feed.file, {"step": step})
+    feed.deliver(0.1)
+    assert len(seen) <= 1
+    feed.deliver()
+    assert seen == [1, 2, 3]

@@ -11,7 +11,8 @@ import unbroken
 from tests.support import tiny
 from tests.support.runs import Run, assert_identical, assert_same_curve
 from unbroken.data.dataset import Dataset
-from unbroken.objectives import Sum
+from unbroken.objectives import Context, Sum
+from unbroken.objectives.causal import Causal
 from unbroken.objectives.kto import Kto
 from unbroken.runs.inputs import gather_inputs
 from unbroken.storage import Location
@@ -79,3 +80,17 @@ def test_unpaired_data_keeps_the_address_that_the_release_gave_it(shop):
     settings = {"objective.name": "kto", "data.shape": "unpaired", "data.train": shop.data("rows", tiny.vote_rows(3))}
     (folder,) = gather_inputs(shop.run(settings=settings).config(), weights=False).data["data.train"]
     assert folder.name == "3bb6eec13f0d75b96b11f34c3c685b3a"
+
+
+def test_a_survey_from_a_second_base_class_is_kept_and_a_context_takes_one():
+    class First(Causal):
+        pass
+
+    class Second(Causal):
+        def survey(self, batch, context):
+            return {"found": context.survey}
+
+    class Both(First, Second):
+        pass
+
+    assert Both.prepass(None, None, Context(None, None, survey=7)) == {"found": 7}

@@ -132,7 +132,7 @@ def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
         trace.memory.resized(storage)
 
     def labelled_update(optimizer, weights, gradients, *arguments, **options):
-        # KTO reads its survey's tally once a step, between two passes over the micro-batches.
+        # KTO reads its prepass's tally once a step, between two passes over the micro-batches.
         in_micro_batches[:] = [sync for sync in trace.syncs if " at tally.py:" not in sync]
         trace.memory.name(filter(torch.is_tensor, gradients), "gradients")
         with trace.labelled("optimizer"):

@@ -52,9 +52,14 @@ def train(
 
     if not isinstance(config, Config):
         raise UserError(f"config: got a {type(config).__name__}. Pass it through unbroken.load_config first.")
-    with Notices() as notices:
-        if is_rank_zero():  # the other ranks get their inputs' paths from it
-            config = with_stored_inputs(config, model, tokenizer, train_data, eval_data)
+    if nproc is not None and not isinstance(nproc, int):
+        raise UserError(f"nproc: got {nproc!r}, but it should be a number.")
+    if on_step is not None and not callable(on_step):
+        raise UserError(f"on_step: got a {type(on_step).__name__}, but it should be one function.")
+    notices = Notices()  # it listens only once the inputs are stored, so that Ctrl+C can end that
+    if is_rank_zero():  # the other ranks get their inputs' paths from it
+        config = with_stored_inputs(config, model, tokenizer, train_data, eval_data)
+    with notices:
         return start(config, nproc, notices, supervised=False, on_step=on_step)
 
 
@@ -74,6 +79,10 @@ def evaluate(
     from unbroken.storage import Location
     from unbroken.training.evaluate import evaluate_model
 
+    if not isinstance(model, str | Path):
+        raise UserError(f"model: got a {type(model).__name__}. Name a run, a checkpoint, a folder or a Hub id.")
+    if isinstance(overrides, str):
+        overrides = [overrides]
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, default=str)}" for key, value in overrides.items()]
     with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch, world_here(adopt_scheduler()) as world:

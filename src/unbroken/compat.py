@@ -1,6 +1,9 @@
 """The names that earlier releases used. They all keep working, and this is the only file that knows them."""
 
-from typing import Any, Self
+from operator import attrgetter
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
 
 # Values of `data.shape` and `Objective.kind`, by their earlier names.
 _RENAMED_VALUES = {"votes": "unpaired"}
@@ -35,12 +38,18 @@ class TermsAliases:
         return super()._replace(**changes)  # type: ignore[misc]
 
 
-class ContextAliases:
-    """`Context.prepass` was `Context.survey`."""
+def with_survey(context: type[T]) -> type[T]:
+    """Give `Context` the name `survey` for its `prepass`, as an attribute and as an argument."""
+    initialise = context.__init__
 
-    @property
-    def survey(self) -> dict[str, float]:
-        return self.prepass  # type: ignore[attr-defined]
+    def __init__(self: T, *args: Any, **kwargs: Any) -> None:
+        if "survey" in kwargs:
+            kwargs["prepass"] = kwargs.pop("survey")
+        initialise(self, *args, **kwargs)
+
+    context.__init__ = __init__  # type: ignore[assignment, method-assign]
+    context.survey = property(attrgetter("prepass"))  # type: ignore[attr-defined]
+    return context
 
 
 class ObjectiveAliases:
@@ -48,9 +57,9 @@ class ObjectiveAliases:
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for owner in cls.__mro__:
-            if method := vars(owner).get("prepass") or vars(owner).get("survey"):
-                cls.prepass = cls.survey = method  # type: ignore[attr-defined]
-                break
+        names = {"prepass", "survey"}
+        owner = next(each for each in cls.__mro__ if names & vars(each).keys())
+        if len(defined := names & vars(owner).keys()) == 1:
+            cls.prepass = cls.survey = vars(owner)[defined.pop()]  # type: ignore[attr-defined]
         if hasattr(cls, "kind"):
             cls.kind = current_name(cls.kind)

@@ -1,5 +1,6 @@
 """A file, the files it extends and the command line's overrides, merged into one `Config`."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ def load_config(path: str | Path | Mapping[str, Any], overrides: Iterable[str] |
     `overrides` holds strings such as "optimizer.lr=3e-4", or maps dotted keys to values. A mapping may leave out the
     model and the data, if they are to be passed to `train`. Raises `UserError`, naming each wrong key.
     """
+    if not isinstance(path, Mapping | str | os.PathLike):
+        raise UserError(f"config: got a {type(path).__name__}. Pass a file's path or a mapping.")
+    if isinstance(overrides, str):
+        overrides = [overrides]
     if isinstance(path, Mapping):
         return _from_mapping(path, overrides)
     file = Path(path).expanduser()

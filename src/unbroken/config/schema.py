@@ -121,7 +121,7 @@ class TrainConfig(Section):
 
 class OptimizerConfig(Section):
     name: Refused[Name] = "adamw"
-    """`adamw` is the only one."""
+    """The update rule."""
     lr: Recorded[NonNegative] = 1e-4
     """The peak rate."""
     betas: Recorded[tuple[Beta, Beta]] = (0.9, 0.999)

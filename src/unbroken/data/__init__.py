@@ -1,1 +1,1 @@
-"""From users' files to micro-batches: read, recognise, render, prepare, order, deal, pack."""
+"""From users' files to micro-batches: read, recognise, render, prepare, order, balance, pack."""

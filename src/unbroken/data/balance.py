@@ -21,14 +21,14 @@ def balance(lengths: list[int], ranks: int, budget: Budget) -> list[list[list[in
     hands = _spread(longest_first, lengths, ranks)
     tight = [_first_fit(hand, lengths, budget) for hand in hands]
     count = max(map(len, tight))
-    dealt = []
+    balanced = []
     for hand, micro_batches in zip(hands, tight, strict=True):
         # Sharded ranks meet in every forward, so even micro-batches keep them from waiting for each other.
         even = _spread(hand, lengths, count)
         if not budget.padded and all(len(g) == 1 or sum(lengths[p] for p in g) <= budget.tokens for g in even):
             micro_batches = even
-        dealt.append(micro_batches + [[] for _ in range(count - len(micro_batches))])
-    return dealt
+        balanced.append(micro_batches + [[] for _ in range(count - len(micro_batches))])
+    return balanced
 
 
 def _spread(longest_first: list[int], lengths: list[int], count: int) -> list[list[int]]:

@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from unbroken.engines.ddp import whole
 from unbroken.engines.optimizers import update_rule
-from unbroken.engines.optimizers.rule import Group, UpdateRule, decays
+from unbroken.engines.optimizers.rule import ParameterGroup, UpdateRule, decays
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks, materialise, move_buffers
@@ -168,7 +168,7 @@ class _RuleAsOptimizer(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for settings in self.param_groups:
             weights = [weight for weight in settings["params"] if weight.grad is not None]
-            group = Group(
+            group = ParameterGroup(
                 weights=weights,
                 gradients=[weight.grad for weight in weights],
                 state={kind: [self.state[weight][kind] for weight in weights] for kind in self._rule.state_kinds},

@@ -44,7 +44,7 @@ def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: b
             f"---\n{dump_yaml(header)}---\n",
             f"# {_code(config.run_dir.rstrip('/').rpartition('/')[2])}\n",
             *(f"- **{name}**: {text}" for name, text in facts.items()),
-            "\n## Figures\n",
+            "\n## Metrics\n",
             *(f"- {_code(name)}: {f'{v:.5g}' if isinstance(v, float) else v}" for name, v in metrics.items()),
             f"\n## Config\n\n{fence}yaml\n{settings}{fence}\n",
         ]

@@ -44,14 +44,14 @@ def write_export(
         files = {"README.md": model_card(saved_config(checkpoint), metrics, merge, aborted)} | more
         export(sources, config, checkpoint, dtype, folder, merge, files, writers)
 
-    def shelve() -> None:  # rank 0 does it alone, since the other nodes need not see the library
+    def register() -> None:  # rank 0 does it alone, since the other nodes need not see the library
         if config.library and (place := AdapterRegistry(config).place_for(checkpoint, metrics)):
             write(place[0], False, {METADATA: json.dumps(place[1], indent=2)}, World.alone())
             log.info("Filed the adapter as %s", place[0])
 
     if world.lead(lambda: _make_way(final, origin, may_move)):
         write(final, config.export.merge, {hub.STAMP: origin}, world)
-    world.lead(shelve)
+    world.lead(register)
 
 
 def _make_way(final: Location, origin: str, may_move: bool) -> bool:

@@ -72,16 +72,16 @@ def with_parent(config: Config) -> Config:
     """The config that continues the library's latest version: the latest when the run first started."""
     if not config.library or not config.library.start_from_latest or config.model.adapter:
         return config
-    shelf = AdapterRegistry(config)
+    registry = AdapterRegistry(config)
     earlier = RunDir.of(config.run_dir).saved_config()
-    if earlier and earlier.library and earlier.library.start_from_latest and _adapter_name(earlier) == shelf.name:
-        parent = shelf.folder / earlier.model.adapter.rpartition("/")[2] if earlier.model.adapter else None
+    if earlier and earlier.library and earlier.library.start_from_latest and _adapter_name(earlier) == registry.name:
+        parent = registry.folder / earlier.model.adapter.rpartition("/")[2] if earlier.model.adapter else None
     else:
-        parent = next(iter(shelf.versions()[::-1]), None)
+        parent = next(iter(registry.versions()[::-1]), None)
     if not parent:
         return config
     log.info("Continuing the adapter %s, with its own LoRA settings", parent)
-    url = f"{config.library.root.rstrip('/')}/{shelf.folder.parent.name}/{shelf.name}/{parent.name}"
+    url = f"{config.library.root.rstrip('/')}/{registry.folder.parent.name}/{registry.name}/{parent.name}"
     return config.model_copy(update={"model": config.model.model_copy(update={"lora": None, "adapter": url})})
 
 

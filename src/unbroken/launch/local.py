@@ -113,7 +113,7 @@ class Group:
             if limit and stopped_for > 2 * limit + 2:
                 raise RankError(f"Rank {stopped[0]} has been stopped for longer than resilience.hang_seconds.")
             if feed:
-                feed.deliver()
+                feed.deliver(_TICK)  # a backlog must not hold up a notice
             time.sleep(_TICK)
 
 

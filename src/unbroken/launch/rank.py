@@ -1,13 +1,16 @@
 """Makes this process one rank of a run."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+import torch
 import torch.distributed as dist
 
 from unbroken.config import Config
 from unbroken.distributed import World, join, share_cores
+from unbroken.errors import UserError
 from unbroken.launch.allocation import check_gpus_usable
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.pulse import GRACE_SECONDS, Pulse
@@ -16,6 +19,8 @@ from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
 from unbroken.tracking.console import warn
 from unbroken.training.attempt import run_attempt
+
+_worlds = itertools.count()
 
 
 def run_rank(
@@ -42,18 +47,22 @@ def _run(config: Config, notices: Notices, joining: AbstractContextManager[World
         if limit and world.size > 1:
             stack.enter_context(Pulse(world, limit, warn).running())
         world.each(lambda: check_gpus_usable(is_rank_zero=world.is_leader))
+        devices = [world.device] if world.device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(devices))  # every step seeds it, and it may be a caller's
         return run_attempt(config, world, notices, on_step)
 
 
 @contextmanager
 def world_here(launched: bool) -> Iterator[World]:
     """This process alone, or if `launched` with the others that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT name."""
+    if dist.is_initialized():
+        raise UserError("This process is in a process group already. unbroken forms its own, and one at a time.")
     store: dist.Store
     if launched:
         share_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         store, rank, ranks = next(dist.rendezvous("env://"))
-        # torchrun keeps its store when it restarts the ranks.
-        store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        # torchrun keeps its store when it restarts the ranks, and between the calls that one process makes.
+        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_worlds)}", store)
     else:
         keep_to_loopback()
         store = dist.HashStore()

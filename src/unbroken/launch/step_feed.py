@@ -4,6 +4,8 @@ So that function need not be picklable. The feed is a file, which never makes a 
 """
 
 import json
+import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,11 +22,13 @@ class StepFeed:
         self._offset = 0
         file.touch()
 
-    def deliver(self) -> None:
-        """Call `on_step` for each whole line that is new."""
+    def deliver(self, seconds: float = math.inf) -> None:
+        """Call `on_step` for each whole line that is new, but start no call after `seconds`."""
+        deadline = time.monotonic() + seconds
         with self.file.open("rb") as feed:
             feed.seek(self._offset)
-            lines = [line for line in feed if line.endswith(b"\n")]
-        for line in lines:
-            self._offset += len(line)
-            self._on_step(json.loads(line))
+            for line in feed:
+                if not line.endswith(b"\n") or time.monotonic() > deadline:
+                    return
+                self._offset += len(line)
+                self._on_step(json.loads(line))

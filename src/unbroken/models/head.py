@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, pad
 
-from unbroken.models.softmax import Chunk, FusedSoftmax, LogitTransform, Wanted, plain_softmax
+from unbroken.models.softmax import FusedSoftmax, LogitTransform, SoftmaxChunk, Wanted, plain_softmax
 
 # Logits per chunk: what stays near a CPU's cache, and what keeps a GPU busy.
 CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
@@ -153,7 +153,7 @@ class _Head:
         size = chunk_rows(self.vocabulary, self.hidden.device.type)
         return [slice(start, start + size) for start in range(0, len(self.hidden), size)]
 
-    def softmax(self, rows: slice, details: bool, gradient: bool) -> Chunk:
+    def softmax(self, rows: slice, details: bool, gradient: bool) -> SoftmaxChunk:
         raw = linear(self.hidden[rows], self.weight, self.bias)
         wanted = Wanted(self.vocabulary, self.request.transform, details, gradient)
         return (self.request.fused or plain_softmax)(raw, self.request.labels[rows], wanted)
@@ -174,7 +174,7 @@ class _Gradients:
             for shape, wanted in zip(shapes, needed[:3], strict=True)
         ]
 
-    def add(self, head: _Head, rows: slice, chunk: Chunk, factors: torch.Tensor | None = None) -> None:
+    def add(self, head: _Head, rows: slice, chunk: SoftmaxChunk, factors: torch.Tensor | None = None) -> None:
         """Add a chunk's part. The rows' `factors` scale the narrow side of each product, and never the logits."""
         of_hidden, of_weight, of_bias = self._sums
         grad_logits = chunk.grad_logits

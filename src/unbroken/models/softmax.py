@@ -34,7 +34,7 @@ class Wanted(NamedTuple):
     gradient: bool
 
 
-class Chunk(NamedTuple):
+class SoftmaxChunk(NamedTuple):
     """What the softmax gives for each row. Those that were not wanted are None.
 
     Attributes:
@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
     grad_logits: torch.Tensor | None
 
 
-def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Chunk:
+def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> SoftmaxChunk:
     """Work in place where possible, since each operation is a pass over memory. This may overwrite `raw`."""
     scale = wanted.transform.scale
     softcap = wanted.transform.softcap
@@ -60,13 +60,13 @@ def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Ch
     logprobs = distribution.gather(1, labels[:, None]).squeeze(1)
     predictions, mean_logits = _describe(logits, wanted)
     if not wanted.gradient:
-        return Chunk(logprobs, predictions, mean_logits, None)
+        return SoftmaxChunk(logprobs, predictions, mean_logits, None)
     grad_logits = distribution.exp_().scatter_add_(1, labels[:, None], logits.new_full((len(labels), 1), -1))
     if softcap:
         grad_logits.mul_(logits.div_(softcap).square_().neg_().add_(1))
     if scale != 1:
         grad_logits.mul_(scale)
-    return Chunk(logprobs, predictions, mean_logits, _shaped_like(raw, grad_logits))
+    return SoftmaxChunk(logprobs, predictions, mean_logits, _shaped_like(raw, grad_logits))
 
 
 class FusedSoftmax:
@@ -75,7 +75,7 @@ class FusedSoftmax:
     def __init__(self) -> None:
         self.forms: dict[Wanted, Compiled] = defaultdict(Compiled)
 
-    def __call__(self, raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Chunk:
+    def __call__(self, raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> SoftmaxChunk:
         if len(raw) == 1:  # the compiler would make a graph for this size alone
             return plain_softmax(raw, labels, wanted)
         labels = labels.clone()  # a slice's offset and its base's length would be compiled in
@@ -85,7 +85,7 @@ class FusedSoftmax:
             return self.forms[wanted](_formula, raw, labels, wanted)
 
 
-def _formula(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Chunk:
+def _formula(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> SoftmaxChunk:
     scale = wanted.transform.scale
     softcap = wanted.transform.softcap
     logits = raw[:, : wanted.vocabulary].float() * scale
@@ -96,12 +96,12 @@ def _formula(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Chunk:
     logprobs = (logits.gather(1, labels[:, None]) - logsumexp).squeeze(1)
     predictions, mean_logits = _describe(logits, wanted)
     if not wanted.gradient:
-        return Chunk(logprobs, predictions, mean_logits, None)
+        return SoftmaxChunk(logprobs, predictions, mean_logits, None)
     is_label = torch.arange(wanted.vocabulary, dtype=torch.int32, device=raw.device) == labels[:, None].int()
     grad_logits = ((logits - logsumexp).exp() - is_label.float()) * scale
     if softcap:
         grad_logits = grad_logits * (1 - (logits / softcap).square())
-    return Chunk(logprobs, predictions, mean_logits, _shaped_like(raw, grad_logits))
+    return SoftmaxChunk(logprobs, predictions, mean_logits, _shaped_like(raw, grad_logits))
 
 
 def _describe(logits: torch.Tensor, wanted: Wanted) -> tuple[torch.Tensor | None, torch.Tensor | None]:

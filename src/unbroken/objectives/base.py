@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from unbroken.compat import ContextAliases, ObjectiveAliases, TermsAliases
+from unbroken.compat import ObjectiveAliases, TermsAliases, with_survey
 from unbroken.data.batches import MicroBatch
 from unbroken.data.corpus import Corpus
 from unbroken.data.example import Example, Kind
@@ -38,8 +38,9 @@ class Policy(Protocol):
     def __call__(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores: ...
 
 
+@with_survey
 @dataclass(frozen=True)
-class Context(ContextAliases):
+class Context:
     """What an objective scores one micro-batch with.
 
     Attributes:

@@ -19,6 +19,7 @@ from unbroken.config.schema import ModelConfig
 from unbroken.distributed import World
 from unbroken.errors import UserError, without_secrets
 from unbroken.models.files import ModelFiles, locate, on_this_node
+from unbroken.runs.in_memory import STORED_INPUT
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import CONVERSATIONS, Sources, locate_sources
 from unbroken.storage import Location, writing_folder
@@ -93,7 +94,9 @@ def rebuild(
     started_in = since_last_start(run_dir.events.read() if run_dir.events.exist() else []).get("start", {})
 
     def found(name: str) -> str:
-        """A relative path is looked for here, and then where the training was started."""
+        """Look for a relative path here and then where training was started, and for a stored input in the run."""
+        if (stored := STORED_INPUT.search(name)) and (moved := run_dir.root / "inputs" / stored[1]).exists():
+            return str(moved)
         there = os.path.join(started_in.get("directory", ""), name)
         if os.path.exists(there) and not os.path.exists(name):
             return there

@@ -3,17 +3,20 @@
 Each goes under inputs/ in the run directory, named by its content. Passing the same again writes nothing.
 """
 
+import copy
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from unbroken.config import Config
 from unbroken.config.load import NOT_GIVEN, config_from
-from unbroken.errors import UserError, summarise
+from unbroken.errors import UserError, some_of, summarise
 from unbroken.runs.run_dir import RunDir
 from unbroken.storage import Location, writable_folder, writing_folder
 
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _NAME_LENGTH = 32
+STORED_INPUT = re.compile(r"/inputs/(\w+-[0-9a-f]{32})$")
 # Fields of a model's config that saving it, or another release of transformers, would change.
 _INCIDENTAL_FIELDS = ("architectures", "dtype", "torch_dtype", "transformers_version", "_name_or_path")
 
@@ -42,13 +46,11 @@ def with_stored_inputs(
     folder = run_dir.root / "inputs"
     paths: dict[str, Any] = {}
     if train_data is not None:
-        paths["data.train"] = store_rows(train_data, folder, "train_data")
-    if isinstance(eval_data, Mapping):
-        paths["data.eval"] = {
-            name: store_rows(rows, folder, f"eval_data[{name!r}]") for name, rows in eval_data.items()
-        }
+        paths["data.train"] = _source(train_data, folder, "train_data")
+    if isinstance(eval_data, Mapping) and eval_data:
+        paths["data.eval"] = {name: _source(rows, folder, f"eval_data[{name!r}]") for name, rows in eval_data.items()}
     elif eval_data is not None:
-        paths["data.eval"] = store_rows(eval_data, folder, "eval_data")
+        paths["data.eval"] = _source(eval_data, folder, "eval_data")
     if model is not None:
         _check_model(model)
         if tokenizer is not None:
@@ -66,10 +68,17 @@ def with_stored_inputs(
     return config_from(settings, (), "config")
 
 
+def _source(rows: Any, folder: Location, argument: str) -> dict[str, str]:
+    """Store the rows, and return a source that reads them whatever `data.format` and `data.encoding` say."""
+    return {"path": store_rows(rows, folder, argument), "format": "json", "encoding": "utf-8"}
+
+
 def store_rows(rows: Any, folder: Location, argument: str) -> str:
     """Write the rows as JSON lines in `folder`, and return the file's path. `argument` names them in errors."""
     if isinstance(rows, Mapping):
-        raise UserError(f"{argument}: got a mapping of {', '.join(map(str, rows))}. Pass one split, or a list of rows.")
+        raise UserError(
+            f"{argument}: got a mapping of {some_of(map(str, rows)) or 'nothing'}. Pass one split, or a list of rows."
+        )
     if isinstance(rows, str | bytes | Path) or not isinstance(rows, Iterable):
         raise UserError(
             f"{argument}: got a {type(rows).__name__}. Pass a Dataset or rows, and name files in the config."
@@ -123,20 +132,30 @@ def _check_model(model: Any) -> None:
         raise UserError(f"model: got a {type(model).__name__}. Pass a transformers model, or set model.path.")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise UserError("model: some of its weights are not in memory. Name its folder or Hub id in model.path.")
-    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
-    if frozen and (frozen := frozen - _frozen_by_architecture(model)):
-        raise UserError(
-            f"model: {min(frozen)} does not require a gradient, but the config says what trains. Call "
-            "model.requires_grad_(True), and set model.trainable, model.freeze_layers or model.freeze_embeddings."
-        )
+    fresh = _as_its_config_builds_it(model)
+    layers = {name: type(module) for name, module in fresh.named_modules()}
+    for name, module in model.named_modules():
+        if type(module) is not layers.get(name):
+            raise UserError(f"model: its {name} is not what its config builds, and only config and weights are taken.")
+    trainable = {name for name, parameter in fresh.named_parameters() if parameter.requires_grad}
+    for name, parameter in model.named_parameters():
+        if name in trainable and not parameter.requires_grad:
+            raise UserError(
+                f"model: {name} does not require a gradient, but the config says what trains. Call "
+                "model.requires_grad_(True), and set model.trainable, model.freeze_layers or model.freeze_embeddings."
+            )
 
 
-def _frozen_by_architecture(model: "PreTrainedModel") -> set[str]:
+def _as_its_config_builds_it(model: "PreTrainedModel") -> "PreTrainedModel":
     import torch
 
+    kind = type(model)
+    if not kind.__module__.startswith(("transformers.", "transformers_modules.")):
+        raise UserError(f"model: {kind.__name__} is a class of your own, and only config and weights are taken.")
+    if model.get_output_embeddings() is None:
+        raise UserError(f"model: {kind.__name__} has no language-model head. Load it for causal or masked LM.")
     with torch.device("meta"):
-        fresh = type(model)(model.config)
-    return {name for name, parameter in fresh.named_parameters() if not parameter.requires_grad}
+        return kind(copy.deepcopy(model.config))
 
 
 def _own_tokenizer(model: "PreTrainedModel", trust_remote_code: bool) -> "PreTrainedTokenizerBase":
@@ -153,6 +172,7 @@ def _store_pretrained(
     """Save the two as one folder, as `save_pretrained` would, and return its path."""
     digest = hashlib.sha256()
     if tokenizer is not None:
+        tokenizer = _without_call_state(tokenizer)
         digest.update(_tokenizer_digest(tokenizer))
     if model is not None:
         digest.update(_model_digest(model))
@@ -160,15 +180,26 @@ def _store_pretrained(
     keystone = "tokenizer_config.json" if model is None else "config.json"
     if not (final / keystone).exists():
         with writing_folder(final) as draft:
-            for part in (tokenizer, model):
-                if part is not None:
-                    part.save_pretrained(draft.path)
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft.path)
+            if model is not None:
+                with patch.dict(vars(model.config)):  # saving changes a few of its fields
+                    model.save_pretrained(draft.path)
     return str(final)
 
 
-def _tokenizer_digest(tokenizer: Any) -> bytes:
+def _without_call_state(tokenizer: Any) -> Any:
+    """Copy the tokenizer, less the truncation and padding that its last call has left in it."""
     if not hasattr(tokenizer, "get_vocab"):
         raise UserError(f"tokenizer: got a {type(tokenizer).__name__}. Pass a tokenizer, or set model.tokenizer.")
+    tokenizer = copy.deepcopy(tokenizer)
+    if tokenizer.is_fast:
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _tokenizer_digest(tokenizer: Any) -> bytes:
     digest = hashlib.sha256()
     with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
         tokenizer.save_pretrained(scratch)

@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_UPLOADS = 60
 
 
 @dataclass(frozen=True)
-class Run:
+class TrackedRun:
     """A run as a tracker knows it.
 
     `id` lasts through all restarts. `config` has the parameter counts too, and `step` is where this start is.
@@ -40,7 +40,7 @@ class Run:
 
 
 class Client(Protocol):
-    def __init__(self, run: Run, scratch: Path) -> None: ...
+    def __init__(self, run: TrackedRun, scratch: Path) -> None: ...
 
     def log(self, step: int, metrics: dict[str, float]) -> None: ...
 
@@ -51,7 +51,7 @@ class Client(Protocol):
 
 
 class Wandb:
-    def __init__(self, run: Run, scratch: Path) -> None:
+    def __init__(self, run: TrackedRun, scratch: Path) -> None:
         import wandb
 
         self._wandb = wandb
@@ -82,7 +82,7 @@ class Wandb:
 
 
 class Trackio:
-    def __init__(self, run: Run, scratch: Path) -> None:
+    def __init__(self, run: TrackedRun, scratch: Path) -> None:
         import trackio
 
         self._trackio = trackio
@@ -104,7 +104,7 @@ class Trackio:
 
 
 class TensorBoard:
-    def __init__(self, run: Run, scratch: Path) -> None:
+    def __init__(self, run: TrackedRun, scratch: Path) -> None:
         from tensorboardX import SummaryWriter
 
         self._folder = run.folder / "tensorboard"
@@ -147,7 +147,7 @@ CLIENTS: dict[str, type[Client]] = {"wandb": Wandb, "trackio": Trackio, "tensorb
 def serve(name: str) -> None:
     for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler signals every process, and the rank has more to say
         signal.signal(number, signal.SIG_IGN)
-    run = Run(**json.loads(sys.stdin.readline()))
+    run = TrackedRun(**json.loads(sys.stdin.readline()))
     calls = Queue[dict[str, Any]](100_000)
     threading.Thread(target=_listen, args=(calls,), daemon=True).start()
     turn = Path(tempfile.gettempdir(), f"unbroken-{os.getuid()}-{run.id}-{name}.lock")

@@ -79,4 +79,4 @@ class Tracker:
         except BrokenPipeError:
             pass  # reported below, like any other end
         if not self._finishing:
-            log.warning("tracking.%s has stopped. Training goes on, and metrics.jsonl has every figure.", self._name)
+            log.warning("tracking.%s has stopped. Training goes on, and metrics.jsonl has every metric.", self._name)

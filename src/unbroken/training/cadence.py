@@ -38,7 +38,7 @@ class Cadence:
         if not (name := self.checkpoint.keep_best):
             return now
         if name not in metrics:
-            raise UserError(f"checkpoint.keep_best: there is no figure {name}. Evaluation gives {', '.join(metrics)}.")
+            raise UserError(f"checkpoint.keep_best: there is no metric {name}. Evaluation gives {', '.join(metrics)}.")
         measure = f"{name} on {self.eval_fingerprint}"
         if now.best and now.best[2] != measure:  # not comparable, so it stays and the search starts again
             now = replace(now, best=None, lasting_steps=(*now.lasting_steps, now.best[0]))

@@ -26,7 +26,11 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
     checkpoint = checkpoint_at(Location.of(target), "MODEL")
     settings = checkpoint.manifest.config if checkpoint else _settings_for(target, data)
     config = _for_evaluation(settings, data, overrides, target)
-    if checkpoint and (fixed := [o for o in overrides if o.startswith("model.") and "trust_remote_code" not in o]):
+    if checkpoint and (
+        fixed := [
+            o for o in overrides if o.startswith(("model.", "model=")) and not o.startswith("model.trust_remote_code")
+        ]
+    ):
         raise UserError(f"{fixed[0]}: a run's model is what it is. Export it, and score the export.")
     # A run's own starting model is what its frozen weights, and its reference, come from.
     sources = rebuild(checkpoint, config.model.trust_remote_code, "MODEL", reference=True)[1] if checkpoint else None

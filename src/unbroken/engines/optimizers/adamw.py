@@ -2,13 +2,13 @@
 
 from torch.optim.adamw import adamw
 
-from unbroken.engines.optimizers.rule import Group, UpdateRule
+from unbroken.engines.optimizers.rule import ParameterGroup, UpdateRule
 
 
 class AdamW(UpdateRule):
     state_kinds = ("exp_avg", "exp_avg_sq")
 
-    def update(self, group: Group) -> None:
+    def update(self, group: ParameterGroup) -> None:
         adamw(
             params=group.weights,
             grads=group.gradients,

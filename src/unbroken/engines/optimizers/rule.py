@@ -13,7 +13,7 @@ _BIAS_OR_NORM = re.compile(r"bias|norm[^.]*\.[^.]+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Group:
+class ParameterGroup:
     """Flat fp32 ranges that share a weight decay. The lists have an entry for each range.
 
     Attributes:
@@ -45,7 +45,7 @@ class UpdateRule(ABC):
         self.config = config
 
     @abstractmethod
-    def update(self, group: Group) -> None:
+    def update(self, group: ParameterGroup) -> None:
         """Change the group's weights and state in place."""
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from unbroken.config.schema import OptimizerConfig
 from unbroken.engines.optimizers import update_rule
-from unbroken.engines.optimizers.rule import Group, decays
+from unbroken.engines.optimizers.rule import ParameterGroup, decays
 from unbroken.shards import Shard
 
 
@@ -63,7 +63,7 @@ class ShardedOptimizer:
         for decaying, weight_decay in ((True, self._config.weight_decay), (False, 0.0)):
             members = [(shard, gradient) for shard, gradient in held if decays(shard.name, shard.shape) == decaying]
             names = [shard.name for shard, _ in members]
-            group = Group(
+            group = ParameterGroup(
                 weights=[shard.values for shard, _ in members],
                 gradients=[gradient for _, gradient in members],
                 state={kind: [state[name] for name in names] for kind, state in self._state.items()},

@@ -33,8 +33,8 @@ def run_batch(config_file: str, overrides: list[str], notices: Notices) -> int:
     code = _run_ranks([config_file, *overrides], restarts, notices)
     if code in (0, 2):
         return code
-    if unsupported_reason := _why_not_requeue(restarts):
-        print(f"Not requeueing: {unsupported_reason}.", flush=True)
+    if reason := _why_not_requeue(restarts):
+        print(f"Not requeueing: {reason}.", flush=True)
         return code
 
     if code != Outcome.INTERRUPTED.exit_code:
