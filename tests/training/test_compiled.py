@@ -109,7 +109,7 @@ def test_if_one_rank_fails_a_check_all_go_without_that_kernel(shop):
 
 
 def _fail_to_compile_later_on_the_last_rank(world):
-    def fail(*_):
+    def fail(*_, **__):
         raise torch_internals.compile_error()("no space left")
 
     def spoil(stepper, batches, step, *_):
