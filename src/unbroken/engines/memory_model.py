@@ -15,6 +15,7 @@ from unbroken.config import Config
 from unbroken.engines.choose import engine_kind
 from unbroken.engines.optimizers import update_rule
 from unbroken.models.head import chunk_rows, padded_vocabulary
+from unbroken.models.last_block import narrowing_changes_dropout
 from unbroken.models.settings import experts, largest
 from unbroken.models.skeleton import blocks
 
@@ -91,6 +92,7 @@ class Size:
         root: All outside the blocks, of which `root_trained` train.
         blocks: How many blocks there are.
         idle_blocks: The first blocks that backward never reaches, because nothing in or before them trains.
+        narrows_when_compiled: Whether the last feed-forward layer runs at the targets alone even then.
     """
 
     trained: int
@@ -104,6 +106,7 @@ class Size:
     head_trains: bool
     blocks: int
     idle_blocks: int
+    narrows_when_compiled: bool
     widths: Widths
 
     @classmethod
@@ -127,6 +130,7 @@ class Size:
             head_trains=head.requires_grad,
             blocks=len(layers),
             idle_blocks=idle,
+            narrows_when_compiled=narrowing_changes_dropout(model),
             widths=Widths.of(model.config.get_text_config(), max(layers, key=_count, default=model)),
         )
 
@@ -206,7 +210,11 @@ class MemoryModel:
         reached = size.blocks - size.idle_blocks
         recomputed = max(0, recomputed - size.idle_blocks)
         light = widths.selectively_kept_bytes(self.width) if self.selective else self.width * widths.hidden
-        return tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
+        kept = tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
+        if self.fast and recomputed < reached and (size.narrows_when_compiled or not self.compiled):
+            # The last feed-forward layer keeps nothing for the tokens that are not targets.
+            kept -= tokens * (1 - self.target_share) * self.width * widths.inner * (3 if widths.gated else 2)
+        return kept
 
     @property
     def _shards(self) -> int:
