@@ -27,9 +27,10 @@ def ours(file: str, tokenizer_folder: str) -> dict:
 
     from unbroken.config.data import SourceConfig
     from unbroken.data.dataset import Dataset
-    from unbroken.data.prepare import PrepareOptions, Source, prepare
+    from unbroken.data.prepare import PrepareOptions, prepare
     from unbroken.data.read.find import find_files
     from unbroken.data.render import Rendering
+    from unbroken.data.source import Source
     from unbroken.storage import Location
 
     tokenizer, config = AutoTokenizer.from_pretrained(tokenizer_folder), SourceConfig(path=file)
@@ -89,6 +90,7 @@ def first_batch(folder: str, share: float) -> dict:
     from unbroken.data.balance import Budget
     from unbroken.data.batches import Batches
     from unbroken.data.corpus import Corpus
+    from unbroken.data.dataset import Dataset
     from unbroken.data.order import Order
     from unbroken.data.pack import next_tokens
     from unbroken.storage import Location
@@ -97,7 +99,7 @@ def first_batch(folder: str, share: float) -> dict:
         return {"main": [next_tokens(example.tokens, example.targets)]}
 
     began = time.perf_counter()
-    corpus = Corpus.at([Location.of(folder)])
+    corpus = Corpus([Dataset(Location.of(folder))])
     start = int(share * len(corpus))
     Batches(corpus, Order(len(corpus), 0, True), views, False, Budget(16384, False), 3, 8, True).at(start, start + 1024)
     return {"seconds": time.perf_counter() - began}

@@ -36,7 +36,6 @@ from unbroken.models.self_check import attention_reason
 from unbroken.runs.recorder import LeadRecorder
 from unbroken.runs.run_dir import RunDir
 from unbroken.shards import WEIGHT
-from unbroken.tracking.events import since_last_start
 from unbroken.tracking.metrics import Metrics
 from unbroken.training.device import compiles
 from unbroken.training.step import Stepper
@@ -67,7 +66,7 @@ class Workshop:
         run_dir = RunDir.of(config.run_dir)
         with suppress(Timed):
             unbroken.train(config, nproc)
-        ready = since_last_start(run_dir.events.read())["ready"]
+        ready = run_dir.events.summary().latest["ready"]
         fast = config.model.fast_path
         compiled = compiles(config.train, fast, DEVICE.type)
         attention = kernels.installed(DEVICE, DTYPES[config.train.precision]) if fast else []
@@ -136,7 +135,7 @@ def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
 
         with patch.object(Stepper, "step", greedy):
             run = shop.train(job, {"train.compile": False})
-        assert "step_down" in since_last_start(run.events.read())
+        assert "step_down" in run.events.summary().latest
         return gap(run, exact())
 
     yield "a deterministic resume from a background save against an unbroken run", resumed, 0

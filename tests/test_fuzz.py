@@ -20,6 +20,7 @@ from unbroken.data.chunks import Rows, tokenise
 from unbroken.data.read.records import Record
 from unbroken.data.render import Renderer, Rendering
 from unbroken.runs.progress import Progress
+from unbroken.storage import seal
 
 SECONDS = 4
 ODD = [None, True, 0, -1, 1.5, 2**70, float("nan"), float("inf"), "", " ", "a", "\0", "\ud83d", "(", "../x", "[{", "{}"]
@@ -58,7 +59,7 @@ def test_configs(tmp_path):
             refused += 1
         else:
             (tmp_path / "saved.yaml").write_text(dump_config(config))
-            assert load_config(tmp_path / "saved.yaml") == config
+            assert repr(load_config(tmp_path / "saved.yaml")) == repr(config)  # NaN is not equal to itself
     assert refused > 20
 
 
@@ -118,7 +119,7 @@ def test_manifests_whose_checksum_has_been_made_to_fit(shop):
     original["tensors"] = dict(list(original["tensors"].items())[:2])
 
     def is_damaged(document):
-        text = json.dumps(document | {"crc32": checkpoint_format._checksum(document)})
+        text = seal(document).decode()
         with open((folder / "manifest.json").path, "w") as file:
             file.write(text)
         with suppress(UserError):

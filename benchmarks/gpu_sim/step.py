@@ -25,6 +25,7 @@ from unbroken.models.attention.kernels import FLASH_2
 from unbroken.models.flops import Flops
 from unbroken.models.scorer import Kernels
 from unbroken.planning.forecast import Cluster, forecast
+from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.runs.progress import Progress
 from unbroken.runs.recovery import StartingPoint
@@ -72,7 +73,7 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
         needed["flops"] += flops.of_pack(pack, backward)
 
     beginning = StartingPoint(None, Progress(), [])
-    with trace, build(spec, world, beginning, Supervision(Watchdog.off(), lambda: False, print)) as run:
+    with trace, build(spec, world, beginning, Supervision(Watchdog.off(), Notices(), print)) as run:
         engine = run.engine
         trace.memory.name((shard.values for shard in engine.shards() if shard.kind != WEIGHT), "optimizer")
         micro_batches = run.train_batches.at(0, config.batch_size)

@@ -49,6 +49,7 @@ def train(
     """
     from unbroken.launch import is_rank_zero, start
     from unbroken.runs.in_memory import with_stored_inputs
+    from unbroken.tracking.console import forgiving_console
 
     if not isinstance(config, Config):
         raise UserError(f"config: got a {type(config).__name__}. Pass it through unbroken.load_config first.")
@@ -59,7 +60,7 @@ def train(
     notices = Notices()  # it listens only once the inputs are stored, so that Ctrl+C can end that
     if is_rank_zero():  # the other ranks get their inputs' paths from it
         config = with_stored_inputs(config, model, tokenizer, train_data, eval_data)
-    with notices:
+    with notices, forgiving_console():
         return start(config, nproc, notices, supervised=False, on_step=on_step)
 
 

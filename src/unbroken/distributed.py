@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 
 from unbroken import torch_internals
-from unbroken.errors import Interrupted, RankError, RunFailed, UserError, summarise
+from unbroken.errors import Interrupted, Outage, RankError, RunFailed, UserError, describe, summarise
+from unbroken.storage import can_pass
 
 T = TypeVar("T")
 
@@ -101,9 +102,13 @@ class World:
         """The flags that are raised on at least one rank."""
         return {name for name, count in self.sum(flags).items() if count}
 
+    def unique_key(self, name: str) -> str:
+        """Return a key for the store that is new, and the same on every rank. All ranks must ask at the same place."""
+        return f"{name}/{next(self._meetings)}"
+
     def lead(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 and give every rank its result. It may take any length of time."""
-        key = f"result/{next(self._meetings)}"
+        key = self.unique_key("result")
         self.each(lambda: self.store.set(key, pickle.dumps(work()).hex()) if self.is_leader else None)
         return pickle.loads(bytes.fromhex(self.store.get(key).decode()))
 
@@ -116,12 +121,12 @@ class World:
 
         The wait is on the store rather than in a collective, so it has no timeout to outlast.
         """
-        meeting = f"meeting/{next(self._meetings)}"
+        meeting = self.unique_key("meeting")
         try:
             result = work()
         except Exception as error:
-            shared = isinstance(error, _SHARED_ERRORS)
-            told = error if shared else RankError(f"Rank {self.rank} failed: {summarise(error)}")
+            shared = _as_shared(error)
+            told = shared or RankError(f"Rank {self.rank} failed: {summarise(error)}")
             self.store.set(f"{meeting}/error", pickle.dumps(told).hex())
             if not shared:
                 raise
@@ -142,6 +147,17 @@ class World:
         if not self.store.check([f"{meeting}/error"]):
             return None
         return pickle.loads(bytes.fromhex(self.store.get(f"{meeting}/error").decode()))
+
+
+def _as_shared(error: Exception) -> Exception | None:
+    """Return what every rank should raise for one rank's error, or None if it is a crash."""
+    if isinstance(error, _SHARED_ERRORS):
+        return error
+    if isinstance(error, OSError) and can_pass(error):
+        return Outage(describe(error))
+    if isinstance(error, OSError):
+        return RunFailed(f"{describe(error)} Once that is mended, the same command continues.")
+    return None
 
 
 @contextmanager

@@ -22,6 +22,26 @@ class RunFailed(Exception):
     """Something outside the config keeps failing, and retrying has not helped."""
 
 
+class Outage(RunFailed):
+    """A store or the Hub is out of reach, and every rank knows it. A restart may find it back."""
+
+
+class StorageError(OSError):
+    """A disk, a store or the Hub has failed, in a way that can pass, for longer than a request waits."""
+
+
+class Offline(UserError):
+    """Something must be fetched from the Hub, and its client is told to stay offline."""
+
+
+class ClaimLost(UserError):
+    """Another job has taken the run over."""
+
+    @classmethod
+    def of(cls, run: object) -> "ClaimLost":
+        return cls(f"Another job has taken over {run}, so this one stops without saving.")
+
+
 class RankError(Exception):
     """Another rank failed, and has reported why."""
 
@@ -57,6 +77,13 @@ def summarise(error: BaseException) -> str:
     if len(text) <= 300:
         return text
     return text[:297] + "..."
+
+
+def describe(error: OSError) -> str:
+    """Word an error of the operating system or a store as a sentence."""
+    if error.strerror and error.filename:
+        return f"Cannot use {without_secrets(str(error.filename))}: {error.strerror}."
+    return without_secrets(error.strerror or str(error)).rstrip(".") + "."
 
 
 def some_of(names: Iterable[str], limit: int = 4) -> str:

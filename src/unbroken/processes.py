@@ -67,7 +67,7 @@ def _begin(work: Callable[[Any], Any], parent: int) -> None:
     global _work
     _work = work
     die_with(parent)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # what a notice means is the parent's to decide
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):  # a notice is the parent's to answer
         signal.signal(number, signal.SIG_IGN)
 
 

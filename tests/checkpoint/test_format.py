@@ -86,7 +86,7 @@ def test_pruning_keeps_the_newest_and_sweeps_only_its_own_debris(tmp_path):
         save(tmp_path, step)
     save(tmp_path, 3, commit=False)
     (tmp_path / "notes").mkdir()
-    prune(Location.of(tmp_path), 4, 2, set(), lambda: None)
+    prune(Location.of(tmp_path), Checkpoint(folder_of(Location.of(tmp_path), 4)).manifest, 2, set())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["notes", "step-00000002", "step-00000004"]
     left = sorted(path.name for path in (tmp_path / "step-00000004").iterdir())
     assert left == ["manifest.json", *(f"rank-0000{rank}-a.safetensors" for rank in range(3))]

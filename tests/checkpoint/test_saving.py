@@ -120,7 +120,7 @@ def test_a_save_that_keeps_failing_ends_the_run_and_costs_no_checkpoint(shop, ra
 
 
 def test_a_log_keeps_its_lines_through_a_full_disk(tmp_path):
-    journal = FileJournal(tmp_path / "log")
+    journal = FileJournal(Location.of(tmp_path / "log"))
     working = journal._file
     with open("/dev/full", "ab", buffering=0) as journal._file:
         journal.append({"step": 1})

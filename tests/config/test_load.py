@@ -7,6 +7,7 @@ from unbroken import Config, UserError, load_config
 from unbroken.config import dump_config
 from unbroken.config.documents import bundled_configs
 from unbroken.config.explain import keys_of
+from unbroken.storage import seal, unseal
 
 MINIMAL = "run_dir: out\nmodel:\n  path: m\ndata:\n  train: d.jsonl\n"
 
@@ -107,6 +108,8 @@ def test_every_key_is_documented():
 
 
 @pytest.mark.parametrize("key", ["model.overrides.limits", "model.lora.alpha_pattern"])
-def test_a_number_that_could_not_be_saved_is_refused(shop, key):
-    with pytest.raises(UserError, match="not finite"):
-        load_config(shop.file, {key: {"upper": [0.0, float("inf")]}})
+def test_infinity_in_a_key_of_no_fixed_type_is_saved_as_it_is(shop, key):
+    config = load_config(shop.file, {key: {"upper": [0.0, float("inf")]}})
+    (shop.folder / "saved.yaml").write_text(dump_config(config))
+    assert load_config(shop.folder / "saved.yaml") == config
+    assert unseal(seal(config.public())) == config.public() == config.model_dump(mode="json")

@@ -18,7 +18,8 @@ ROWS = tiny.completion_rows(90)
 
 @pytest.fixture
 def build(tmp_path, tokenizer, monkeypatch):
-    for name, value in {"UNIT_BYTES": 5000, "CHUNK_CHARACTERS": 300, "CHUNKS_PER_SHARD": 3}.items():
+    monkeypatch.setattr("unbroken.data.source.UNIT_BYTES", 5000)
+    for name, value in {"CHUNK_CHARACTERS": 300, "CHUNKS_PER_SHARD": 3}.items():
         monkeypatch.setattr(prepare, name, value)
     (tmp_path / "raw").mkdir()
     for number in range(5):
@@ -75,7 +76,7 @@ def test_a_runs_data_is_known_by_its_tokens_however_it_is_filed(build, tmp_path,
 def test_a_restart_reads_no_raw_data_and_a_touched_file_is_only_hashed(tmp_path, tokenizer, monkeypatch):
     first = prepared_rows(tmp_path, ROWS, tokenizer)
     assert not source_of(tmp_path / "rows.jsonl", tmp_path / ".cache").holds_conversations()
-    monkeypatch.setattr(prepare, "read_records", None)
+    monkeypatch.setattr("unbroken.data.source.read_records", None)
     os.utime(tmp_path / "rows.jsonl", (1, 1))
     assert prepared(tmp_path / "rows.jsonl", tokenizer).folder == first.folder
     monkeypatch.setattr(fingerprint, "_digest", None)

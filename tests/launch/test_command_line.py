@@ -186,8 +186,10 @@ def test_the_drill_survives_every_fault(shop):
     faulty = shop.run("drill/faulty")
     assert_same_curve(faulty.lines(), shop.run("drill/clean").lines())
     assert re.search(r"^notice +\d+ +0 +[\d.]+ s$", result.stdout, re.M)  # a notice loses no step
-    assert [len(faulty.events(name)) for name in ("failure", "damage", "notice")] == [3, 1, 3]
-    assert [event["ranks"] for event in faulty.events("start")] == [2] * 6 + [1]
+    assert [len(faulty.events(name)) for name in ("failure", "damage", "notice")] == [3, 1, 4]
+    assert faulty.events("save_failed")
+    assert "being prepared again" in (shop.folder / "drill/faulty.log").read_text()
+    assert [event["ranks"] for event in faulty.events("start")] == [2] * 7 + [1]
 
 
 @pytest.mark.parametrize(
@@ -331,3 +333,22 @@ except TypeError:
     print(unbroken.train(config))
 """
     assert call(sys.executable, "-c", script, shop.file).stdout.endswith("Outcome.FINISHED\n")
+
+
+def test_ctrl_c_through_tee_saves(shop):
+    command = ["bash", "-c", 'set -o pipefail; trap : INT; "$@" 2>&1 | cat', "bash", *UNBROKEN, "train", shop.file]
+    with training(shop, command=[*command, *ENDLESS]) as (process, _):
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.wait(60) == 128 + signal.SIGINT  # cat's
+    assert shop.run().checkpoints() == shop.run().curve("step")[-1:]
+    assert shop.run().events("end")[0]["outcome"] == "interrupted"
+
+
+def test_cleaning_the_temporary_folder_harms_no_save(shop, monkeypatch):
+    (scratch := shop.folder / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    with training(shop, "--nproc=2") as (process, _):
+        subprocess.run(["find", scratch, "-mindepth", "1", "-delete"], check=True)
+        process.terminate()
+        assert process.wait(60) == 75
+    assert shop.run().checkpoints() == shop.run().curve("step")[-1:]

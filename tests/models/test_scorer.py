@@ -66,7 +66,7 @@ def test_the_self_check_admits_it(kind):
 )
 def test_the_self_check_shrinks_a_full_size_config(kind):
     config = AutoConfig.for_model(kind)
-    small = Architecture(fast_path._shrunk(config, 4096), kind in tiny.MASKED)
+    small = Architecture(fast_path.shrunk(config, 4096), kind in tiny.MASKED)
     assert sum(parameter.numel() for parameter in small.skeleton().parameters()) < 40e6
     assert fast_path.unsupported_reason(Architecture(config, kind in tiny.MASKED), 2048) is None
 
@@ -76,7 +76,7 @@ def test_the_self_check_shrinks_a_full_size_config(kind):
     [("gemma3n_text", {}), ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2})],
 )
 def test_sizes_that_differ_between_layers_are_shrunk_too(kind, changes):
-    small = Architecture(fast_path._shrunk(AutoConfig.for_model(kind, **changes), 4096))
+    small = Architecture(fast_path.shrunk(AutoConfig.for_model(kind, **changes), 4096))
     assert sum(parameter.numel() for parameter in small.skeleton().parameters()) < 100e6
 
 

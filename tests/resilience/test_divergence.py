@@ -1,6 +1,7 @@
 import math
 import os
 import random
+import shutil
 from functools import partial
 
 import pytest
@@ -9,10 +10,12 @@ from tests.support import tiny
 from tests.support.faults import before, scale_loss
 from tests.support.ranks import KILLED
 from tests.support.runs import assert_identical, assert_same_curve
-from unbroken import UserError
+from unbroken import UserError, export
 from unbroken.data.skips import Skips
+from unbroken.exporting.publish import choose_checkpoint
 from unbroken.runs.recovery import Recovery
 from unbroken.training.schedule import spans
+from unbroken.training.step import Stepper
 
 
 @pytest.fixture
@@ -28,7 +31,7 @@ def _poison(rows, factor, world):
 
 def _poison_and_die_once_the_rollback_is_recorded(rows, world):
     _poison(rows, math.nan, world)
-    before(Recovery, "starting_point", lambda self: self._rollbacks() and os._exit(KILLED))
+    before(Recovery, "starting_point", lambda self: self.run_dir.rollbacks() and os._exit(KILLED))
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
@@ -98,3 +101,41 @@ def test_blown_up_weights_are_never_exported_and_a_lower_rate_then_helps(shop, s
         run.train(changes={"optimizer.lr": 1e30})
     assert not (run.folder / "export").exists()
     assert_identical(run.train(), shop.run("clean", run.settings).train())
+
+
+def test_a_checkpoint_that_a_rollback_has_ruled_out_is_never_exported(shop, job):
+    run = shop.run(settings=job)
+    with pytest.raises(ChildProcessError):
+        run.train(patch=partial(_poison_and_die_once_the_rollback_is_recorded, range(12, 16)))
+    assert run.checkpoints() == [3, 6]
+    assert export(run.folder).endswith("step-00000003")
+    with pytest.raises(UserError, match="went back to before step 6"):
+        export(run.folder, 6)
+
+
+def test_the_best_step_is_never_one_whose_checkpoint_has_gone(shop, job):
+    job |= {"data.eval": shop.data("eval", shop.rows[:2]), "eval.every_steps": 2, "checkpoint.keep_best": "eval_loss"}
+    run = shop.run(settings=job | {"optimizer.lr": 0}).train(stop_at=7)  # so that no later step is better than the 2nd
+    shutil.rmtree(run.folder / "checkpoints/step-00000002")
+    best = run.train().json("train_results.json")["best_step"]
+    assert choose_checkpoint(str(run.folder), "best").manifest.step == best
+
+
+def _steeper_from_step_12(world):
+    steps = []
+    before(Stepper, "step", lambda self, batches, step, *rest: steps.append(step))
+    scale_loss(lambda batch: 10 if steps[-1] >= 12 else 1)
+
+
+def test_gradients_that_stay_high_cost_a_rollback_and_a_few_steps_but_never_the_run(shop, job):
+    run = shop.run(settings=job | {"resilience.spike_factor": 3, "train.max_steps": 20})
+    run.train(patch=_steeper_from_step_12)
+    assert [line["step"] for line in run.lines() if "skipped" in line] == [12, 13]
+    assert run.json("train_results.json")["rollbacks"] == 1
+
+
+def test_a_lost_record_of_rollbacks_changes_nothing(shop, job):
+    poison = partial(_poison, range(12, 16), math.nan)
+    run = shop.run(settings=job).train(stop_at=10, patch=poison)
+    (run.folder / "rollbacks.json").write_text("[{")
+    assert_identical(run.train(patch=poison), shop.run("clean", job | {"data.skip": [[10, 16]]}).train())

@@ -134,3 +134,34 @@ def test_the_gpu_that_has_reached_the_fewest_collectives_lags_however_far_its_ho
         for rank, (beats, each) in enumerate([(7, waiting), (9, stuck), (8, waiting)])
     ]
     assert furthest_behind(places) == [1]
+
+
+_WATCHED = """
+import ctypes, sys, time
+from unbroken.resilience import watchdog
+from unbroken.storage import Location
+
+watchdog.SECONDS_TO_EXPLAIN = 0
+dog = watchdog.Watchdog(1, Location.of(sys.argv[1]), 0, ["here"], print)
+with dog.running(), dog.watching():
+    print(flush=True)
+    for _ in range(20):
+        time.sleep(0.05)
+        dog.beat()
+    print("awake", flush=True)
+    ctypes.PyDLL(None).sleep(100)
+"""
+
+
+@pytest.mark.slow
+def test_a_suspension_is_no_hang_but_a_call_that_holds_the_interpreter_is(tmp_path):
+    command = [sys.executable, "-c", _WATCHED, tmp_path / "hangs"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(4)
+        process.send_signal(signal.SIGCONT)
+        output, stacks = process.communicate(timeout=60)
+    assert output == "awake\n"
+    assert process.returncode < 0
+    assert 'File "<string>", line 14' in stacks

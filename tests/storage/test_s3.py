@@ -15,7 +15,7 @@ from tests.support.prepared import prepared_rows, source_of
 from tests.support.runs import assert_identical
 from unbroken import Outcome, UserError
 from unbroken.runs.control import Control
-from unbroken.storage import Location, StorageError, location, mirror, s3, transfers, writing_folder
+from unbroken.storage import Location, StorageError, location, mirror, retries, s3, writing_folder
 from unbroken.training.step import Stepper
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def test_a_large_file_goes_up_in_parallel_parts_and_appears_only_whole(bucket, m
 
 
 def test_an_upload_that_a_new_owner_has_abandoned_never_appears(bucket, monkeypatch):
-    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0)
     folder = Location.of(bucket.url())
 
     def commit():
@@ -64,7 +64,7 @@ def test_an_outage_is_waited_for_but_not_for_ever_and_is_never_taken_for_absence
     threading.Thread(target=bucket.outage, args=(1,)).start()
     assert file.read_bytes() == b"kept"
     assert bucket.refused
-    monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.3)
     monkeypatch.setattr(bucket, "down", True)
     with pytest.raises(StorageError, match="Cannot reach s3://runs/"):
         file.exists()

@@ -1,4 +1,4 @@
-"""moto's S3 server on loopback, behind a relay that a test can cut or slow down."""
+"""An S3 server on loopback, moto's or MinIO, behind a relay that a test can cut or slow down."""
 
 import os
 import socket
@@ -8,11 +8,13 @@ import threading
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import fsspec
 import pytest
 
 from tests.support.waiting import answers, free_port, until
+from unbroken.storage import persistently
 
 SECRET = "not-a-real-secret-7f3a"
 
@@ -35,6 +37,11 @@ class Bucket:
 
     def url(self):
         return f"s3://runs/{uuid.uuid4().hex[:8]} [a]*"
+
+    @property
+    def connect(self):
+        """A patch for `Run.train`. Ranks are forked from a server that is older than the bucket."""
+        return partial(_set_environment, self.environment)
 
     def unfinished_uploads(self, url):
         uploads = fsspec.filesystem("s3").list_multipart_uploads("runs")
@@ -68,21 +75,29 @@ class Bucket:
         source.close()
 
 
+def _set_environment(environment, world):
+    os.environ.update(environment)
+
+
 @contextmanager
-def s3_server():
+def s3_server(minio_folder=None):
+    """moto's, unless there is a folder for MinIO to keep its objects in."""
     port = free_port()
     bucket = Bucket(port)
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(
-        command, env=os.environ | bucket.environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    environment = os.environ | bucket.environment
+    if minio_folder:
+        command = ["minio", "server", minio_folder, f"--address=127.0.0.1:{port}", "--quiet"]
+        environment |= {"MINIO_ROOT_USER": "tests", "MINIO_ROOT_PASSWORD": SECRET, "HOME": str(minio_folder.parent)}
+        environment |= {"MINIO_BROWSER": "off", "MINIO_UPDATE": "off"}
+    server = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         with pytest.MonkeyPatch.context() as patch:
             for name, value in bucket.environment.items():
                 patch.setenv(name, value)
             until(lambda: answers(port))
             fsspec.get_filesystem_class("s3").clear_instance_cache()
-            fsspec.filesystem("s3").mkdir("runs")
+            persistently(lambda: fsspec.filesystem("s3").mkdir("runs"), "a server that is starting")
             yield bucket
     finally:
         bucket._listener.close()

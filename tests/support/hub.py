@@ -1,4 +1,4 @@
-"""As much of the Hugging Face Hub's HTTP protocol as reading a dataset and pushing a model take, on loopback."""
+"""As much of the Hugging Face Hub's HTTP protocol as reading a dataset or a model and pushing one take, on loopback."""
 
 import base64
 import hashlib
@@ -18,6 +18,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.blobs, self.requests = {}, {}, {}, []
         self.token, self.role, self.refuses_commits = "hf_for_tests", "write", False
+        # For a repository's name, the statuses that its next requests get.
+        self.troubles, self.bytes_sent = {}, 0
 
     def commit(self, repo, files):
         self.repos.setdefault(repo, []).append(files)
@@ -38,10 +40,13 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, path))
+        for repo, statuses in self.server.troubles.items():
+            if statuses and repo in path:
+                return self._answer({"error": "try later"}, statuses.pop(0), {"Retry-After": 1})
         try:
-            self._route(self.server, path, body)
+            return self._route(self.server, path, body)
         except KeyError:
-            self._answer({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
+            return self._answer({"error": "not found"}, 404, {"X-Error-Code": "RepoNotFound"})
 
     do_GET = do_HEAD = do_POST = do_PUT = _handle
 
@@ -63,7 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
             if match[4]:
                 return self._answer({}, 404, {"X-Error-Code": "EntryNotFound"})
             return self._answer(entries)
-        if match := re.fullmatch(r"/datasets/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
+        if match := re.fullmatch(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path):
             sha, files = hub.at(match[1], match[2])
             if match[3] not in files:
                 return self._answer({}, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": sha})
@@ -128,6 +133,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command != "HEAD":
+            self.server.bytes_sent += len(data)
             self.wfile.write(data)
 
 

@@ -3,9 +3,10 @@
 from tests.support import tiny
 from unbroken.config.data import SourceConfig
 from unbroken.data.dataset import Dataset
-from unbroken.data.prepare import PrepareOptions, Source, prepare
+from unbroken.data.prepare import PrepareOptions, prepare
 from unbroken.data.read.find import find_files
 from unbroken.data.render import Rendering
+from unbroken.data.source import Source
 from unbroken.storage import Location
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.faults import before
 from tests.support.ranks import KILLED
 from unbroken.checkpoint.saver import Saver
-from unbroken.tracking.goodput import goodput
+from unbroken.tracking.summary import Summary
 from unbroken.training.step import Stepper
 
 
@@ -31,7 +31,7 @@ def test_every_second_is_accounted_for():
         "evaluation": 7,
         "export": 3,
     }
-    assert goodput(events) == {"goodput": 0.625, "waiting_seconds": 34} | {
+    assert Summary.of(events).goodput() == {"goodput": 0.625, "waiting_seconds": 34} | {
         f"{k}_seconds": v for k, v in seconds.items()
     }
 

@@ -1,10 +1,13 @@
 import random
 import shutil
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
+from unbroken.errors import ClaimLost
 from unbroken.storage import Location
-from unbroken.tracking import journal, metrics
+from unbroken.tracking import journal
 from unbroken.tracking.metrics import Metrics
 
 
@@ -13,8 +16,13 @@ from unbroken.tracking.metrics import Metrics
 def test_each_step_is_read_once_whatever_was_replayed_or_a_stale_writer_adds(tmp_path, monkeypatch, scheme, seed):
     monkeypatch.setattr(journal, "SEGMENT_BYTES", 150)
     rng, run, expected, writers = random.Random(seed), Location.of(f"{scheme}://{tmp_path}"), [], []
+
+    def check_claim(attempt):
+        if attempt < len(writers) - 1 and scheme == "file":  # on a store even a write that slips through is harmless
+            raise ClaimLost
+
     for attempt in range(8):
-        writers.append(Metrics(run))
+        writers.append(Metrics(run.guarded(partial(check_claim, attempt))))
         del expected[rng.randint(0, len(expected)) :]
         writers[-1].rewind(len(expected), {"amended": attempt})
         expected[-1:] = [line | {"amended": attempt} for line in expected[-1:]]
@@ -24,7 +32,8 @@ def test_each_step_is_read_once_whatever_was_replayed_or_a_stale_writer_adds(tmp
             for stale in writers[:-1]:
                 stale.append({"step": 100, "step_seconds": 1.0})
             for writer in writers:
-                writer.sync()
+                with suppress(ClaimLost):
+                    writer.sync()
         if attempt == 4:
             writers[-1].merge()
         assert list(Metrics(run).read()) == expected
@@ -40,6 +49,6 @@ def test_each_step_is_read_once_whatever_was_replayed_or_a_stale_writer_adds(tmp
 
 
 def test_the_last_lines_of_a_long_file_are_read_from_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(metrics, "_TAIL_BYTES", 50)
+    monkeypatch.setattr(journal, "_TAIL_BYTES", 50)
     (tmp_path / "metrics.jsonl").write_text("".join(f'{{"step": {step}}}\n' for step in range(1, 1000)) + '{"ste')
-    assert Metrics(Location.of(tmp_path)).recent(100) == [{"step": step} for step in (997, 998, 999)]
+    assert Metrics(Location.of(tmp_path)).recent(100) == [{"step": step} for step in range(900, 1000)]

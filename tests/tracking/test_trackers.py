@@ -37,7 +37,7 @@ def _privately(folder, kill_at, world):
     def die(self, batches, step, *rest):
         if step == kill_at:
             time.sleep(0.5)  # for the lines so far to leave this process
-            (folder / "helpers").write_text(" ".join(str(child.pid) for child in psutil.Process().children()))
+            (folder / "helpers").write_text(" ".join(str(child.pid) for child in _trackers()))
             os._exit(KILLED)
 
     before(Stepper, "step", die)
@@ -107,7 +107,7 @@ def _break_the_tracker(number, world):
 
     def strike(self, batches, step, *rest):
         if step == 1:
-            (helper,) = psutil.Process().children()
+            (helper,) = _trackers()
             helper.send_signal(number)
             until(lambda: helper.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
 
@@ -152,3 +152,7 @@ def test_masks_are_filled_at_evaluation(shop):
     run = shop.run(settings=settings).train(ranks=2)
     best = pipeline("fill-mask", str(run.folder / "export"))("the<mask> flies")[0]["sequence"]
     assert run.json("samples/samples-00000006.json")["rows"] == [["the[MASK] flies", best]]
+
+
+def _trackers():
+    return [child for child in psutil.Process().children() if "unbroken.tracking.clients" in child.cmdline()]

@@ -39,19 +39,19 @@ def test_the_loss_scale_doubles_after_a_thousand_good_steps():
 
 
 @pytest.mark.parametrize(
-    ("due", "at_last_step", "owes_evaluation", "outcome"),
+    ("due", "at_last_step", "outcome"),
     [
-        ("", False, False, None),
-        ("timer warning save_now", False, False, None),
-        ("", True, False, Outcome.FINISHED),
-        ("abort stop", True, False, Outcome.FINISHED),
-        ("abort stop", False, False, Outcome.ABORTED),
-        ("stop leave", False, False, Outcome.PAUSED),
-        ("leave", False, False, Outcome.INTERRUPTED),
-        ("leave", True, False, Outcome.INTERRUPTED),
-        ("abort", False, True, Outcome.INTERRUPTED),
+        ("", False, None),
+        ("timer warning save_now", False, None),
+        ("", True, Outcome.FINISHED),
+        ("abort stop", True, Outcome.FINISHED),
+        ("abort stop", False, Outcome.ABORTED),
+        ("stop leave", False, Outcome.PAUSED),
+        ("leave", False, Outcome.INTERRUPTED),
+        ("leave", True, Outcome.INTERRUPTED),
+        ("abort leave", False, Outcome.INTERRUPTED),
     ],
 )
-def test_how_an_attempt_ends(due, at_last_step, owes_evaluation, outcome):
+def test_how_an_attempt_ends(due, at_last_step, outcome):
     due = set(due.split())
-    assert outcome_of(due, planned_ending(due, at_last_step), owes_evaluation) is outcome
+    assert outcome_of(due, planned_ending(due, at_last_step)) is outcome

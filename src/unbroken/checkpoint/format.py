@@ -3,14 +3,13 @@
 import json
 import math
 import re
-import zlib
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from unbroken.errors import RunFailed, UserError, summarise
-from unbroken.storage import Location
+from unbroken.errors import Outage, RunFailed, UserError, summarise
+from unbroken.storage import Location, can_pass, seal, unseal
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,7 +30,8 @@ def unreadable(file: Location, error: OSError) -> RunFailed:
     Unlike damage this may pass, so the checkpoint is not given up for an older one.
     """
     advice = "Try again once the storage works, or move its folder away to use the checkpoint before it."
-    return RunFailed(f"Cannot read {file}: {error.strerror or summarise(error)}. {advice}")
+    kind = Outage if can_pass(error) else RunFailed
+    return kind(f"Cannot read {file}: {error.strerror or summarise(error)}. {advice}")
 
 
 class ShardFile(BaseModel):
@@ -70,12 +70,21 @@ class Receipt(BaseModel):
 
 
 class RunState(BaseModel):
-    """Everything in a checkpoint that is not a tensor. The training loop owns what these hold."""
+    """Everything in a checkpoint that is not a tensor. The training loop owns what these hold.
+
+    Attributes:
+        pins: The commit of each Hub repository, and the files of each Hub dataset, that the run first found.
+        chat_template: The text of the template that the config gives, whose file may change.
+        useful_seconds: The time spent in the steps up to this one.
+    """
 
     step: int
     progress: dict[str, Any]
     config: dict[str, Any]
     identity: dict[str, Any]
+    pins: dict[str, list[str]] = {}
+    chat_template: str | None = None
+    useful_seconds: float | None = None
 
 
 class Manifest(RunState):
@@ -115,29 +124,24 @@ def committed(root: Location) -> list[Location]:
     return [folder for folder in folders(root).values() if (folder / MANIFEST).exists()]
 
 
+def newest_first(root: Location) -> Iterator[Location]:
+    """Yield the checkpoints that exist from the newest back, looking at no more of them than are asked for."""
+    return (folder for folder in reversed(folders(root).values()) if (folder / MANIFEST).exists())
+
+
 def encode_manifest(manifest: Manifest) -> bytes:
-    """Encode the manifest with its own checksum, since a changed digit would still be valid JSON."""
-    document = manifest.model_dump(mode="json")
-    return json.dumps(document | {"crc32": _checksum(document)}, separators=(",", ":")).encode()
+    return seal(manifest.model_dump())
 
 
 def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
     try:
-        document = dict(file.read_json())
-        checksum = document.pop("crc32", None)
-        intact = checksum == _checksum(document)
-        version = document.get("version")
+        data = file.read_bytes()
+        version = dict(json.loads(data)).get("version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}. Upgrade unbroken to open it.")
-        if not intact:
-            raise DamagedCheckpoint.at(file, "it does not match its checksum")
-        return Manifest.model_validate(document)
+        return Manifest.model_validate(unseal(data))
     except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise DamagedCheckpoint.at(file, summarise(error)) from error
     except OSError as error:
         raise unreadable(file, error) from error
-
-
-def _checksum(document: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, read_manifest, unreadable
+from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, Manifest, read_manifest, unreadable
 from unbroken.shards import WEIGHT, TensorSource
 from unbroken.storage import Location, in_parallel
 from unbroken.tensorfile import decode_header
@@ -31,9 +31,9 @@ class _Piece(NamedTuple):
 class Checkpoint:
     """A `TensorSource` that fetches only the pieces that a range touches, and checks each one. Safe on threads."""
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, manifest: Manifest | None = None) -> None:
         self.folder = folder
-        self.manifest = read_manifest(folder)
+        self.manifest = manifest or read_manifest(folder)
         self._headers: dict[int, dict[str, list[_Piece]]] = {}
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
@@ -76,15 +76,16 @@ class Checkpoint:
 
     def _checked(self, file: int, start: int, stop: int, crc32: int) -> bytes:
         location = self.folder / self.manifest.files[file].name
-        try:
-            data = location.read_bytes(start, stop)
-        except FileNotFoundError:
-            raise DamagedCheckpoint.at(location, "it is missing") from None
-        except OSError as error:
-            raise unreadable(location, error) from error
-        if len(data) != stop - start or zlib.crc32(data) != crc32:
-            raise DamagedCheckpoint.at(location, f"bytes {start} to {stop} do not match their checksum")
-        return data
+        for _ in range(2):  # a checkpoint is given up for damage that is stored, and not for one bad transfer
+            try:
+                data = location.read_bytes(start, stop)
+            except FileNotFoundError:
+                raise DamagedCheckpoint.at(location, "it is missing") from None
+            except OSError as error:
+                raise unreadable(location, error) from error
+            if len(data) == stop - start and zlib.crc32(data) == crc32:
+                return data
+        raise DamagedCheckpoint.at(location, f"bytes {start} to {stop} do not match their checksum")
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,22 @@ from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from unbroken.checkpoint.format import RunState, folder_of
+import tenacity
+
+from unbroken.checkpoint.format import Manifest, RunState, folder_of
 from unbroken.checkpoint.retention import prune
 from unbroken.checkpoint.staging import Staging
 from unbroken.checkpoint.write import commit, missing_receipts, own_share, write_rank
 from unbroken.config.schema import CheckpointConfig
 from unbroken.distributed import World
-from unbroken.errors import RankError, RunFailed, UserError, some_of, summarise
+from unbroken.errors import Outage, RankError, RunFailed, UserError, some_of, summarise
 from unbroken.shards import Shard
-from unbroken.storage import Location
+from unbroken.stopwatch import Stopwatch
+from unbroken.storage import Location, can_pass
+
+R = TypeVar("R")
 
 # How long a network file system may take to show one node what another has written.
 VISIBILITY_SECONDS = 90.0
@@ -63,7 +68,11 @@ class Saver:
         self._staging = Staging(self._own_share())
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="save")
         self._in_flight: list[Future[None]] = []
-        self._all_written_at: float | None = None
+        self._is_being_awaited = False
+        self._starting = threading.Lock()
+        self._started_step: int | None = None
+        self._since_start = Stopwatch()
+        self._since_all_written: Stopwatch | None = None
         self._closed = threading.Event()
         self._last_save = time.monotonic()
         # What a save takes from start to commit; a cautious guess until one has been timed.
@@ -84,7 +93,8 @@ class Saver:
         return not all(work.done() for work in self._in_flight)
 
     def has_failed(self) -> bool:
-        return any(work.done() and work.exception() for work in self._in_flight) or self._overdue()
+        failed_here = any(work.done() and work.exception() for work in self._in_flight)
+        return failed_here or self._is_being_awaited or self._overdue()
 
     def save(self, state: RunState, pinned: set[int], background: bool) -> None:
         """Start a save, and return once the shards are on the host. Without `background`, wait for the checkpoint.
@@ -92,38 +102,55 @@ class Saver:
         `pinned` names steps whose checkpoints must stay, whatever their age.
         """
         self.wait()
-        self._last_save = time.monotonic()
-        self._all_written_at = None
-        folder = folder_of(self._root, state.step)
-        share = self._own_share()
-        if background or self._staging.gpu:
-            share = self._staging.copy(share)
-        write = partial(write_rank, folder, self._attempt, self._world.rank, share)
-        self._in_flight = [self._threads.submit(self._persist, state.step, write)]
-        if self._world.is_leader:
-            shapes = {shard.name: shard.shape for shard in self._holder.shards()}
-            self._in_flight.append(self._threads.submit(self._commit, folder, shapes, state, pinned))
+        self._start(state, pinned, self._staging.copy if background or self._staging.gpu else list)
         if not background:
             self.wait()
+
+    def save_alone(self, state: RunState, pinned: set[int], waiting: Callable[[], None]) -> None:
+        """Do this rank's part of a save with no collective, on any thread. `waiting` is called until it is done."""
+        for work in self._in_flight:
+            self._finish(work, waiting)
+        self._start(state, pinned, self._staging.copy_past_the_queue if self._staging.gpu else list)
+        for work in self._in_flight:
+            self._finish(work, waiting)
 
     def wait(self) -> None:
         """All ranks wait for the save in flight. If it has failed for good on any, all raise."""
         if self._in_flight:
+            self._is_being_awaited = True  # it stays so if any rank fails
             self._world.each(partial(self._finish, self._in_flight[0]))
-            self._all_written_at = time.monotonic()
+            self._since_all_written = Stopwatch()
             self.seconds = self._world.lead(self._finish_commit)
             self._in_flight = []
+            self._is_being_awaited = False
 
     def close(self) -> None:
         """Give up on whatever is still waiting or retrying."""
         self._closed.set()
         self._threads.shutdown(wait=not self._overdue())
 
-    def _finish(self, work: Future[None]) -> None:
-        if futures.wait([work], max(0.0, self._seconds_left())).not_done:
-            message = f"Rank {self._world.rank}'s save to {self._root} has outlasted checkpoint.timeout_minutes."
-            self._hooks.failed(message)
-            raise RankError(message)  # a thread cannot be stopped, so this is a hang, and a restart is the cure
+    def _start(self, state: RunState, pinned: set[int], stage: Callable[[list[Shard]], list[Shard]]) -> None:
+        with self._starting:
+            if state.step == self._started_step:
+                return
+            self._started_step = state.step
+            self._last_save = time.monotonic()
+            self._since_start = Stopwatch()
+            self._since_all_written = None
+            folder = folder_of(self._root, state.step)
+            write = partial(write_rank, folder, self._attempt, self._world.rank, stage(self._own_share()))
+            self._in_flight = [self._threads.submit(self._persist, state.step, write)]
+            if self._world.is_leader:
+                shapes = {shard.name: shard.shape for shard in self._holder.shards()}
+                self._in_flight.append(self._threads.submit(self._commit, folder, shapes, state, pinned))
+
+    def _finish(self, work: Future[None], waiting: Callable[[], None] = lambda: None) -> None:
+        while futures.wait([work], min(0.25, max(0.0, self._seconds_left()))).not_done:
+            waiting()
+            if self._seconds_left() <= 0:
+                message = f"Rank {self._world.rank}'s save to {self._root} has outlasted checkpoint.timeout_minutes."
+                self._hooks.failed(message)
+                raise RankError(message)  # a thread cannot be stopped, so this is a hang, and a restart is the cure
         work.result()
 
     def _finish_commit(self) -> float:
@@ -135,7 +162,7 @@ class Saver:
         return self.busy() and self._seconds_left() <= 0
 
     def _seconds_left(self) -> float:
-        return 60 * self._config.timeout_minutes - (time.monotonic() - self._last_save)
+        return 60 * self._config.timeout_minutes - self._since_start.seconds()
 
     def _seconds_to_timer(self) -> float:
         return 60 * (self._config.every_minutes or math.inf) - (time.monotonic() - self._last_save)
@@ -143,42 +170,54 @@ class Saver:
     def _own_share(self) -> list[Shard]:
         return own_share(self._holder.shards(), self._holder.replica, self._holder.replicas)
 
-    def _persist(self, step: int, work: Callable[[], None]) -> None:
-        """The snapshot is kept between tries, so the checkpoint that arrives is the one that was due."""
-        for failures in range(1, self._config.retries + 2):
-            try:
-                return work()
-            except OSError as error:
-                reason = f"Rank {self._world.rank} cannot save step {step} to {self._root}: {summarise(error)}."
-                pause = self._config.retry_seconds * 2 ** (failures - 1)
-                if failures <= self._config.retries:
-                    self._hooks.failed(f"{reason} Trying again in {pause:g} s.")
-                if failures > self._config.retries or self._closed.wait(pause):
-                    raise RunFailed(
-                        f"{reason} Gave up after {failures} tries; earlier checkpoints are intact."
-                    ) from error
-        return None
+    def _persist(self, step: int, work: Callable[[], R]) -> R:
+        """Repeat a part of a save after any error of the storage, since even a full disk may be cleared meanwhile.
+
+        The snapshot is kept between tries, so the checkpoint that arrives is the one that was due.
+        """
+
+        def reason(error: BaseException | None) -> str:
+            return f"Rank {self._world.rank} cannot save step {step} to {self._root}: {summarise(error or OSError())}."
+
+        def report(state: tenacity.RetryCallState) -> None:
+            error = state.outcome.exception() if state.outcome else None
+            self._hooks.failed(f"{reason(error)} Trying again in {state.upcoming_sleep:g} s.")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(OSError),
+            wait=tenacity.wait_exponential(self._config.retry_seconds),
+            stop=tenacity.stop_after_attempt(self._config.retries + 1) | tenacity.stop_when_event_set(self._closed),
+            sleep=tenacity.sleep_using_event(self._closed),
+            before_sleep=report,
+            reraise=True,
+        )
+        try:
+            return retrying(work)
+        except OSError as error:
+            kind = Outage if can_pass(error) else RunFailed
+            tries = retrying.statistics["attempt_number"]
+            raise kind(f"{reason(error)} Gave up after {tries} tries; earlier checkpoints are intact.") from error
 
     def _commit(self, folder: Location, shapes: dict[str, tuple[int, ...]], state: RunState, pinned: set[int]) -> None:
         started = self._last_save
 
-        def publish() -> None:
+        def publish() -> Manifest:
             self._await_receipts(folder, started)
-            commit(folder, self._attempt, self._world.size, shapes, state, self._hooks.may_commit)
+            return commit(folder, self._attempt, self._world.size, shapes, state, self._hooks.may_commit)
 
-        self._persist(state.step, publish)
+        manifest = self._persist(state.step, publish)
         self.seconds = time.monotonic() - started
         self._hooks.committed(state.step, self.seconds)
         try:
-            prune(self._root, state.step, self._config.keep, pinned, self._hooks.may_commit)
+            prune(self._root.guarded(self._hooks.may_commit), manifest, self._config.keep, pinned)
         except OSError as error:
             self._hooks.failed(f"Cannot delete old checkpoints: {summarise(error)}. The next save will try again.")
 
     def _await_receipts(self, folder: Location, started: float) -> None:
         while missing := missing_receipts(folder, self._attempt, self._world.size):
-            if self._all_written_at:
+            if waited := self._since_all_written:
                 self._hooks.may_commit()  # a new owner sweeps our receipts away
-            if self._all_written_at and time.monotonic() - self._all_written_at > VISIBILITY_SECONDS:
+            if waited and waited.seconds() > VISIBILITY_SECONDS:
                 ranks = some_of(map(str, missing))
                 raise UserError(
                     f"run_dir: rank 0 cannot see what ranks {ranks} wrote to {folder}. Every node must mount it."

@@ -39,6 +39,13 @@ class Staging:
             torch.cuda.current_stream(self.gpu).synchronize()
         return staged
 
+    def copy_past_the_queue(self, shards: list[Shard]) -> list[Shard]:
+        """Do as `copy`, on a stream of its own, since a collective that will never end may block the usual one."""
+        if not self.gpu:
+            return self.copy(shards)
+        with torch.cuda.device(self.gpu), torch.cuda.stream(torch.cuda.Stream(self.gpu)):
+            return self.copy(shards)
+
     def _allocate(self) -> torch.Tensor:
         buffer = torch.zeros(sum(self._sizes), dtype=torch.float32)
         if self.gpu:

@@ -60,17 +60,17 @@ def commit(
     shapes: dict[str, tuple[int, ...]],
     state: RunState,
     may_commit: Callable[[], None],
-) -> None:
+) -> Manifest:
     """Write the manifest, if the receipts show that every element of every tensor is stored exactly once."""
     may_commit()
     texts = in_parallel(lambda rank: _receipt(folder, attempt, rank).read_bytes(), range(ranks))
     receipts = [Receipt.model_validate_json(text) for text in texts]
     tensors = {name: _stored(name, shape, receipts) for name, shape in shapes.items()}
     manifest = Manifest(**dict(state), files=[receipt.file for receipt in receipts], tensors=tensors)
-    with (folder / MANIFEST).writing() as file:
+    # Asked again just before it appears. A job that takes over from then on sweeps the unpublished file away.
+    with (folder / MANIFEST).guarded(may_commit).writing() as file:
         file.write(encode_manifest(manifest))
-        # Asked again before it appears: a job that takes over from here on sweeps the unpublished file away.
-        may_commit()
+    return manifest
 
 
 def _receipt(folder: Location, attempt: str, rank: int) -> Location:

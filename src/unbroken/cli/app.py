@@ -14,8 +14,10 @@ from unbroken.cli.init import init
 from unbroken.cli.plan import plan
 from unbroken.cli.prepare import prepare
 from unbroken.cli.status import report, status
-from unbroken.errors import RankError, RunFailed, UserError
+from unbroken.errors import RankError, RunFailed, UserError, describe
 from unbroken.resilience.notices import Notices, ignore_notices
+
+_COMMANDS_THAT_TRAIN = ("train", "slurm-job", "ray")
 
 app = typer.Typer(
     help="Train Hugging Face models on clusters that can be taken away at any moment.",
@@ -76,6 +78,10 @@ for command in (models.export, models.generate, drill):
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    if (arguments or sys.argv[1:] or [""])[0] in _COMMANDS_THAT_TRAIN:
+        from unbroken.tracking.console import forgiving_console
+
+        forgiving_console()  # to the very end, where a failed flush would change the exit code
     try:
         app(arguments, prog_name="unbroken")
     except (UserError, RunFailed, RankError, OSError) as error:
@@ -83,5 +89,6 @@ def main(arguments: list[str] | None = None) -> None:
         from unbroken.tracking.console import printable
 
         if is_rank_zero() or isinstance(error, OSError):  # all ranks share the others
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+            message = describe(error) if isinstance(error, OSError) else str(error)
+            print(f"error: {printable(message)}", file=sys.stderr)
         leave(2 if isinstance(error, UserError) else 1)

@@ -20,7 +20,8 @@ def drill(
 ) -> None:
     """Run a short copy of the job twice, clean and under faults, and compare. Exits 1 if they disagree.
 
-    The faults are notice, kill-in-a-step, kill-in-a-save, stopped-rank, corrupted-shard and another-rank-count.
+    The faults are notice, closed-console, kill-in-a-step, kill-in-a-save, stopped-rank, corrupted-shard,
+    storage-outage, damaged-data and another-rank-count.
     """
     from unbroken.config import load_config
     from unbroken.launch import drill as drills

@@ -22,6 +22,7 @@ def prepare(
         str | None, typer.Option(metavar="I/N", help="Do only one share, from 0/N. Default: as in a Slurm array.")
     ] = None,
     ray: Annotated[int | None, typer.Option(min=1, metavar="TASKS", help="Spread it over a Ray cluster.")] = None,
+    weights: Annotated[bool, typer.Option(help="Also download the models' weights, for nodes with no network.")] = True,
 ) -> None:
     """Tokenise the data, report what it holds, and show what is trained on."""
     from unbroken.config import load_config
@@ -33,7 +34,7 @@ def prepare(
         from unbroken.launch.ray.prepare import prepare_on_ray
 
         prepare_on_ray(settings, ray)
-    from unbroken.planning.preview import outlook, prepare_share, previews
+    from unbroken.planning.preview import fetch_weights, outlook, prepare_share, previews
 
     if not (inputs := prepare_share(settings, *share)):
         print("This task's share is done. The last task to finish reports on the whole.")
@@ -42,7 +43,9 @@ def prepare(
         _print(preview)
     from unbroken.tracking.console import printable
 
-    print(*map(printable, outlook(settings, inputs)), sep="\n")
+    print(*map(printable, outlook(settings, inputs)), sep="\n", flush=True)
+    if weights:
+        fetch_weights(settings)
 
 
 def _share(task: str) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Reads the YAML and JSON documents that settings are written in, and finds those that ship with the package."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +11,14 @@ import yaml
 
 from unbroken.errors import UserError, json_problem, summarise
 
+_MOST_VALUES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.2's scalars. Under PyYAML's 1.1, `1e-4` is a string, `no` is false, `007` is 7 and `2026-01-01` is a date.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)|\.nan",
     "merge": r"<<",
 }
 _RESOLVERS = [(_TAG + tag, re.compile(rf"({pattern})\Z")) for tag, pattern in _SCALARS.items()]
@@ -25,6 +27,11 @@ _RESOLVERS = [(_TAG + tag, re.compile(rf"({pattern})\Z")) for tag, pattern in _S
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers = {None: _RESOLVERS}  # noqa: RUF012 - PyYAML's own class attribute
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        if _values_in(node, {}) > _MOST_VALUES:
+            raise ValueError(f"its aliases expand to more than {_MOST_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -32,6 +39,19 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value} appears twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+def _values_in(node: yaml.Node, counted: dict[yaml.Node, float]) -> float:
+    """Count the values that a node holds once its aliases are expanded, without expanding them."""
+    if node not in counted:
+        counted[node] = math.inf  # if it holds itself
+        children = []
+        if isinstance(node, yaml.MappingNode):
+            children = [child for pair in node.value for child in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            children = node.value
+        counted[node] = 1 + sum(_values_in(child, counted) for child in children)
+    return counted[node]
 
 
 class _Dumper(yaml.SafeDumper):

@@ -25,6 +25,9 @@ from unbroken.config.section import (
 )
 from unbroken.errors import without_secrets
 
+# Keys that hold text. A URL in one of them is content, and a run is rebuilt from it.
+_TEXT_KEYS = ("chat_template", "prompts", "where", "columns", "overrides", "trainable")
+
 
 class LoraConfig(Section):
     """The settings of a new adapter.
@@ -244,8 +247,16 @@ class Config(Section):
         return self.train.batch_size or 16
 
     def public(self) -> dict[str, Any]:
-        """The settings as they may be saved or shown."""
-        return without_secrets(self.model_dump(mode="json"))
+        """The settings as they are saved: without the credentials of any location, and with all text as it is."""
+        return _without_credentials(self.model_dump(mode="json"))
 
     def with_revision(self, revision: str | None) -> Self:
         return self.model_copy(update={"model": self.model.model_copy(update={"revision": revision})})
+
+
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: inner if key in _TEXT_KEYS else _without_credentials(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_credentials, value))
+    return without_secrets(value)

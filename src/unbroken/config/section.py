@@ -1,10 +1,9 @@
 """What all sections of the config have in common."""
 
-import math
 from enum import Enum
-from typing import Annotated, Any, Self, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
 
 Count = Annotated[int, Field(gt=0)]
@@ -18,7 +17,9 @@ Names = Name | Annotated[list[Name], Field(min_length=1)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, ser_json_inf_nan="constants"
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -27,23 +28,6 @@ class Section(BaseModel):
         if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
             raise ValueError(f"got {str(value).lower()}, but this key is not a switch")
         return value
-
-    @model_validator(mode="after")
-    def _can_be_saved(self) -> Self:
-        """Refuse NaN and infinity in keys of no fixed type, since a checkpoint's JSON would hold null instead."""
-        untyped = {**(self.model_extra or {}), "overrides": getattr(self, "overrides", None)}
-        for name, value in untyped.items():
-            if not _is_finite(value):
-                raise ValueError(f"{name} holds a number that is not finite")
-        return self
-
-
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(map(_is_finite, value.values()))
-    if isinstance(value, list):
-        return all(map(_is_finite, value))
-    return not isinstance(value, float) or math.isfinite(value)
 
 
 class OnResume(Enum):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import date
 from typing import Any
 
@@ -67,11 +68,13 @@ class ChatTemplate:
     def _ignores(self, chat: list[Message], leaner: list[Message], arguments: dict[str, Any]) -> bool:
         return chat != leaner and self.render(chat, arguments) == self.render(leaner, arguments)
 
-    def replies(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
+    def replies(self, conversation: Conversation, only_last: bool) -> tuple[str, Iterator[tuple[int, int]]]:
         """The rendered text, and the characters that each reply spans, its stop token included."""
         text = self.render(conversation.messages, conversation.template_arguments)
         turns = [turn for turn, message in enumerate(conversation.messages) if turn and _is_trained(message)]
-        return text, [self._span(conversation, turn, text) for turn in turns]
+        if only_last:
+            turns = turns[-1:]
+        return text, (self._span(conversation, turn, text) for turn in turns)
 
     def _span(self, conversation: Conversation, turn: int, text: str) -> tuple[int, int]:
         messages = conversation.messages

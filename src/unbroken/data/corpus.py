@@ -4,13 +4,12 @@ from bisect import bisect_right
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Self
 
 from unbroken.data.dataset import Dataset
 from unbroken.data.example import Example
 from unbroken.data.fingerprint import fingerprint
 from unbroken.seeds import derive_seed
-from unbroken.storage import Location, in_parallel
+from unbroken.storage import in_parallel
 
 
 @dataclass(frozen=True)
@@ -62,10 +61,6 @@ class Corpus:
         self.fingerprint = fingerprint([dataset.fingerprint for dataset in datasets], holdout and vars(holdout))
         self._starts = list(accumulate(self.sizes, initial=0))
         self._remote = not all(dataset.folder.is_local for dataset in datasets)
-
-    @classmethod
-    def at(cls, folders: list[Location], holdout: Holdout | None = None) -> Self:
-        return cls([Dataset(folder) for folder in folders], holdout)
 
     def __len__(self) -> int:
         return self._starts[-1]

@@ -1,38 +1,76 @@
-"""Reads the prepared format: any example in constant time, by byte range."""
+"""Reads the prepared format: any example in constant time, by byte range, and checked as it is read."""
 
+import threading
+import zlib
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from unbroken.data.checksums import BLOCK_BYTES, CHECKSUM, blocks_in, of_blocks
 from unbroken.data.example import INDEX, STORED, Example, Stored
 from unbroken.data.fingerprint import fingerprint
 from unbroken.data.stats import DatasetStats
-from unbroken.errors import UserError
-from unbroken.storage import Location
+from unbroken.errors import StorageError, UserError
+from unbroken.storage import Location, read_sealed
 
-FORMAT_VERSION = 1
+# Version 1 had no checksums.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SHARDS = "shards.bin"
 TABLE = np.dtype([("unit", "<u4"), ("number", "<u4"), ("tokens", "<u8"), ("entries", "<u8")])
 _ENTRIES_PER_PAGE = 1024
 _PAGES_KEPT = 4096
 
+# Prepares a shard again, given its unit and its number.
+Repair = Callable[[int, int], None]
+
+
+class DamagedData(StorageError):
+    """Prepared data is not what was written."""
+
 
 def shard_file(folder: Location, unit: int, number: int, ending: str) -> Location:
     return folder / f"shard-{unit:05d}-{number:05d}.{ending}"
 
 
+def read_description(folder: Location) -> tuple[dict[str, Any], NDArray[np.void]] | None:
+    """Return a dataset's manifest and its table of shards, or None if either is absent or damaged."""
+    manifest = read_sealed(folder / MANIFEST, may_lack=lambda document: document.get("version") == 1)
+    if not manifest:
+        return None
+    if manifest["version"] > FORMAT_VERSION:
+        raise UserError(f"{folder} has format version {manifest['version']}. Upgrade unbroken to open it.")
+    try:
+        table = (folder / SHARDS).read_bytes()
+    except FileNotFoundError:
+        return None
+    if len(table) % TABLE.itemsize or manifest.get("table_crc32", zlib.crc32(table)) != zlib.crc32(table):
+        return None
+    return manifest, np.frombuffer(table, TABLE)
+
+
 class Dataset:
     """One source's examples: the shards' rows, or windows over all their tokens laid end to end.
+
+    A shard that is missing or damaged is given to `repair`, and is then read again.
 
     Attributes:
         windows: Whether the data is plain text.
         fingerprint: Equal for two datasets only if they hold the same examples.
     """
 
-    def __init__(self, folder: Location) -> None:
-        manifest = (folder / MANIFEST).read_json()
+    def __init__(self, folder: Location, repair: Repair | None = None) -> None:
+        if not (description := read_description(folder)):
+            raise DamagedData(
+                f"The prepared data in {folder} has gone or is damaged. The next start prepares it again."
+            )
+        manifest, self._shards = description
+        self._has_checksums = manifest["version"] > 1
+        self._repair = repair
+        self._repairing = threading.Lock()
         self.folder = folder
         self.stats = DatasetStats.read(manifest["census"])
         self.windows: bool = manifest["windows"]
@@ -43,11 +81,11 @@ class Dataset:
             raise UserError(f"data.max_length must be more than the tokenizer's {self._wrapping} special tokens.")
         self._size = self.stats.counts["tokens"]
         self.fingerprint = fingerprint(manifest["digest"], self._size, self.windows and self._window)
-        self._shards = np.frombuffer((folder / SHARDS).read_bytes(), TABLE)
         self._first_token, self._first_entry = (
             np.concatenate([[0], np.cumsum(self._shards[name], dtype=np.int64)]) for name in ("tokens", "entries")
         )
         self._page = lru_cache(_PAGES_KEPT)(self._read_page)
+        self._checksums = lru_cache(_PAGES_KEPT)(self._read_checksums)
 
     def __len__(self) -> int:
         if not self.windows:
@@ -92,8 +130,46 @@ class Dataset:
         return np.frombuffer(b"".join(pieces), STORED)
 
     def _bytes(self, shard: int, ending: str, start: int, stop: int) -> bytes:
-        file = shard_file(self.folder, self._shards[shard]["unit"], self._shards[shard]["number"], ending)
-        data = file.read_bytes(start, stop)
-        if len(data) != stop - start:
-            raise OSError(f"{file} is shorter than its manifest says. Delete {self.folder} to prepare it again.")
+        if (data := self._checked(shard, ending, start, stop)) is not None:
+            return data
+        with self._repairing:
+            self._checksums.cache_clear()  # they may be what is damaged
+            data = self._checked(shard, ending, start, stop)  # another thread or rank may have been quicker
+            if data is None and self._repair:
+                self._repair(int(self._shards[shard]["unit"]), int(self._shards[shard]["number"]))
+                self._checksums.cache_clear()
+                data = self._checked(shard, ending, start, stop)
+        if data is None:
+            raise DamagedData(f"{self._file(shard, ending)} is damaged. Delete {self.folder} to prepare it again.")
         return data
+
+    def _checked(self, shard: int, ending: str, start: int, stop: int) -> bytes | None:
+        """Read a range, with the rest of its blocks. Return None if they are missing or do not match."""
+        token_bytes = int(self._shards[shard]["tokens"]) * STORED.itemsize
+        size = token_bytes
+        blocks_before = 0
+        if ending == "index":
+            size = int(self._shards[shard]["entries"]) * INDEX.itemsize
+            blocks_before = blocks_in(token_bytes)
+        first = start // BLOCK_BYTES
+        last = blocks_in(stop)
+        begin = first * BLOCK_BYTES
+        end = min(size, last * BLOCK_BYTES)
+        try:
+            data = self._file(shard, ending).read_bytes(begin, end)
+            is_intact = len(data) == end - begin
+            if self._has_checksums:
+                expected = self._checksums(shard)[blocks_before + first : blocks_before + last]
+                is_intact &= np.array_equal(of_blocks(data), expected)
+        except FileNotFoundError:
+            return None
+        if not is_intact:
+            return None
+        return data[start - begin : stop - begin]
+
+    def _read_checksums(self, shard: int) -> NDArray[np.uint32]:
+        data = self._file(shard, "crc32").read_bytes()
+        return np.frombuffer(data, CHECKSUM, len(data) // CHECKSUM.itemsize)
+
+    def _file(self, shard: int, ending: str) -> Location:
+        return shard_file(self.folder, self._shards[shard]["unit"], self._shards[shard]["number"], ending)

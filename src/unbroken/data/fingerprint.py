@@ -4,21 +4,21 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from unbroken.errors import UserError
-from unbroken.storage import Location, in_parallel
+from unbroken.storage import Location, in_parallel, remembered
 
 _RATIO = 0x9E3779B97F4A7C15
 # The parts of a signed link that differ each time it is made.
 _SIGNATURE = re.compile(
     r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|sig|se|st|token)=[^&]*&?", re.IGNORECASE
 )
-_HUB_COMMIT = re.compile(r"hf://.*@[0-9a-f]{40}/")
+
+Stamp = list[str] | None
 
 
 def fingerprint(*values: Any) -> str:
@@ -35,11 +35,14 @@ def joined_hash(first: int, length: int, second: int) -> int:
     return (first + second * pow(_RATIO, length, 2**64)) % 2**64
 
 
-def fingerprint_files(files: list[Location], cache: Location) -> str:
-    """Hash the files' bytes. The cache remembers the result, so that a restart does not read them again."""
-    stamps = in_parallel(_stamp, files)
+def fingerprint_files(files: list[Location], cache: Location, stamps: list[Stamp] | None = None) -> str:
+    """Hash the files' bytes. The cache remembers the result by their stamps, so that a restart reads none again."""
+    if not files:
+        return fingerprint([])
+    if stamps is None:
+        stamps = in_parallel(stamp_of, files)
 
-    def of_one(file: Location, stamp: list[str] | None) -> str:
+    def of_one(file: Location, stamp: Stamp) -> str:
         if stamp and not file.is_local:  # the store's word will do: hashing would take a second download
             return fingerprint(stamp)
         if len(files) > 1:
@@ -51,10 +54,10 @@ def fingerprint_files(files: list[Location], cache: Location) -> str:
     return _remembered(lambda: fingerprint(in_parallel(lambda pair: of_one(*pair), pairs)), whole, cache)
 
 
-def _stamp(file: Location) -> list[str] | None:
+def stamp_of(file: Location) -> Stamp:
     """What changes when the file does; None if its file system tells no more than its size."""
     name = _SIGNATURE.sub("", str(file))  # it is only ever stored as a hash
-    if _HUB_COMMIT.match(name):
+    if file.is_immutable:
         return [name]
     if len(stamp := file.stamp()) > 1:
         return [name, *stamp]
@@ -62,14 +65,9 @@ def _stamp(file: Location) -> list[str] | None:
 
 
 def _remembered(compute: Callable[[], str], stamp: Any, cache: Location) -> str:
-    memo = cache / "hashes" / fingerprint(stamp)
-    if stamp and memo.exists():
-        return memo.read_bytes().decode()
-    digest = compute()
-    with suppress(PermissionError):  # a read-only cache only costs reading the file again
-        if stamp:
-            memo.write_bytes(digest.encode())
-    return digest
+    if not stamp:
+        return compute()
+    return remembered(cache / "hashes" / f"{fingerprint(stamp)}.hash", compute)
 
 
 def _digest(file: Location) -> str:

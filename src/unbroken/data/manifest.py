@@ -1,5 +1,6 @@
 """Finishes a prepared dataset whose shards are all there: checks the whole, and writes the table and the manifest."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from unbroken.data.fingerprint import joined_hash
 from unbroken.data.shard import ShardSummary
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import UserError, some_of
-from unbroken.storage import Location, in_parallel
+from unbroken.storage import Location, in_parallel, read_sealed, seal
 
 # Above this many examples, duplicates are counted among those whose hashes are smallest, and scaled up.
 EXACT_DUPLICATES = 1 << 22
@@ -20,6 +21,12 @@ EXACT_DUPLICATES = 1 << 22
 def unit_file(folder: Location, unit: int) -> Location:
     """Return the file that holds a unit's number of shards, once some task has read the unit to its end."""
     return folder / f"unit-{unit:05d}.json"
+
+
+def shards_of(folder: Location, unit: int) -> int | None:
+    if record := read_sealed(unit_file(folder, unit), may_lack=lambda document: document.keys() == {"shards"}):
+        return record["shards"]
+    return None
 
 
 def write_manifest(folder: Location, units: int, wanted: dict[str, list[str]], fields: dict[str, Any]) -> bool:
@@ -37,9 +44,11 @@ def write_manifest(folder: Location, units: int, wanted: dict[str, list[str]], f
     check_kinds(stats)
     _check_selection(stats, wanted, fields["limited"])
     stats.counts["duplicates"] = _duplicates(folder, table, stats.counts["entries"])
-    (folder / SHARDS).write_bytes(np.array(table, TABLE).tobytes())
+    packed = np.array(table, TABLE).tobytes()
+    (folder / SHARDS).write_bytes(packed)
     manifest = {"version": FORMAT_VERSION, "windows": "document" in stats.firsts, **fields}
-    (folder / MANIFEST).write_json(manifest | {"digest": digest, "census": vars(stats)})
+    manifest |= {"digest": digest, "census": vars(stats), "table_crc32": zlib.crc32(packed)}
+    (folder / MANIFEST).write_bytes(seal(manifest))
     return True
 
 
@@ -54,10 +63,10 @@ def check_kinds(stats: DatasetStats) -> None:
 
 def _receipts(folder: Location, units: int) -> Iterator[ShardSummary | None]:
     for unit in range(units):
-        if not unit_file(folder, unit).exists():
+        if (shards := shards_of(folder, unit)) is None:
             yield None
         else:
-            places = [(unit, number) for number in range(unit_file(folder, unit).read_json()["shards"])]
+            places = [(unit, number) for number in range(shards)]
             yield from in_parallel(lambda place: ShardSummary.read(folder, *place), places, not folder.is_local)
 
 
@@ -77,7 +86,8 @@ def _duplicates(folder: Location, table: list[tuple[int, int, int, int]], entrie
     scale = -(-entries // EXACT_DUPLICATES) or 1
 
     def sample(shard: tuple[int, ...]) -> Any:
-        hashes = np.frombuffer(shard_file(folder, shard[0], shard[1], "index").read_bytes(), INDEX)["hash"]
+        index = shard_file(folder, shard[0], shard[1], "index").read_bytes()
+        hashes = np.frombuffer(index, INDEX, len(index) // INDEX.itemsize)["hash"]
         return hashes[hashes <= (2**64 - 1) // scale]
 
     hashes = np.concatenate([np.empty(0, np.uint64), *in_parallel(sample, table, not folder.is_local)])

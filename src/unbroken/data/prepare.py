@@ -9,37 +9,31 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
-from itertools import chain, groupby
+from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from unbroken.compat import stored_name
-from unbroken.config.data import Reading, SourceConfig
-from unbroken.data.chunks import Chunk, Rows, tokenise
-from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, shard_file
-from unbroken.data.example import Kind
-from unbroken.data.fingerprint import fingerprint, fingerprint_files
-from unbroken.data.manifest import check_kinds, unit_file, write_manifest
-from unbroken.data.read import read_records
-from unbroken.data.read.files import File
+from unbroken.data.chunks import Chunk, tokenise
+from unbroken.data.dataset import read_description, shard_file
+from unbroken.data.fingerprint import fingerprint
+from unbroken.data.manifest import check_kinds, shards_of, unit_file, write_manifest
 from unbroken.data.read.records import Record
 from unbroken.data.render import Renderer, Rendering
-from unbroken.data.rows import Conversation, Prompted
-from unbroken.data.shard import write_shard
+from unbroken.data.shard import ENDINGS, ShardSummary, write_shard
+from unbroken.data.source import Source
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import Interrupted
 from unbroken.processes import Workers
-from unbroken.storage import Location, in_parallel
+from unbroken.storage import Location, seal
 
 log = logging.getLogger(__name__)
 
-UNIT_BYTES = 1 << 27
 CHUNK_CHARACTERS = 1 << 18
 CHUNKS_PER_SHARD = 256
 _SECONDS_BETWEEN_LINES = 5.0
-_FILES_TO_PEEK_AT = 32
 # What a row costs however short it is, in characters.
 _ROW_OVERHEAD = 16
 
@@ -54,62 +48,52 @@ class PrepareOptions:
     interrupted: Callable[[], bool] = lambda: False
 
 
-@dataclass(frozen=True)
-class Source:
-    config: SourceConfig
-    files: list[File]
-    cache: Location
-    kind: Kind
-    skips_bad_rows: bool = False
+def rendering_version(source: Source) -> int:
+    """The latest change to how rows become tokens that can touch this source. It is part of the data's address.
 
-    @cached_property
-    def contents(self) -> str:
-        """A fingerprint that is equal for two sources that give the same rows."""
-        files = fingerprint_files([file.place for file in self.files], self.cache)
-        reading = self.config.model_dump(include=set(Reading.model_fields))
-        reading["shape"] = stored_name(reading["shape"])
-        formats = [file.format for file in self.files]
-        return fingerprint(files, formats, reading, stored_name(self.kind), self.skips_bad_rows)
+    So a change never serves stale tokens, and what it leaves alone need not be prepared again.
+    """
+    if source.config.encoding:  # version 1 overruled it for a file that began like UTF-8
+        return 2
+    return 1
 
-    @cached_property
-    def rows(self) -> Rows:
-        return Rows(self.config, self.kind, self.skips_bad_rows)
 
-    def holds_conversations(self) -> bool:
-        """Whether any of its first files begins with messages, and so needs a chat template."""
-        memo = self.cache / "hashes" / f"{self.contents}.json"
-        if not memo.exists():
-            memo.write_json(any(map(self._begins_with_messages, self.files[:_FILES_TO_PEEK_AT])))
-        return memo.read_json()
+def address(source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering) -> Location:
+    """The folder in the cache for the source's tokens, named by all that they depend on."""
+    settings = asdict(rendering) | {"kind": stored_name(rendering.kind)}
+    name = fingerprint(rendering_version(source), source.contents, _behaviour(tokenizer), settings)
+    return source.cache / "prepared" / name
 
-    def units(self) -> list[list[File]]:
-        units: list[list[File]] = [[]]
-        filled = 0
-        for file, size in zip(self.files, in_parallel(lambda file: file.place.size(), self.files), strict=True):
-            if filled >= UNIT_BYTES and not self.config.limit:  # a limit counts across files
-                units = [*units, []]
-                filled = 0
-            units[-1].append(file)
-            filled += size or 0
-        return units
 
-    def records(self, files: list[File]) -> Iterator[Record]:
-        return self.rows.limited(chain.from_iterable(read_records(file, self.config) for file in files))
+def is_prepared(folder: Location) -> bool:
+    """Return whether a dataset is whole, as far as its listing shows. Scratch disks purge single files."""
+    if not (description := read_description(folder)):
+        return False
+    if not folder.is_local:
+        return True
+    present = {file.name for file in folder.children()}
+    shards = description[1][["unit", "number"]].tolist()
+    needed = (shard_file(folder, unit, number, ending) for unit, number in shards for ending in ("tokens", "index"))
+    return all(file.name in present for file in needed)
 
-    def _begins_with_messages(self, file: File) -> bool:
-        rows = (self.rows.of(record, DatasetStats()) for record in read_records(file, self.config))
-        first = next((row for row in rows if row is not None), None)
-        return isinstance(first, Conversation) or (isinstance(first, Prompted) and not isinstance(first.prompt, str))
+
+def prepare_again(
+    source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering, unit: int, number: int
+) -> None:
+    """Write one shard afresh, in this thread."""
+    files = source.units()[unit]
+    work = partial(tokenise, rows=source.rows, renderer=Renderer(tokenizer, rendering))
+    chunks = next(islice(_in_shards(source.records(files), lambda: False), number, None))
+    folder = address(source, tokenizer, rendering)
+    write_shard(folder, unit, number, map(work, chunks), source.rows.wanted, partial(source.check_unchanged, files))
 
 
 def prepare(
     source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering, options: PrepareOptions
 ) -> Location | None:
     """The folder in the cache that holds the source's tokens. None if other tasks have yet to do their part."""
-    settings = asdict(rendering) | {"kind": stored_name(rendering.kind)}
-    name = fingerprint(FORMAT_VERSION, source.contents, _behaviour(tokenizer), settings)
-    folder = source.cache / "prepared" / name
-    if (folder / MANIFEST).exists():
+    folder = address(source, tokenizer, rendering)
+    if is_prepared(folder):
         return folder
 
     log.info("Preparing %s%s", source.config, f", {len(source.files):,} files" * (len(source.files) > 1))
@@ -121,12 +105,15 @@ def prepare(
             if _is_done(folder, unit):
                 continue
             progress.place = f"part {unit + 1} of {len(units)}: " if len(units) > 1 else ""
+            check_source = partial(source.check_unchanged, units[unit])
             shards = 0
             for number, chunks in enumerate(_in_shards(source.records(units[unit]), options.interrupted)):
                 shards = number + 1
-                if number % lanes == lane and not shard_file(folder, unit, number, "json").exists():
-                    write_shard(folder, unit, number, map(progress.note, workers.map(chunks)), source.rows.wanted)
-            unit_file(folder, unit).write_json({"shards": shards})
+                if number % lanes == lane and not _has_shard(folder, unit, number):
+                    tokenised = map(progress.note, workers.map(chunks))
+                    write_shard(folder, unit, number, tokenised, source.rows.wanted, check_source)
+            check_source()
+            unit_file(folder, unit).write_bytes(seal({"shards": shards}))
 
     fields = {"max_length": rendering.max_length, "limited": bool(source.config.limit)}
     wrapping: dict[str, Any] = {"opening": [], "closing": []}
@@ -166,10 +153,13 @@ def _share(units: int, options: PrepareOptions) -> list[tuple[int, int, int]]:
 
 
 def _is_done(folder: Location, unit: int) -> bool:
-    file = unit_file(folder, unit)
-    return file.exists() and all(
-        shard_file(folder, unit, n, "json").exists() for n in range(file.read_json()["shards"])
-    )
+    shards = shards_of(folder, unit)
+    return shards is not None and all(_has_shard(folder, unit, number) for number in range(shards))
+
+
+def _has_shard(folder: Location, unit: int, number: int) -> bool:
+    has_files = all(shard_file(folder, unit, number, ending).exists() for ending in ENDINGS)
+    return has_files and ShardSummary.read(folder, unit, number) is not None
 
 
 def _in_shards(records: Iterable[Record], interrupted: Callable[[], bool]) -> Iterator[Iterator[list[Record]]]:

@@ -12,6 +12,7 @@ from unbroken.data.example import CONTINUES_WORD, ID_BITS, OPENS_PART, STORED, T
 from unbroken.data.prefix import shared_length
 from unbroken.data.read.records import Document
 from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
+from unbroken.data.shorten import Shortener
 from unbroken.errors import UserError
 
 
@@ -45,6 +46,7 @@ class Renderer:
         self._rendering = rendering
         self._special_ids = special_ids(tokenizer)
         self._chat = ChatTemplate(tokenizer)
+        self._shortener = Shortener(rendering.max_length, lambda text: len(self._encode(text)))
         self.opening, self.closing = _special_tokens_around_text(tokenizer)
 
     def documents(self, documents: list[Document]) -> Iterator[Rendered]:
@@ -65,6 +67,8 @@ class Renderer:
 
     def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
         """Render a row as one example, or a pair as two unpaired ones. `notes` gathers what the template leaves out."""
+        if not isinstance(row, TokenIds):
+            row = self._shortener.row(row)
         if _has_empty_reply(row):
             notes.add("have an empty reply, which teaches the model to say nothing")
         if isinstance(row, Conversation):
@@ -97,18 +101,21 @@ class Renderer:
         return Rendered(stored[: self._rendering.max_length], len(stored), len(stored) > self._rendering.max_length)
 
     def _conversation(self, conversation: Conversation) -> Stored:
-        text, spans = self._chat.replies(conversation)
+        text, spans = self._chat.replies(conversation, only_last=self._rendering.mask == "last_reply")
         fast = self._tokenizer.is_fast
         encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=fast, verbose=False)
         stored = _store(encoded["input_ids"])
         offsets = np.array(encoded["offset_mapping"] if fast else []).reshape(-1, 2)
-        for start, stop in spans[-1:] if self._rendering.mask == "last_reply" else spans:
+        for start, stop in spans:
             if fast:
-                first = np.searchsorted(offsets[:, 1], start, "right")
-                last = np.searchsorted(offsets[:, 0], stop)
-                stored[first:last] |= TARGET
+                first = int(np.searchsorted(offsets[:, 1], start, "right"))
+                last = int(np.searchsorted(offsets[:, 0], stop))
             else:
-                stored[len(self._encode(text[:start])) : len(self._encode(text[:stop]))] |= TARGET
+                first = len(self._encode(text[:start]))
+                last = len(self._encode(text[:stop]))
+            stored[first:last] |= TARGET
+            if last >= self._rendering.max_length:  # finding a reply takes a rendering of all before it
+                break
         return stored
 
     def _branched(self, row: Prompted, texts: tuple[Text, ...], label: bool) -> Rendered:

@@ -1,17 +1,21 @@
-"""Writes one shard of the prepared format: its tokens, its index, and last a receipt."""
+"""Writes one shard of the prepared format: its tokens, its index, their checksums, and last a receipt."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from unbroken.data.checksums import BlockChecksums, of_blocks
 from unbroken.data.chunks import Chunk
 from unbroken.data.dataset import shard_file
 from unbroken.data.example import INDEX
 from unbroken.data.fingerprint import sequence_hash
 from unbroken.data.stats import DatasetStats
-from unbroken.storage import Location
+from unbroken.errors import UserError
+from unbroken.storage import Location, read_sealed, seal
+
+ENDINGS = ("tokens", "index", "crc32", "json")
 
 
 @dataclass(frozen=True)
@@ -25,25 +29,45 @@ class ShardSummary:
 
     @classmethod
     def read(cls, folder: Location, unit: int, number: int) -> Self | None:
-        try:
-            saved: dict[str, Any] = shard_file(folder, unit, number, "json").read_json()
-        except FileNotFoundError:
+        if not (saved := read_sealed(shard_file(folder, unit, number, "json"), may_lack=_is_from_version_1)):
             return None
         return cls(unit, number, saved["digest"], DatasetStats.read(saved["census"]))
 
 
 def write_shard(
-    folder: Location, unit: int, number: int, chunks: Iterable[Chunk], wanted: dict[str, list[str]]
+    folder: Location,
+    unit: int,
+    number: int,
+    chunks: Iterable[Chunk],
+    wanted: dict[str, list[str]],
+    check_source: Callable[[], None],
 ) -> None:
-    """The bytes depend on the records alone, so two jobs that write the same shard at once do no harm."""
+    """Write a shard, unless `check_source` raises once its records have been read.
+
+    The bytes depend on the records alone, so two jobs that write the same shard at once do no harm.
+    """
     stats = DatasetStats()
     indexes = [np.empty(0, INDEX)]
+    checksums = BlockChecksums()
     with shard_file(folder, unit, number, "tokens").writing() as file:
         for chunk in chunks:
             file.write(chunk.tokens.tobytes())
+            checksums.add(chunk.tokens.tobytes())
             indexes.append(chunk.index.copy())
             indexes[-1]["offset"] += stats.counts["tokens"]
             stats.add(chunk.stats, wanted)
-    index = np.concatenate(indexes)
+        check_source()
+        index = np.concatenate(indexes)
+        digest = sequence_hash(index["hash"])
+        if (earlier := ShardSummary.read(folder, unit, number)) and earlier.digest != digest:
+            raise UserError(
+                f"The data no longer gives the tokens that {folder} was prepared with, perhaps because a library has "
+                "been upgraded. Delete that folder to prepare all of it again."
+            )
     shard_file(folder, unit, number, "index").write_bytes(index.tobytes())
-    shard_file(folder, unit, number, "json").write_json({"digest": sequence_hash(index["hash"]), "census": vars(stats)})
+    shard_file(folder, unit, number, "crc32").write_bytes(checksums.result() + of_blocks(index.tobytes()).tobytes())
+    shard_file(folder, unit, number, "json").write_bytes(seal({"digest": digest, "census": vars(stats)}))
+
+
+def _is_from_version_1(document: dict[str, Any]) -> bool:
+    return document.keys() == {"digest", "census"}

@@ -17,13 +17,17 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Setup:
-    """What an engine is built from, besides the scorer. `dtype` is what it computes in; master weights are fp32."""
+    """What an engine is built from, besides the scorer. `dtype` is what it computes in; master weights are fp32.
+
+    `unused` names the parameters that never get a gradient, and so must not decay.
+    """
 
     config: EngineConfig
     optimizer: OptimizerConfig
     dtype: torch.dtype
     batch_size: int
     world: World
+    unused: frozenset[str] = frozenset()
 
     @property
     def mesh(self) -> Mesh:

@@ -40,7 +40,7 @@ class ZeroEngine:
         self._parameters: dict[str, Any] = dict(scorer.model.named_parameters())
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        decaying = {name: decays(name, shape) for name, shape in self._shapes.items()}
+        decaying = {name: decays(name, shape, setup.unused) for name, shape in self._shapes.items()}
         groups = [
             {"params": [p for name, p in self._trained.items() if decaying[name] == decay], "weight_decay": rate}
             for decay, rate in ((True, setup.optimizer.weight_decay), (False, 0.0))

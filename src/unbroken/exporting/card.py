@@ -19,7 +19,9 @@ def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
     for line in Metrics(checkpoint.folder.parent.parent).read():
         if line["step"] <= step:
             evaluated = {name: value for name, value in line.items() if name.startswith("eval_")}
-            metrics |= {"loss": line["loss"]} | evaluated | ({"evaluated_at_step": line["step"]} if evaluated else {})
+            metrics |= (
+                {"loss": line.get("loss")} | evaluated | ({"evaluated_at_step": line["step"]} if evaluated else {})
+            )
     return metrics
 
 
@@ -37,7 +39,7 @@ def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: b
         "Objective": _code(config.objective.name),
         "Data": ", ".join(_code(str(source)) for source in config.data.sources()[TRAIN]),
     } | ({"Ended early": f"aborted at step {metrics['step']:,}"} if aborted else {})
-    settings = dump_yaml(config.public())
+    settings = dump_yaml(without_secrets(config.public()))
     fence = _ticks(settings, 3)
     return "\n".join(
         [

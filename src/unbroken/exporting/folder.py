@@ -1,16 +1,34 @@
 """Writes the finished model from a checkpoint, with its files divided among the ranks."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 
 from unbroken.checkpoint.read import Checkpoint, TrainedWeights
 from unbroken.config import Config
+from unbroken.data.fingerprint import fingerprint
 from unbroken.distributed import World
+from unbroken.errors import Interrupted
+from unbroken.models import write
 from unbroken.models.start import StartingModel
 from unbroken.runs.sources import Sources
-from unbroken.shards import TensorSource
+from unbroken.shards import WEIGHT, TensorSource
 from unbroken.storage import Draft, Location, writing_folder
+
+
+@dataclass(frozen=True)
+class _Interruptible:
+    """A `TensorSource` that raises once a notice has come."""
+
+    source: TensorSource
+    interrupted: Callable[[], bool]
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        if self.interrupted():
+            raise Interrupted
+        return self.source.read(name, start, stop, kind)
 
 
 def export(
@@ -22,20 +40,34 @@ def export(
     merge: bool,
     files: dict[str, str],
     world: World,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
     """Write a folder that is complete or absent. Every rank must call this.
 
-    `merge` folds any adapter into its base. `files` has further texts, by name.
+    `merge` folds any adapter into its base. `files` has further texts, by name. The weight files that are finished
+    when it is `interrupted` or killed serve the next try.
     """
+
+    def check_base() -> None:
+        sources.check(config, checkpoint.manifest.identity)
+
+    def complete(folder: Draft, stack: ExitStack) -> None:
+        for name, text in files.items():
+            (folder.path / name).write_text(text, "utf-8", "backslashreplace")
+        check_base()  # again, since it may have been replaced while it was read
+        stack.close()
+
+    world.lead(check_base)
     start = sources.starting_model(config)
-    weights = TrainedWeights(checkpoint, world.each(start.weights))
+    weights = _Interruptible(TrainedWeights(checkpoint, world.each(start.weights)), interrupted)
+    content = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), merge, write.MAX_FILE_BYTES)
     with ExitStack() as stack:
-        folder = world.lead(lambda: stack.enter_context(writing_folder(final)))
+        folder = world.lead(lambda: stack.enter_context(writing_folder(final, content)))
         if merge or not start.adaptation:
             world.each(lambda: start.write_merged(weights, folder, dtype, world))
         else:
             _write_adapter(sources, start, weights, dtype, folder, final, world)
-        world.lead(lambda: _complete(folder, files, stack))
+        world.lead(lambda: complete(folder, stack))
 
 
 def _write_adapter(
@@ -58,14 +90,8 @@ def _write_adapter(
         base = str(final / "base")
         revision = None
 
-    def write() -> None:
+    def write_own_files() -> None:
         adaptation.write(weights, folder, dtype, base, revision)
-        start.tokenizer.save_pretrained(folder.path)
+        start.write_tokenizer(folder)
 
-    world.lead(write)
-
-
-def _complete(folder: Draft, files: dict[str, str], stack: ExitStack) -> None:
-    for name, text in files.items():
-        (folder.path / name).write_text(text, "utf-8", "backslashreplace")
-    stack.close()
+    world.lead(write_own_files)

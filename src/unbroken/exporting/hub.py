@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 
-from unbroken.errors import RunFailed, UserError, summarise
-from unbroken.storage import Location, download, is_url
+from unbroken.errors import Offline, Outage, RunFailed, UserError, summarise
+from unbroken.storage import Location, can_pass, download, is_url, persistently, without_retries
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,11 @@ def check_token(repository: str, key: str) -> None:
     if not get_token():
         raise UserError(f"{key}: there is no Hub token. {advice}")
     try:
-        user = HfApi().whoami()
-    except Exception as error:  # the Hub's client and its transport each raise their own
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
-            raise UserError(f"{key}: the Hub does not accept the token. {advice}") from error
+        with without_retries():
+            user = persistently(HfApi().whoami, "the Hub")
+    except PermissionError as error:
+        raise UserError(f"{key}: the Hub does not accept the token. {advice}") from error
+    except (OSError, Offline) as error:
         log.warning("%s: cannot check the token now (%s).", key, summarise(error))
         return
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
@@ -42,22 +43,27 @@ def push(folder: Location, repository: str, private: bool, step: int) -> str:
     adapter = folder / "adapter_config.json"
     if adapter.exists() and ((base := adapter.read_json()["base_model_name_or_path"]).startswith("/") or is_url(base)):
         log.warning("This adapter's base is %s, which others cannot load. Merge it to share it.", base)
+
+    def upload(path: Path) -> str:
+        made = api.create_repo(repository, private=private, exist_ok=True)
+        api.upload_folder(
+            repo_id=made.repo_id,
+            folder_path=path,
+            commit_message=f"Step {step}",
+            delete_patterns=_STALE,
+            ignore_patterns=[STAMP],
+        )
+        return str(made)
+
     try:
         with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
             path = Path(folder.path if folder.is_local else scratch)
             for file in [] if folder.is_local else folder.files():
                 download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
-            made = api.create_repo(repository, private=private, exist_ok=True)
-            api.upload_folder(
-                repo_id=made.repo_id,
-                folder_path=path,
-                commit_message=f"Step {step}",
-                delete_patterns=_STALE,
-                ignore_patterns=[STAMP],
-            )
-    except Exception as error:  # as above
-        raise RunFailed(
-            f"Cannot upload to {repository} ({summarise(error)}). Nothing is lost: the export is in {folder}, "
-            "and the same command tries again."
+            return persistently(lambda: upload(path), "the Hub")
+    except (OSError, Offline) as error:
+        kind = Outage if can_pass(error) else RunFailed
+        raise kind(
+            f"Cannot upload to {repository} ({summarise(error.__cause__ or error)}). Nothing is lost: the export is in "
+            f"{folder}, and the same command tries again."
         ) from error
-    return str(made)

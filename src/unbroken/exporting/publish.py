@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -20,7 +21,7 @@ from unbroken.exporting.registry import METADATA, AdapterRegistry
 from unbroken.runs.chain import checkpoint_at, rebuild, saved_config
 from unbroken.runs.run_dir import RunDir, keep_as_earlier
 from unbroken.runs.sources import Sources
-from unbroken.storage import Location
+from unbroken.storage import Location, is_unfinished
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ def write_export(
     final: Location,
     world: World,
     may_move: bool = True,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
     """Write the export with its card, and the library's version if the config has a library. Every rank calls this."""
     dtype = DTYPES.get(config.export.dtype or "", trained_in)
@@ -42,7 +44,7 @@ def write_export(
 
     def write(folder: Location, merge: bool, more: dict[str, str], writers: World) -> None:
         files = {"README.md": model_card(saved_config(checkpoint), metrics, merge, aborted)} | more
-        export(sources, config, checkpoint, dtype, folder, merge, files, writers)
+        export(sources, config, checkpoint, dtype, folder, merge, files, writers, interrupted)
 
     def register() -> None:  # rank 0 does it alone, since the other nodes need not see the library
         if config.library and (place := AdapterRegistry(config).place_for(checkpoint, metrics)):
@@ -63,7 +65,7 @@ def _make_way(final: Location, origin: str, may_move: bool) -> bool:
     whole = bool(names & {"config.json", "adapter_config.json"}) and any(n.endswith(".safetensors") for n in names)
     if whole and hub.STAMP in names and (final / hub.STAMP).read_bytes() == origin.encode():
         return False
-    if not may_move and final.exists() and (names or not final.is_folder()):
+    if not may_move and final.exists() and (names or not final.is_folder()) and not is_unfinished(final):
         raise UserError(f"--output: {final} holds something other than this export. Name another folder.")
     if whole or (names and final.is_local):  # on a store, an upload that was cut short leaves a part
         keep_as_earlier(final)
@@ -85,10 +87,10 @@ def export_run(run: str, which: str, settings: ExportConfig, output: str | None,
         hub.check_token(settings.push_to, "--push")
     config, sources = rebuild(checkpoint, trust_remote_code, "RUN")
     events = RunDir(root).events.read()
-    precision = next((event["dtype"] for event in events[::-1] if event["event"] == "ready"), "torch.float32")
+    precision = next((event.get("dtype") for event in events[::-1] if event["event"] == "ready"), None)
     endings = [event["outcome"] for event in events if event["event"] == "end" and event.get("step") == step]
     config = config.model_copy(update={"export": settings, "library": None})
-    trained_in = getattr(torch, precision.partition(".")[2])
+    trained_in = next((dtype for dtype in DTYPES.values() if str(dtype) == precision), torch.float32)
     aborted = "aborted" in endings[-1:]
     write_export(sources, config, checkpoint, trained_in, aborted, final, World.alone(), may_move=not output)
     upload(settings, final, step)
@@ -100,14 +102,16 @@ def choose_checkpoint(run: str, which: str) -> Checkpoint:
         raise UserError(f"{run} is neither a run directory nor one of its checkpoints.")
     if which == "latest":
         return latest
+    run_dir = RunDir(latest.folder.parent.parent)
     if which == "best":
-        # The last evaluation may have come after the last save.
-        results = latest.folder.parent.parent / "train_results.json"
-        best = results.read_json()["best_step"] if results.exists() else (latest.manifest.progress["best"] or [None])[0]
+        best = run_dir.best_step() or (latest.manifest.progress["best"] or [None])[0]
         if best is None:
             raise UserError("--checkpoint: this run has kept no best one. That takes checkpoint.keep_best.")
         which = str(best)
-    kept = {str(step_of(folder)): folder for folder in committed(latest.folder.parent)}
+    kept = {str(step_of(folder)): folder for folder in committed(run_dir.checkpoints)}
     if which not in kept:
         raise UserError(f"--checkpoint: {which} is not latest, best or one of the steps kept: {some_of(kept, 30)}.")
-    return Checkpoint(kept[which])
+    checkpoint = Checkpoint(kept[which])
+    if run_dir.is_ruled_out(checkpoint.manifest):
+        raise UserError(f"--checkpoint: the run diverged and went back to before step {which}, so that is ruled out.")
+    return checkpoint

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from unbroken.config import Config
 from unbroken.errors import RunFailed, UserError, summarise
 from unbroken.runs.run_dir import RunDir
-from unbroken.tracking.events import since_last_start
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +34,13 @@ class FailureBudget:
     def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "FailureBudget":
         """Rebuild the budget from the run's events, for a job whose launcher does not outlive a restart."""
         try:
-            events = RunDir.of(config.run_dir).events.read()
-        except OSError:
-            events = []
-        ours = [event for event in events if event["event"] == "failure" and event.get("job") == job]
-        failures, saved_step = (ours[-1]["failures"], ours[-1]["saved_step"]) if ours else (0, None)
-        return cls(config, job, failures, saved_step, began, unrecorded=restarts)
+            last = RunDir.of(config.run_dir).events.summary().last_ever.get("failure", {})
+        except OSError as error:
+            log.warning("Cannot read the run's earlier failures: %s", summarise(error))
+            last = {}
+        if last.get("job") != job:
+            last = {}
+        return cls(config, job, last.get("failures", 0), last.get("saved_step"), began, unrecorded=restarts)
 
     def spend(self, cause: str) -> None:
         """Record a failure, and raise `RunFailed` if it is one too many, or `UserError` if memory ran out."""
@@ -49,7 +49,7 @@ class FailureBudget:
         self.stepped_down = False
         try:
             saved_step = run_dir.newest_step()
-            last = since_last_start(run_dir.events.read())
+            last = run_dir.events.summary().latest
             if "out_of_memory" in last and last["out_of_memory"]["time"] >= self.began:
                 raise UserError(last["out_of_memory"]["message"])
             if "step_down" in last and "failure" not in last:  # one rank steps down in place, and is ready again

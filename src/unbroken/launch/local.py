@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -21,7 +23,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from unbroken.config import Config
 from unbroken.distributed import share_cores
-from unbroken.errors import RankError, RunFailed, UserError, without_secrets
+from unbroken.errors import RankError, RunFailed, StorageError, UserError, describe, without_secrets
 from unbroken.launch.rank import keep_to_loopback, run_rank
 from unbroken.launch.slurm import task
 from unbroken.launch.step_feed import StepFeed, append_step
@@ -29,6 +31,8 @@ from unbroken.processes import die_with
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
+from unbroken.storage.retries import is_full
+from unbroken.tracking.console import forgiving_console
 
 StartMethod = Literal["fork", "spawn"]
 
@@ -57,9 +61,13 @@ class Group:
 
         Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised.
         """
-        with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-            feed = StepFeed(Path(scratch, "steps.jsonl"), on_step) if on_step else None
-            context = self._start(scratch, notices, feed.file if feed else None)
+        with (
+            tempfile.TemporaryDirectory(prefix="unbroken-") as logs,
+            _nameless_file() as store,
+            _nameless_file() as steps,
+        ):
+            feed = StepFeed(steps, on_step) if on_step else None
+            context = self._start(logs, store, notices, feed.file if feed else None)
             try:
                 result = self._watch(context, notices, feed)
             finally:
@@ -72,18 +80,18 @@ class Group:
             raise result
         return result
 
-    def _start(self, scratch: str, notices: Notices, feed: Path | None) -> PContext:
+    def _start(self, logs: str, store: Path, notices: Notices, feed: Path | None) -> PContext:
         multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock our signals
         # Elastic would answer a signal by killing the ranks, which need their time to save.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"
         times = (notices.job_started, notices.attempt_started)
-        arguments = {rank: (self, f"{scratch}/store", rank, os.getpid(), times, feed) for rank in range(self.ranks)}
+        arguments = {rank: (self, str(store), rank, os.getpid(), times, feed) for rank in range(self.ranks)}
         environments: dict[int, dict[str, str]] = {rank: {} for rank in arguments}
         # A rank inherits the mask, so a signal that comes while it starts waits for its handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             return start_processes(
-                "rank", _rank, arguments, environments, DefaultLogsSpecs(scratch), start_method=self.method
+                "rank", _rank, arguments, environments, DefaultLogsSpecs(logs), start_method=self.method
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -117,6 +125,14 @@ class Group:
             time.sleep(_TICK)
 
 
+@contextmanager
+def _nameless_file() -> Iterator[Path]:
+    """A file in memory that this user's processes can open, and that no cleaning of TMPDIR can take away."""
+    with open(os.memfd_create("unbroken"), "rb") as file:
+        os.fchmod(file.fileno(), 0o600)
+        yield Path(f"/proc/{os.readlink('/proc/self')}/fd/{file.fileno()}")
+
+
 def _status(pid: int, change: int) -> os.waitid_result | None:
     """A child's exit or stop, left in place for elastic to collect."""
     try:
@@ -135,6 +151,7 @@ def _rank(
 ) -> Outcome | Exception:
     die_with(launcher)
     notices = Notices(*times).listen()
+    forgiving_console()
     notices.job = task.job()
     keep_to_loopback()
     share_cores(group.ranks)
@@ -146,7 +163,10 @@ def _rank(
     except Exception as error:
         # A rank whose peer has died fails too. Waiting lets the launcher end it before it adds its own traceback.
         time.sleep(5 if isinstance(error, RankError) and not error.__cause__ else 0.2)
-        print(f"Rank {rank}: {without_secrets(traceback.format_exc())}", file=sys.stderr, flush=True)
+        report = traceback.format_exc()
+        if isinstance(error, OSError) and (isinstance(error, StorageError) or is_full(error)):
+            report = describe(error)
+        print(f"Rank {rank}: {without_secrets(report)}", file=sys.stderr, flush=True)
         os._exit(1)
     finally:
         ignore_notices()

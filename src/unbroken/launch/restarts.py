@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from unbroken.config import Config
-from unbroken.errors import RankError
+from unbroken.errors import Outage, RankError, RunFailed
 from unbroken.launch.budget import FailureBudget
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
@@ -14,13 +14,13 @@ from unbroken.tracking.console import warn
 def restarting(attempt: Callable[[], Outcome], config: Config, notices: Notices) -> Outcome:
     """Call `attempt` until it gives an outcome.
 
-    Only `RankError` is retried: a wrong config never is, and a notice ends the command.
+    Only a crash or an outage is retried: a wrong config never is, and a notice ends the command.
     """
     budget = FailureBudget(config)
     while True:
         try:
             return attempt()
-        except RankError as failure:
+        except (RankError, Outage) as failure:
             cause = str(failure)
         notices.attempt_started = time.time()
         if not notices.pending():
@@ -30,5 +30,7 @@ def restarting(attempt: Callable[[], Outcome], config: Config, notices: Notices)
             while time.time() < notices.attempt_started and not notices.pending():
                 time.sleep(0.05)
         if notices.pending():
-            warn(f"{cause} A notice has come too, so the ranks are not restarted.")
-            return Outcome.INTERRUPTED
+            raise RunFailed(
+                f"{cause} A notice has come too, so the ranks are not restarted. "
+                "The same command continues from the latest checkpoint."
+            )

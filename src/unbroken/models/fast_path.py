@@ -41,7 +41,7 @@ def unsupported_reason(architecture: Architecture, max_length: int) -> str | Non
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            return _compare(replace(architecture, config=_shrunk(architecture.config, max_length)))
+            return _compare(replace(architecture, config=shrunk(architecture.config, max_length)))
     except NotImplementedError as error:
         return summarise(error)
     except Exception as error:  # whatever an unknown architecture raises here, the plain path still trains it
@@ -59,7 +59,8 @@ def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
     return False
 
 
-def _shrunk(original: PreTrainedConfig, max_length: int) -> PreTrainedConfig:
+def shrunk(original: PreTrainedConfig, max_length: int) -> PreTrainedConfig:
+    """Return the config of a small copy with all the same layers."""
     whole = copy.deepcopy(original)
     config = whole.get_text_config()
     changes = {name: ceiling for name, ceiling in _CEILINGS.items() if largest(config, name) > ceiling}
@@ -104,7 +105,7 @@ def _compare(small: Architecture) -> str | None:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for fast in (False, True):
         scorer = Scorer(model, fast)
-        logprobs = scorer(pack(_probes(small.masked), padded=not fast)).logprobs
+        logprobs = scorer(pack(probes(small.masked), padded=not fast)).logprobs
         weighted = (logprobs * torch.linspace(0.5, 1.5, len(logprobs))).sum()
         results.append([logprobs, *torch.autograd.grad(weighted, trained, materialize_grads=True)])
     plain, packed = results
@@ -114,7 +115,7 @@ def _compare(small: Architecture) -> str | None:
     return None
 
 
-def _probes(masked: bool) -> list[Sequence]:
+def probes(masked: bool) -> list[Sequence]:
     """Make sequences of equal and unequal lengths, and for a causal model a prompt with two completions."""
     rows = np.split(2 + np.arange(61) * 37 % (_VOCABULARY // 3), [13, 22, 31, 43, 52])
     if masked:

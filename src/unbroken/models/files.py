@@ -1,7 +1,10 @@
 """Finds a model's files, in a folder or on the Hub, and reads its config and tokenizer."""
 
+import os
+import tempfile
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from unbroken.config.data import local_cache
 from unbroken.config.documents import read_document
 from unbroken.errors import UserError, did_you_mean, summarise
-from unbroken.storage import Location, is_url, mirror
+from unbroken.storage import Location, StorageError, from_the_hub, is_url, mirror, strictly
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _SUBFOLDERS = ["*/*"]
@@ -41,15 +44,11 @@ def locate(name: str, key: str, revision: str | None = None, weights: bool = Fal
         raise UserError(f"{key}: {name} is not a folder (from {Path.cwd()}). Name a model's folder or its Hub id.")
 
     def download(patterns: list[str], revision: str | None) -> Path:
-        try:
-            return Path(
-                snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS)
-            )
-        except Exception as error:  # the Hub's client, its transport and the disk each raise their own
-            raise UserError(
-                f"{key}: {name} is not a folder, and the Hub did not provide it. Check the spelling, and for a "
-                f"private or gated model run `hf auth login`. ({summarise(error)})"
-            ) from error
+        request = partial(
+            snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
+        )
+        refusal = f"{key}: {name} is not a folder, and the Hub did not provide it."
+        return Path(from_the_hub(request, name, refusal))
 
     folder = download(_SMALL_FILES, revision)
     if weights:
@@ -64,7 +63,25 @@ def on_this_node(folder: Location, weights: bool) -> Path:
     if folder.is_local:
         return Path(folder.path)
     patterns = [*_SMALL_FILES, *(["*.safetensors", "*model*.bin"] if weights else [])]
-    return mirror(folder, local_cache() / "models", lambda name: any(fnmatch(name, pattern) for pattern in patterns))
+    return mirror(folder, _download_folder(), lambda name: any(fnmatch(name, pattern) for pattern in patterns))
+
+
+def is_small_file(name: str) -> bool:
+    """Return whether a file of this name can be part of a model's config, tokenizer or code."""
+    return any(fnmatch(name, pattern) for pattern in _SMALL_FILES)
+
+
+def _download_folder() -> Path:
+    """Where this node keeps copies of remote models. On many clusters the nodes cannot write to a user's home."""
+    folder = local_cache() / "models"
+    existing = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+    if existing.is_dir() and os.access(existing, os.W_OK):
+        return folder
+    private = Path(tempfile.gettempdir(), f"unbroken-models-{os.getuid()}")
+    private.mkdir(mode=0o700, exist_ok=True)
+    if private.lstat().st_uid != os.getuid():
+        raise UserError(f"Cannot write to {folder}, and {private} is another user's. Set XDG_CACHE_HOME.")
+    return private
 
 
 def adapters_base(name: str) -> tuple[str, str | None] | None:
@@ -90,7 +107,9 @@ def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_
             raise UserError(f"{key}: {folder} is an adapter. Name its base model here, and name it in model.adapter.")
         raise UserError(f"{key}: {folder} has no config.json, so it is not a transformers model.")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = strictly(partial(AutoConfig.from_pretrained, folder, trust_remote_code=trust_remote_code), folder)
+    except StorageError:
+        raise
     except Exception as error:  # transformers raises half a dozen kinds for a bad file
         raise UserError(f"{key}: cannot read the config in {folder}: {_reason(error)}") from error
     if getattr(config, "quantization_config", None):
@@ -102,7 +121,7 @@ def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_
 
 def _overridden(config: PreTrainedConfig, folder: Path, overrides: dict[str, Any]) -> PreTrainedConfig:
     """The config built afresh with other values, so that what it derives from them follows."""
-    settings, _ = type(config).get_config_dict(folder)
+    settings, _ = strictly(partial(type(config).get_config_dict, folder), folder)
     for name, value in overrides.items():
         if not hasattr(config, name) and name not in _UNDECLARED_FIELDS:
             suggestion = did_you_mean(name, [*config.to_dict(), *config.attribute_map])
@@ -124,7 +143,9 @@ def _overridden(config: PreTrainedConfig, folder: Path, overrides: dict[str, Any
 def read_tokenizer(folder: Path, key: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     advice = "Set model.tokenizer to a folder or Hub id that has one."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = strictly(partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code), folder)
+    except StorageError:
+        raise
     except Exception as error:  # as for the config, and `tokenizers` raises a bare Exception
         raise UserError(f"{key}: cannot load a tokenizer from {folder}. {advice} ({_reason(error)})") from error
     # Given only a config.json, transformers makes up a tokenizer that knows nothing but its special tokens.

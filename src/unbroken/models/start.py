@@ -16,16 +16,19 @@ from unbroken.models.base_weights import BaseWeights
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
 from unbroken.models.recipe import Recipe
 from unbroken.models.skeleton import Architecture, vocabulary_tensors
+from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.transforms import transform
 from unbroken.models.vocabulary import Vocabulary, compare_vocabularies, give_chat_template
 from unbroken.models.write import write_companions, write_model
 from unbroken.shards import TensorSource
-from unbroken.storage import Draft
+from unbroken.storage import Draft, strictly
 
 if TYPE_CHECKING:
     from unbroken.models.adaptation import Adaptation
 
 log = logging.getLogger(__name__)
+
+BUFFERS = "buffers.safetensors"
 
 
 @dataclass
@@ -35,6 +38,7 @@ class StartingModel:
     Attributes:
         conversations: Whether the data needs a chat template.
         key: The config key that names `folder`, for errors.
+        has_only_buffers: Whether `folder` holds no parameters, because a checkpoint has them all.
     """
 
     config: ModelConfig
@@ -45,6 +49,7 @@ class StartingModel:
     conversations: bool
     seed: int
     key: str = "model.path"
+    has_only_buffers: bool = False
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -53,6 +58,13 @@ class StartingModel:
         give_chat_template(tokenizer, self.config.chat_template, needed=self.conversations)
         return tokenizer
 
+    @property
+    def supplied_template(self) -> str | None:
+        """The text of the chat template that the config gives, as text or as a file."""
+        if self.config.chat_template in (None, "chatml"):
+            return None
+        return self.tokenizer.chat_template
+
     @cached_property
     def saved_as(self) -> Architecture:
         config = read_config(self.folder, self.key, self.config.overrides, self.config.trust_remote_code)
@@ -60,9 +72,9 @@ class StartingModel:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        own = (
-            read_tokenizer(self.folder, self.key, self.config.trust_remote_code) if has_tokenizer(self.folder) else None
-        )
+        own = None
+        if has_tokenizer(self.folder):
+            own = read_tokenizer(self.folder, self.key, self.config.trust_remote_code)
         rows = self.saved_as.config.get_text_config().vocab_size
         vocabulary = compare_vocabularies(self.tokenizer, own, rows)
         if "vocab_size" not in self.config.overrides:
@@ -103,6 +115,8 @@ class StartingModel:
         return BaseWeights(self.config, self.folder, self.saved_as, self.architecture, origins, self.seed, self.key)
 
     def weights(self) -> TensorSource:
+        if self.has_only_buffers:
+            return TensorFiles(self.folder / BUFFERS)
         base = self.base_weights()
         if self.adaptation:
             return self.adaptation.weights(base, self.seed)
@@ -111,6 +125,8 @@ class StartingModel:
     def check(self) -> None:
         """Raise for whatever would go wrong in building and filling the model, and say what will change."""
         model = self.skeleton()
+        if self.has_only_buffers:
+            return
         rows = self.saved_as.config.get_text_config().vocab_size
         self.base_weights().check()
         self.weights()
@@ -134,6 +150,9 @@ class StartingModel:
         """Write the model that the adapter sits on."""
         self._write_whole(self.architecture, self.base_weights(), folder, dtype, world)
 
+    def write_tokenizer(self, folder: Draft) -> None:
+        strictly(lambda: self.tokenizer.save_pretrained(folder.path), folder.path)
+
     def _write_whole(
         self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World
     ) -> None:
@@ -141,4 +160,4 @@ class StartingModel:
         write_model(model, weights, folder, dtype, world.rank, world.size)
         if world.is_leader:
             write_companions(model, self.folder, folder.path, self.vocabulary.token_ids)
-            self.tokenizer.save_pretrained(folder.path)
+            self.write_tokenizer(folder)

@@ -1,6 +1,5 @@
 """Reads weights as they lie on disk, a few rows at a time."""
 
-import json
 import math
 import pickle
 from collections.abc import Callable
@@ -11,6 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from unbroken.errors import UserError, summarise
+from unbroken.shards import WEIGHT
+from unbroken.storage import Location
+from unbroken.storage.retries import is_a_failed_transfer
 
 _NAMES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
 # An open file keeps the pages that were read in memory, but a cluster's file system is slow to open one again.
@@ -30,8 +32,8 @@ def weight_files(path: Path) -> list[Path]:
     files = [path]
     if path.name.endswith(".index.json"):
         try:
-            files = [path.parent / name for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))]
-        except (OSError, ValueError, KeyError) as error:
+            files = [path.parent / name for name in sorted(set(Location.of(path).read_json()["weight_map"].values()))]
+        except (PermissionError, FileNotFoundError, ValueError, KeyError) as error:
             raise UserError(f"Cannot read the list of weight files in {path}: {summarise(error)}.") from error
     if missing := [file for file in files if not file.is_file()]:
         raise UserError(f"No such weight file: {missing[0]}.")
@@ -51,6 +53,8 @@ class TensorFiles:
             try:
                 shapes = _shapes(file)
             except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                if is_a_failed_transfer(error):
+                    raise
                 raise UserError(f"{file} is not a readable file of plain tensors: {summarise(error)}") from error
             self.shapes |= shapes
             self._homes |= dict.fromkeys(shapes, file)
@@ -58,20 +62,20 @@ class TensorFiles:
     def whole(self, key: str) -> torch.Tensor:
         return self.read(key, 0, math.prod(self.shapes[key])).view(self.shapes[key])
 
-    def read(self, key: str, start: int, stop: int) -> torch.Tensor:
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         """Return elements `start` to `stop` of the flattened tensor."""
-        file = self._homes[key]
-        shape = self.shapes[key]
+        file = self._homes[name]
+        shape = self.shapes[name]
         if file.suffix != ".safetensors":
-            return _state_dict(file)[key].flatten()[start:stop].clone()
+            return _state_dict(file)[name].flatten()[start:stop].clone()
         if file not in self._opened:
             self._opened = {file: safe_open(file, "pt")}
             self._bytes_since_opening = 0
         tensors = self._opened[file]
         if shape:
-            values = rows_covering(lambda first, last: tensors.get_slice(key)[first:last], shape, start, stop).clone()
+            values = rows_covering(lambda first, last: tensors.get_slice(name)[first:last], shape, start, stop).clone()
         else:
-            values = tensors.get_tensor(key).view(1).clone()
+            values = tensors.get_tensor(name).view(1).clone()
         self._bytes_since_opening += values.nbytes
         if self._bytes_since_opening > _BYTES_PER_OPENING:
             self._opened = {}

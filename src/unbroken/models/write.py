@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from unbroken.models.skeleton import aliases, blocks
 from unbroken.shards import TensorSource
-from unbroken.storage import Draft
+from unbroken.storage import Draft, strictly
 from unbroken.tensorfile import encode_header, write_tensors
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -42,7 +42,7 @@ def write_model(
         name = "model.safetensors" if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
         listed = {key: like for _, planned in members for key, like in planned.items()}
         homes |= dict.fromkeys(listed, name)
-        if (number - 1) % ranks == rank:
+        if (number - 1) % ranks == rank and not folder.has(name):
             with folder.open(name) as file:
                 values = (tensor for group, _ in members for tensor in on_disk(group, read).values())
                 write_tensors(file, encode_header(listed, {"format": "pt"}), values)
@@ -89,7 +89,7 @@ def _write_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> N
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
             part.dtype = dtype
-    config.save_pretrained(folder)
+    strictly(lambda: config.save_pretrained(folder), folder)
 
 
 def write_companions(model: PreTrainedModel, original: Path, folder: Path, token_ids: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from unbroken.data.mixture import Blend
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
 from unbroken.exporting.registry import with_parent
-from unbroken.runs.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets
+from unbroken.runs.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets, locate_models
 from unbroken.runs.progress import Progress
 from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.console import show_log
@@ -36,13 +36,18 @@ def prepare_share(config: Config, task: int = 0, tasks: int = 1) -> Inputs | Non
     """Prepare this task's share of the data. Return None if other tasks have yet to do theirs."""
     show_log(is_rank_zero=True)
     try:
-        return gather_inputs(
-            with_parent(RunDir.of(config.run_dir).pinned(config)),
-            False,
-            PrepareOptions(task, tasks, config.data.workers),
-        )
+        return gather_inputs(_as_a_start_finds_it(config), False, PrepareOptions(task, tasks, config.data.workers))
     except PartlyPrepared:
         return None
+
+
+def fetch_weights(config: Config) -> None:
+    """Download the weights of every model that the config names, so that nodes with no network can start."""
+    locate_models(_as_a_start_finds_it(config), weights=True)
+
+
+def _as_a_start_finds_it(config: Config) -> Config:
+    return with_parent(RunDir.of(config.run_dir).pinned(config))
 
 
 def previews(config: Config, inputs: Inputs, examples: int) -> Iterator[Preview]:

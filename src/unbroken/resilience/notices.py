@@ -7,7 +7,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Notices:
@@ -46,12 +46,18 @@ class Notices:
     def warned(self) -> bool:
         return bool(self._warnings)
 
+    def urgent(self) -> bool:
+        """Whether long work must break off, so that the run can save."""
+        return self.pending() or self.warned()
+
     def take_warnings(self) -> list[str]:
         return [self._warnings.pop(0) for _ in range(len(self._warnings))]
 
     def listen(self) -> Self:
         if threading.current_thread() is threading.main_thread():  # Python allows handlers nowhere else
-            self._earlier = {number: signal.signal(number, self._receive) for number in SIGNALS}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            heard = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+            self._earlier = {number: signal.signal(number, self._receive) for number in heard}
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)  # a launcher holds them back until now
         return self
 

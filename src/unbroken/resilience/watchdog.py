@@ -8,17 +8,20 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from unbroken.distributed import collectives_started, flight_record
 from unbroken.errors import some_of
 from unbroken.resilience.repeat import repeating
-from unbroken.storage import Location
+from unbroken.resilience.sentinel import Sentinel
+from unbroken.stopwatch import Stopwatch
+from unbroken.storage import Location, without_retries
 
 HUNG = 1
 # For work that is slow the first time: connecting the ranks, and compiling.
 FIRST_TIME_PATIENCE = 10
+SECONDS_TO_EXPLAIN = 60.0
 # Where a rank's innermost frame lies while it is waiting for the others.
 _COLLECTIVES = ("/distributed/", "distributed.py", "/deepspeed/comm/", "/autograd/")
 
@@ -44,14 +47,20 @@ class Watchdog:
         # Counted in ticks rather than read off a clock, so that a job suspended as a whole has not hung.
         self._quiet = 0.0
         self._allowed: float | None = None
+        self._sentinel: Sentinel | None = None
 
     @classmethod
     def off(cls) -> "Watchdog":
         """Return one with no limit, for work that has no run directory."""
         return cls(None, Location.of("memory://"), 0, [], print)
 
-    def running(self) -> AbstractContextManager[None]:
-        return repeating(self._check, self._tick, "watchdog")
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._limit:
+                self._sentinel = stack.enter_context(closing(Sentinel(self._tick)))
+            stack.enter_context(repeating(self._check, self._tick, "watchdog"))
+            yield
 
     @contextmanager
     def watching(self, patience: float = 1) -> Iterator[None]:
@@ -62,13 +71,17 @@ class Watchdog:
             yield
         finally:
             self._allowed = None
-            faulthandler.cancel_dump_traceback_later()
+            self._tell_sentinel()
 
     def beat(self) -> None:
         self._beats += 1
         self._quiet = 0.0
-        if self._allowed:  # our own thread cannot run if the hang holds the interpreter's lock
-            faulthandler.dump_traceback_later(2 * self._allowed + 60, file=sys.__stderr__ or 2, exit=True)
+        self._tell_sentinel()
+
+    def _tell_sentinel(self) -> None:
+        """Our own thread cannot end a hang that holds the interpreter's lock, or that keeps it from writing stacks."""
+        if self._sentinel:
+            self._sentinel.expect(2 * self._allowed + SECONDS_TO_EXPLAIN if self._allowed else 0)
 
     def _check(self) -> None:
         self._quiet += self._tick
@@ -83,7 +96,8 @@ class Watchdog:
     def _another_has_given_up(self) -> bool:
         """Look for another rank's stacks, but only once this one waits too, so that a healthy run makes no requests."""
         try:
-            return self._limit is not None and self._quiet > self._limit / 2 and self._folder.exists()
+            with without_retries():
+                return self._limit is not None and self._quiet > self._limit / 2 and self._folder.exists()
         except OSError:
             return False
 
@@ -129,9 +143,12 @@ def furthest_behind(places: list[dict[str, Any]]) -> list[int]:
 @contextmanager
 def deadline(seconds: float | None) -> Iterator[None]:
     """End this process with its stacks if the block outlasts `seconds`. It serves until there is a `Watchdog`."""
-    if seconds:
-        faulthandler.dump_traceback_later(seconds, file=sys.__stderr__ or 2, exit=True)
-    try:
+    waited = Stopwatch()
+
+    def check() -> None:
+        if seconds and waited.seconds() > seconds:
+            faulthandler.dump_traceback(sys.__stderr__ or 2)
+            os._exit(HUNG)
+
+    with repeating(check, 0.5, "deadline"):
         yield
-    finally:
-        faulthandler.cancel_dump_traceback_later()

@@ -7,6 +7,10 @@ depend on the old one, which may go on training, prune that checkpoint, or be de
 import json
 import logging
 import os
+import re
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,53 +20,75 @@ from unbroken.checkpoint.read import Checkpoint, TrainedWeights
 from unbroken.config import Config
 from unbroken.config.load import config_from
 from unbroken.config.schema import ModelConfig
+from unbroken.data.read.find import Pins
 from unbroken.distributed import World
 from unbroken.errors import UserError, without_secrets
-from unbroken.models.files import ModelFiles, locate, on_this_node
+from unbroken.models.files import ModelFiles, on_this_node
+from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.in_memory import STORED_INPUT
-from unbroken.runs.run_dir import RunDir
-from unbroken.runs.sources import CONVERSATIONS, Sources, locate_sources
+from unbroken.runs.run_dir import RunDir, pins_of
+from unbroken.runs.sources import CONVERSATIONS, Sources, locate_pinned, locate_sources, needs_base_weights
 from unbroken.storage import Location, writing_folder
-from unbroken.tracking.events import since_last_start
 
 log = logging.getLogger(__name__)
 
 _COPIES = {"model.path": "starting_model", "objective.reference": "reference_model"}
 _ORIGIN = "origin.json"
+_STARRED_URL = re.compile(r"://(\*\*\*@|\S*\?\*\*\*)")
 _PATHS = ("tokenizer", "chat_template", "weights", "adapter")
 
 
-def locate_model(config: Config, key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
-    run_dir = RunDir.of(config.run_dir)
-    place = Location.of(name)
-    copy = run_dir.root / _COPIES[key]
-    origin = _origin(copy)
-    has_saved = run_dir.newest_step() is not None
-    # Until this run has a checkpoint of its own it has nothing to stay true to, and follows the other.
-    if origin.get("name") == without_secrets(name) and (has_saved or not place.exists()):
+@dataclass(frozen=True)
+class ModelFinder:
+    """Finds the models that a config names, and copies one that is another run's.
+
+    Attributes:
+        run_dir: Unless it is owned already, its claim is taken for as long as a copy is being written.
+        follows: Whether rank 0 has done this already, so that its copy is to be used as it is.
+    """
+
+    config: Config
+    run_dir: RunDir
+    pins: Pins
+    follows: bool = False
+
+    def __call__(self, key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
+        place = Location.of(name)
+        copy = self.run_dir.root / _COPIES[key]
+        origin = _origin(copy)
+        has_saved = self.run_dir.newest_step() is not None
+        # Until this run has a checkpoint of its own it has nothing to stay true to, and follows the other.
+        if _is_copy_of(copy, name) and (has_saved or self.follows or not place.exists()):
+            return _copied(copy, weights)
+        if not (checkpoint := checkpoint_at(place, key)):
+            return locate_pinned(self.pins, key, name, revision, weights)
+        if _is_within(place, self.run_dir.root):
+            raise UserError(f"{key}: {name} belongs to this same run. Give the new stage a run_dir of its own.")
+        if key == "model.path":
+            _refuse_overwriting(self.config.model, checkpoint, place)
+        # A file's name carries its attempt, and its header's checksum covers all its values.
+        wanted = {"name": without_secrets(name), "files": [file.model_dump() for file in checkpoint.manifest.files]}
+        if (origin or {}).get("files") != wanted["files"]:
+            if copy.is_local and copy.exists() and origin is None:
+                problem = f"{copy} is not a run's own copy of a model, and would be lost"
+                raise UserError(f"run_dir: {problem}. Name another folder.")
+            with ExitStack() as stack:
+                run_dir = self.run_dir
+                if not run_dir.root.guard:
+                    run_dir = stack.enter_context(run_dir.owned(uuid.uuid4().hex[:8]))
+                self._copy(key, checkpoint, run_dir, wanted)
         return _copied(copy, weights)
-    if not (checkpoint := checkpoint_at(place, key)):
-        return locate(name, key, revision, weights)
-    if _is_within(place, run_dir.root):
-        raise UserError(f"{key}: {name} belongs to this same run. Give the new stage a run_dir of its own.")
-    if key == "model.path":
-        _refuse_overwriting(config.model, checkpoint, place)
-    # A file's name carries its attempt, and its header's checksum covers all its values.
-    wanted = {"name": without_secrets(name), "files": [file.model_dump() for file in checkpoint.manifest.files]}
-    if origin.get("files") != wanted["files"]:
-        if has_saved:
-            raise UserError(f"Cannot continue {config.run_dir}: {key} names another model now. Use a new run_dir.")
-        if copy.is_local and copy.exists() and not origin:
-            raise UserError(
-                f"run_dir: {copy} is not a run's own copy of a model, and would be lost. Name another folder."
-            )
+
+    def _copy(self, key: str, checkpoint: Checkpoint, run_dir: RunDir, origin: dict[str, Any]) -> None:
+        if run_dir.newest_step() is not None:
+            raise UserError(f"Cannot continue {run_dir.root}: {key} names another model now. Use a new run_dir.")
         log.info("%s: copying the model of %s", key, checkpoint.folder)
-        theirs, sources = rebuild(checkpoint, config.model.trust_remote_code, key)
+        theirs, sources = rebuild(checkpoint, self.config.model.trust_remote_code, key)
         start = sources.starting_model(theirs)
-        with writing_folder(copy) as folder:
+        with writing_folder(run_dir.root / _COPIES[key]) as folder:
             start.write_merged(TrainedWeights(checkpoint, start.weights()), folder, torch.float32, World.alone())
-            (folder.path / _ORIGIN).write_text(json.dumps(wanted))
-    return _copied(copy, weights)
+            sources.check(theirs, checkpoint.manifest.identity)
+            (folder.path / _ORIGIN).write_text(json.dumps(origin))
 
 
 def checkpoint_at(place: Location, key: str) -> Checkpoint | None:
@@ -87,11 +113,14 @@ def saved_config(checkpoint: Checkpoint) -> Config:
 def rebuild(
     checkpoint: Checkpoint, trust_remote_code: bool, key: str, reference: bool = False
 ) -> tuple[Config, Sources]:
-    """The config of a checkpoint's run, and what it started from, which must not have changed since."""
+    """The config of a checkpoint's run, and as much as is needed of what it started from.
+
+    That must not have changed since. The reference is found only if it is asked for.
+    """
     saved = saved_config(checkpoint)
     identity = checkpoint.manifest.identity
     run_dir = RunDir(checkpoint.folder.parent.parent)
-    started_in = since_last_start(run_dir.events.read() if run_dir.events.exist() else []).get("start", {})
+    started_in = run_dir.events.summary().last_ever.get("start", {})
 
     def found(name: str) -> str:
         """Look for a relative path here and then where training was started, and for a stored input in the run."""
@@ -104,24 +133,42 @@ def rebuild(
 
     paths = {key: found(name) for key in _PATHS if (name := getattr(saved.model, key))}
     model = saved.model.model_copy(update=paths | {"trust_remote_code": trust_remote_code})
-    config = saved.model_copy(update={"model": model})
-    without_reference = config.model_copy(update={"objective": config.objective.model_copy(update={"reference": None})})
+    # The run's own cache may be out of reach from here.
+    data = saved.data.model_copy(update={"cache": None})
+    config = with_saved_template(saved.model_copy(update={"model": model, "data": data}), checkpoint)
+    wanted = config
+    if not reference:
+        wanted = config.model_copy(update={"objective": config.objective.model_copy(update={"reference": None})})
+    pins = pins_of(checkpoint.manifest)
 
-    def their_locator(config: Config, its_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
-        if _origin(copy := run_dir.root / _COPIES[its_key]).get("name") == name:
+    def their_locator(its_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
+        if _is_copy_of(copy := run_dir.root / _COPIES[its_key], name):
             return _copied(copy, weights)
-        return locate(found(name), its_key, revision, weights)
+        return locate_pinned(pins, its_key, found(name), revision, weights)
 
+    kept = None
+    if not (reference and needs_base_weights(config)):
+        kept = BaseFiles(run_dir).find(identity)
     try:
-        sources = locate_sources(
-            config if reference else without_reference, their_locator, True, identity[CONVERSATIONS]
-        )
+        sources = locate_sources(wanted, their_locator, pins, True, identity[CONVERSATIONS], kept)
         for name, value in sources.identity(config).items():
             if name.startswith("model.") and identity[name] != value:
                 raise UserError(f"{name} no longer holds what it did.")
     except UserError as error:
         raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
     return config, sources
+
+
+def with_saved_template(config: Config, checkpoint: Checkpoint) -> Config:
+    """Return the config with the very text of the chat template that the checkpoint was trained with."""
+    if text := checkpoint.manifest.chat_template:
+        return config.model_copy(update={"model": config.model.model_copy(update={"chat_template": text})})
+    if _STARRED_URL.search(config.model.chat_template or ""):
+        raise UserError(
+            f"{checkpoint.folder} holds its chat template with part of a URL starred out, as the first release saved "
+            "it. Use the run's own export, or train one more step."
+        )
+    return config
 
 
 def _copied(copy: Location, weights: bool) -> ModelFiles:
@@ -146,10 +193,22 @@ def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, place: Locat
         )
 
 
-def _origin(copy: Location) -> dict[str, Any]:
-    if (copy / _ORIGIN).exists() and (copy / "config.json").exists():
-        return (copy / _ORIGIN).read_json()
-    return {}
+def _origin(copy: Location) -> dict[str, Any] | None:
+    """What a folder is a copy of. None if it is no copy, and empty if the record is damaged."""
+    if not ((copy / _ORIGIN).exists() and (copy / "config.json").exists()):
+        return None
+    try:
+        return dict((copy / _ORIGIN).read_json())
+    except (ValueError, TypeError):
+        return {}
+
+
+def _is_copy_of(copy: Location, name: str) -> bool:
+    """A copy whose record is damaged is taken for it too, since a resume compares the copy's content anyway."""
+    origin = _origin(copy)
+    if origin is not None and "name" not in origin:
+        return RunDir(copy.parent).newest_step() is not None
+    return origin is not None and origin["name"] == without_secrets(name)
 
 
 def _is_within(inner: Location, outer: Location) -> bool:

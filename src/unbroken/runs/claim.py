@@ -14,7 +14,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from unbroken.errors import UserError, summarise
+import psutil
+
+from unbroken.errors import ClaimLost, UserError, summarise
 from unbroken.resilience.repeat import repeating
 from unbroken.storage import Location
 
@@ -23,6 +25,10 @@ log = logging.getLogger(__name__)
 SECONDS_BETWEEN_BEATS = 1.0
 # A claim that does not change for this long is dead. Only its content is compared, never two machines' clocks.
 LEASE_SECONDS = 5.0
+# A claim that was renewed lately gets several leases, since its owner's storage may only be stalling.
+_LEASES_IN_A_STALL = 6
+_LATELY_SECONDS = 120
+_FIELDS: dict[str, Any] = {"host": str, "pid": int, "time": (int, float), "released": bool}
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Claim:
     def check(self) -> None:
         """Raise if a later attempt has taken the run over."""
         if not self.holds():
-            raise UserError(f"Another job has taken over {self.run}, so this one stops without saving.")
+            raise ClaimLost.of(self.run)
 
     def holds(self) -> bool:
         return not any(_number(file) > _number(self.file) for file in _claims(self.run))
@@ -46,12 +52,18 @@ class Claim:
 
 @contextmanager
 def owning(
-    run: Location, attempt: str, lost: Callable[[], None] = lambda: None, job: tuple[str, int] | None = None
+    run: Location,
+    attempt: str,
+    lost: Callable[[], None] = lambda: None,
+    job: tuple[str, int] | None = None,
+    was_used: Callable[[], bool] = lambda: True,
 ) -> Iterator[Claim]:
     """Claim the run, unless a live job holds it, and keep the claim alive. `lost` is called if that fails.
 
     A job that its scheduler has started again takes over from its earlier self, which may live on on a lost node.
+    Unless the claim `was_used`, it is withdrawn at the end, and so the one before it counts again.
     """
+    run = run.guarded(None)
     earlier = _claims(run)
     last_job = (_top_claim(run) or {}).get("job")
     succeeds = job and last_job and job[0] == last_job[0] and job[1] > last_job[1]
@@ -66,50 +78,76 @@ def owning(
     if any(_number(file) >= _number(claim.file) and file != claim.file for file in _claims(run)):
         claim.file.remove()
         raise UserError(f"run_dir: another job is starting in {run} at this same moment.")
-    for file in earlier:
+    for file in earlier[:-1]:
         file.remove()
 
-    def beat(released: bool = False) -> None:
+    def release() -> None:
+        if not was_used():
+            claim.file.remove()
+            return
+        claim.beat(released=True)
+        for file in earlier[-1:]:
+            file.remove()
+
+    def if_held(action: Callable[[], None]) -> None:
         try:
             if claim.holds():
-                claim.beat(released)
+                action()
             else:
                 lost()
         except OSError as error:  # saves report an outage; until it ends, the claim merely looks dead
             log.debug("Cannot renew the claim on %s: %s", run, summarise(error))
 
     try:
-        with repeating(beat, SECONDS_BETWEEN_BEATS, "claim"):
+        with repeating(lambda: if_held(claim.beat), SECONDS_BETWEEN_BEATS, "claim"):
             yield claim
     finally:
-        beat(released=True)
+        if_held(release)
 
 
 def live_owner(run: Location) -> dict[str, Any] | None:
     """The claim of the job that is running there now. Telling takes up to a lease, if the job died elsewhere."""
-    first = _top_claim(run)
-    deadline = time.monotonic() + LEASE_SECONDS
-    while (owner := _top_claim(run)) and not owner["released"] and not _has_ended(owner):
+    began = time.monotonic()
+    first = owner = _top_claim(run)
+    look_seconds = time.monotonic() - began
+    while owner and not owner["released"] and _process_state(owner) != psutil.STATUS_DEAD:
         if owner != first:
             return owner
-        if time.monotonic() > deadline:
-            break
+        age = time.time() - owner["time"]
+        is_stopped = _process_state(owner) == psutil.STATUS_STOPPED
+        if time.monotonic() - began > lease_seconds(age, is_stopped, look_seconds):
+            return None
         time.sleep(0.1)
+        looked_at = time.monotonic()
+        owner = _top_claim(run)
+        look_seconds = max(look_seconds, time.monotonic() - looked_at)
     return None
+
+
+def lease_seconds(age: float, is_stopped: bool, look_seconds: float) -> float:
+    """How long to watch a claim that does not change. A renewal takes about as long as our own slowest look at it."""
+    lease = LEASE_SECONDS
+    if age < _LATELY_SECONDS and not is_stopped:
+        lease *= _LEASES_IN_A_STALL
+    return max(lease, 4 * look_seconds)
 
 
 def recent_owner(run: Location) -> dict[str, Any] | None:
     """Do as `live_owner` without the wait, at the price of trusting two machines' clocks to within a minute."""
     owner = _top_claim(run)
-    if owner and not (owner["released"] or _has_ended(owner) or time.time() - owner["time"] > 60):
-        return owner
-    return None
+    if not owner or owner["released"] or time.time() - owner["time"] > 60:
+        return None
+    if _process_state(owner) == psutil.STATUS_DEAD:
+        return None
+    return owner
 
 
 def _top_claim(run: Location) -> dict[str, Any] | None:
     for file in _claims(run)[::-1]:
         with suppress(FileNotFoundError, ValueError):  # withdrawn since the listing, or lost with its machine
-            return file.read_json()
+            claim = file.read_json()
+            if isinstance(claim, dict) and all(isinstance(claim.get(name), kind) for name, kind in _FIELDS.items()):
+                return claim
     return None
 
 
@@ -128,11 +166,14 @@ def _machine() -> str | None:
     return None
 
 
-def _has_ended(owner: dict[str, Any]) -> bool:
-    if owner["machine"] is None or owner["machine"] != _machine():
-        return False
+def _process_state(owner: dict[str, Any]) -> str | None:
+    """Return the state of the claim's process, or None if it is on another machine."""
+    if owner.get("machine") is None or owner["machine"] != _machine():
+        return None
     try:
-        with open(f"/proc/{owner['pid']}/stat", "rb") as stat:  # a killed process is a zombie until it is collected
-            return stat.read().rpartition(b")")[2].split()[0] == b"Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
+        state = psutil.Process(owner["pid"]).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
+    if state == psutil.STATUS_ZOMBIE:  # a killed process, until it is collected
+        return psutil.STATUS_DEAD
+    return state

@@ -3,11 +3,10 @@
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from unbroken.errors import UserError
 from unbroken.runs.claim import live_owner
-from unbroken.storage import Location
+from unbroken.storage import Location, without_retries
 
 SAVE = "save_now"
 STOP = "stop"
@@ -24,15 +23,16 @@ class Control:
 
     def requested(self) -> set[str]:
         if self._run.is_local:
-            return {name for name in REQUESTS if Path(self._run.path, name).is_file()}
+            return {name for name in REQUESTS if (self._run / name).exists() and not (self._run / name).is_folder()}
         return {file.name for file in self._run.children(only_files=True)}.intersection(REQUESTS)
 
     def noticed(self) -> set[str]:
         """Return the requests cheaply enough for every step. On a remote store the answer lags by a second."""
         if self._run.is_local or self._seen is None:
-            self._seen = self.requested()
+            self._seen = set()
+            self._add_requests(self._seen)
         elif not (self._look and self._look.is_alive()):
-            self._look = threading.Thread(target=self._add_requests, args=(self._seen,), name="control", daemon=True)
+            self._look = threading.Thread(target=self._look_and_rest, args=(self._seen,), name="control", daemon=True)
             self._look.start()
         return self._seen.copy()
 
@@ -59,6 +59,9 @@ class Control:
         return name not in self.requested()
 
     def _add_requests(self, seen: set[str]) -> None:
-        with suppress(OSError):  # saves report an outage
+        with suppress(OSError), without_retries():  # saves report an outage, and the next look may work
             seen.update(self.requested())
+
+    def _look_and_rest(self, seen: set[str]) -> None:
+        self._add_requests(seen)
         time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -2,24 +2,29 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from unbroken.config import Config
-from unbroken.config.data import EVAL, TRAIN
+from unbroken.config.data import EVAL, TRAIN, SourceConfig
 from unbroken.data import report
 from unbroken.data.columns import check_mapping
 from unbroken.data.corpus import Corpus, Holdout
-from unbroken.data.dataset import MANIFEST, Dataset
-from unbroken.data.prepare import PrepareOptions, Source, prepare
-from unbroken.data.read.find import Pins, find_files
+from unbroken.data.dataset import DamagedData, Dataset, shard_file
+from unbroken.data.prepare import PrepareOptions, address, is_prepared, prepare, prepare_again
+from unbroken.data.read.find import Pins
 from unbroken.data.render import Rendering
+from unbroken.data.source import Source
 from unbroken.errors import UserError
 from unbroken.models.skeleton import position_limit
 from unbroken.models.start import StartingModel
 from unbroken.objectives import Job, Objective, objective_class
-from unbroken.runs.chain import locate_model
+from unbroken.runs.base_files import BaseFiles
+from unbroken.runs.chain import ModelFinder
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import Sources, locate_sources
 from unbroken.storage import Location, writable_folder
+from unbroken.tracking.console import warn
 
 log = logging.getLogger(__name__)
 
@@ -40,26 +45,55 @@ class Inputs:
 
     def corpora(self, config: Config) -> dict[str, Corpus]:
         """Open the data by config key: what to train on, and then each set to evaluate on."""
+        datasets = {
+            key: [Dataset(folder, partial(self._repair, config, key, number)) for number, folder in enumerate(folders)]
+            for key, folders in self.data.items()
+        }
         if not (fraction := config.data.holdout):
-            return {key: Corpus.at(folders) for key, folders in self.data.items()}
-        return {key: Corpus.at(self.data[TRAIN], Holdout(fraction, config.seed, key == EVAL)) for key in (TRAIN, EVAL)}
+            return {key: Corpus(each) for key, each in datasets.items()}
+        return {key: Corpus(datasets[TRAIN], Holdout(fraction, config.seed, key == EVAL)) for key in (TRAIN, EVAL)}
+
+    def _repair(self, config: Config, key: str, source_number: int, unit: int, number: int) -> None:
+        """Prepare a damaged shard again, on the rank that has found it, while the others wait for that rank."""
+        folder = self.data[key][source_number]
+        warn(f"{key}: {shard_file(folder, unit, number, '*')} is missing or damaged, so it is being prepared again.")
+        start = self.sources.starting_model(config)
+        rendering = _rendering(config)
+        try:
+            source = _find_source(
+                config, key, config.data.sources()[key][source_number], dict(self.pins), folder.parent.parent
+            )
+            if address(source, start.tokenizer, rendering) != folder:
+                raise UserError("The raw data or the tokenizer has changed since it was first prepared.")
+            prepare_again(source, start.tokenizer, rendering, unit, number)
+        except UserError as error:  # the other ranks do not share it, so it must end this one as a crash does
+            raise DamagedData(f"{key}: cannot prepare the damaged {folder} again. {error}") from error
 
 
 def gather_inputs(
-    config: Config, weights: bool, options: PrepareOptions = _ALONE, located: Sources | None = None
+    config: Config,
+    weights: bool,
+    options: PrepareOptions = _ALONE,
+    located: Sources | None = None,
+    run_dir: RunDir | None = None,
+    pins: Pins | None = None,
 ) -> Inputs:
     """Fetch the models and prepare the data. Cheap checks come first, so a misspelt name costs no download.
 
-    `located` is for a caller that knows where the models are.
+    Args:
+        located: Where the models are, if the caller knows.
+        run_dir: The run directory, if the caller holds its claim.
+        pins: What to take from the Hub, if not what the run has recorded.
     """
-    pins = RunDir.of(config.run_dir).pins()
+    run_dir = run_dir or RunDir.of(config.run_dir)
+    if pins is None:
+        pins = run_dir.pins()
     raw = _find_data(config, pins)
     conversations = any(source.holds_conversations() for source in raw[TRAIN])
-    sources = located or locate_sources(config, locate_model, weights, conversations)
+    sources = located or locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations)
     start = sources.starting_model(config)
     objective = build_objective(config, start)
-    longest_prompt = getattr(config.objective, "max_prompt_length", None)
-    rendering = Rendering(objective.kind, config.data.max_length, longest_prompt, config.data.mask)
+    rendering = _rendering(config)
     for model in sources.models(config):
         _check_length(config, model)
 
@@ -78,15 +112,22 @@ def gather_inputs(
 
 def locate_models(config: Config, weights: bool) -> Inputs:
     """Find the models, and leave the data alone."""
-    return Inputs(locate_sources(config, locate_model, weights, conversations=False), {}, {})
+    run_dir = RunDir.of(config.run_dir)
+    pins = run_dir.pins()
+    return Inputs(
+        locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations=False), {}, {}
+    )
 
 
-def follow_inputs(config: Config, leaders: Inputs, options: PrepareOptions) -> None:
+def follow_inputs(config: Config, leaders: Inputs, identity: dict[str, Any], options: PrepareOptions) -> None:
     """Make the leader's inputs available on another node. If that sees the prepared data, it needs no raw data."""
-    if all((folder / MANIFEST).exists() for folders in leaders.data.values() for folder in folders):
-        locate_sources(config, locate_model, True, leaders.sources.conversations)
-    else:
-        gather_inputs(config, True, options)
+    run_dir = RunDir.of(config.run_dir)
+    pins = dict(leaders.pins)
+    kept = BaseFiles(run_dir).find(identity) if leaders.sources.kept else None
+    finder = ModelFinder(config, run_dir, pins, follows=True)
+    sources = locate_sources(config, finder, pins, True, leaders.sources.conversations, kept)
+    if not all(is_prepared(folder) for folders in leaders.data.values() for folder in folders):
+        gather_inputs(config, True, options, sources, pins=pins)
 
 
 def build_objective(config: Config, start: StartingModel) -> Objective:
@@ -98,10 +139,11 @@ def build_objective(config: Config, start: StartingModel) -> Objective:
 
 def labelled_datasets(config: Config, inputs: Inputs) -> list[tuple[str, Dataset]]:
     """Each source's dataset, under its config key and, if it shares that, its own name."""
+    corpora = inputs.corpora(config)
     return [
-        (f"{key}, {source}" if len(sources) > 1 else key, Dataset(folder))
+        (f"{key}, {source}" if len(sources) > 1 else key, dataset)
         for key, sources in config.data.sources().items()
-        for source, folder in zip(sources, inputs.data[key], strict=True)
+        for source, dataset in zip(sources, corpora[key].datasets, strict=True)
     ]
 
 
@@ -119,13 +161,19 @@ def _find_data(config: Config, pins: Pins) -> dict[str, list[Source]]:
     for key, sources in named.items():
         for source in sources:
             check_mapping(source, key)
-    files = {key: [find_files(source, key, pins) for source in sources] for key, sources in named.items()}
     cache = writable_folder(config.data.cache_url, "data.cache")
+    return {key: [_find_source(config, key, source, pins, cache) for source in named[key]] for key in named}
+
+
+def _find_source(config: Config, key: str, source: SourceConfig, pins: Pins, cache: Location) -> Source:
     kind = objective_class(config.objective.name).kind
-    skips = config.data.bad_rows == "skip"
-    return {
-        key: [Source(*pair, cache, kind, skips) for pair in zip(named[key], files[key], strict=True)] for key in named
-    }
+    return Source.find(source, key, pins, cache, kind, config.data.bad_rows == "skip")
+
+
+def _rendering(config: Config) -> Rendering:
+    kind = objective_class(config.objective.name).kind
+    longest_prompt = getattr(config.objective, "max_prompt_length", None)
+    return Rendering(kind, config.data.max_length, longest_prompt, config.data.mask)
 
 
 def _check_length(config: Config, start: StartingModel) -> None:

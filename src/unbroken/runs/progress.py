@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 
 from unbroken.checkpoint.format import DamagedCheckpoint
+from unbroken.config.schema import ResilienceConfig
 from unbroken.data.mixture import Blend
 from unbroken.errors import summarise
 from unbroken.resilience.divergence import Health
@@ -67,16 +68,18 @@ class Progress:
         """The steps whose checkpoints are kept whatever their age."""
         return {*self.lasting_steps, *(self.best[:1] if self.best else ())}
 
-    def after(self, metrics: dict[str, float], position: int, applied: bool, scaled: bool) -> Self:
+    def after(
+        self, metrics: dict[str, float], position: int, applied: bool, scaled: bool, config: ResilienceConfig
+    ) -> Self:
         """Return the progress after the step with these metrics, whose batch ended at `position`."""
         norm = metrics["grad_norm"]
         health = self.health
         # An overflow that a smaller loss scale can cure is part of fp16, and no sign of trouble.
         curable = scaled and self.loss_scale.value > 1 and math.isfinite(metrics["loss"]) and not math.isfinite(norm)
         if applied:
-            health = health.after_good_step(self.position, norm)
+            health = health.after_good_step(self.position, norm, config)
         elif not curable:
-            health = health.after_bad_step()
+            health = health.after_bad_step(norm)
         return replace(
             self,
             step=self.step + 1,

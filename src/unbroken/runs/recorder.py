@@ -10,18 +10,18 @@ from statistics import fmean
 from typing import Any
 
 from unbroken.config import Config
-from unbroken.errors import summarise
+from unbroken.errors import ClaimLost, summarise, without_secrets
 from unbroken.runs.progress import Progress
 from unbroken.runs.run_dir import RunDir
 from unbroken.tracking import trackers
 from unbroken.tracking.console import Display, show_evaluation, show_table
 from unbroken.tracking.events import event_line
-from unbroken.tracking.goodput import goodput
 from unbroken.tracking.journal import finite
 from unbroken.tracking.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+_SECONDS_BETWEEN_SUMMARIES = 60.0
 
 OnStep = Callable[[dict[str, float]], None]
 
@@ -34,11 +34,13 @@ class Table:
 
 
 class Recorder:
-    """The silent recorder of every rank but the first."""
+    """The silent recorder of every rank but the first. `useful_seconds` is the time in the steps that are kept."""
+
+    useful_seconds: float | None = None
 
     def event(self, name: str, **details: Any) -> None: ...
 
-    def restored(self, step: int) -> None: ...
+    def restored(self, step: int, useful_seconds: float | None) -> None: ...
 
     def track(self, step: int, sizes: Mapping[str, int]) -> None: ...
 
@@ -49,6 +51,8 @@ class Recorder:
     def late_evaluation(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def flush(self) -> None: ...
+
+    def summarise_events(self) -> None: ...
 
     def results(self, progress: Progress, facts: Mapping[str, Any]) -> None: ...
 
@@ -66,28 +70,29 @@ class Recorder:
 
 
 class LeadRecorder(Recorder):
-    def __init__(self, config: Config, attempt: str, owns_run: Callable[[], bool], on_step: OnStep | None) -> None:
+    def __init__(self, config: Config, run_dir: RunDir, attempt: str, on_step: OnStep | None) -> None:
         self._on_step = on_step
-        run_dir = self._run_dir = RunDir.of(config.run_dir)
+        self._run_dir = run_dir
         self._config = config
         self._attempt = attempt
-        self._owns_run = owns_run
         self._trackers: list[trackers.Tracker] = []
         self._state = "failed"
         self._events = run_dir.events.journal()
         self._metrics = Metrics(run_dir.root)
-        self._useful_seconds: float | None = None
+        self._summarised_at = -math.inf
 
     def event(self, name: str, **details: Any) -> None:
         if name == "end" and "message" not in details:
             self._state = details["outcome"]
-        useful = {} if self._useful_seconds is None else {"useful_seconds": round(self._useful_seconds, 3)}
-        if name not in ("notice", "end") or self._owns_run():  # a stale job's ending is not the run's
-            self._events.append(event_line(self._attempt, name, details | useful))
+        useful = {} if self.useful_seconds is None else {"useful_seconds": round(self.useful_seconds, 3)}
+        self._events.append(event_line(self._attempt, name, details | useful))
 
-    def restored(self, step: int) -> None:
-        """The run is back at `step`, so whatever came after it was in vain."""
-        self._useful_seconds, lost = self._metrics.rewind(step)
+    def restored(self, step: int, useful_seconds: float | None) -> None:
+        """The run is back at `step`, so whatever came after it was in vain. The first manifests had no seconds."""
+        lost = self._metrics.rewind(step)
+        if useful_seconds is None:
+            useful_seconds = sum(line.get("step_seconds") or 0.0 for line in self._metrics.read())
+        self.useful_seconds = useful_seconds
         if step or lost:
             self.event("restore", step=step, lost_steps=len(lost), seconds=sum(lost))
             log.info("Continuing from step %d%s", step, f"; {len(lost)} steps will be replayed" if lost else "")
@@ -96,12 +101,11 @@ class LeadRecorder(Recorder):
         """Start the trackers, under an id that the run's first start gave it."""
         if (chosen := trackers.chosen(self._config.tracking)) and not self._trackers:
             self._events.sync()
-            first = next(event["attempt"] for event in self._run_dir.events.read() if event["event"] == "start")
             run = {
-                "id": first,
+                "id": self._run_dir.events.summary().first_attempt or self._attempt,
                 "url": self._config.run_dir,
                 "step": step,
-                "config": self._config.public() | dict(sizes),
+                "config": without_secrets(self._config.public()) | dict(sizes),
             }
             self._trackers = [trackers.Tracker(name, run | {"settings": settings}) for name, settings in chosen.items()]
 
@@ -116,7 +120,7 @@ class LeadRecorder(Recorder):
     def step(self, metrics: Mapping[str, float], evaluation: Mapping[str, float] | None) -> None:
         self._metrics.append({**metrics, **(evaluation or {})})
         self._send(int(metrics["step"]), metrics)
-        self._useful_seconds = (self._useful_seconds or 0.0) + metrics["step_seconds"]
+        self.useful_seconds = (self.useful_seconds or 0.0) + metrics["step_seconds"]
         self._display.step(metrics)
         if evaluation:
             self._evaluated(int(metrics["step"]), evaluation)
@@ -125,8 +129,7 @@ class LeadRecorder(Recorder):
 
     def late_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """Add an evaluation's metrics to a step whose line is written already."""
-        if self._owns_run():
-            self._metrics.rewind(step, metrics)
+        self._metrics.rewind(step, metrics)
         self._evaluated(step, metrics)
 
     def flush(self) -> None:
@@ -134,12 +137,18 @@ class LeadRecorder(Recorder):
         self._metrics.sync()
         self._events.sync()
 
+    def summarise_events(self) -> None:
+        """Store the events' summary now and then, so that a restart or `status` has few of them to read."""
+        if time.monotonic() - self._summarised_at >= _SECONDS_BETWEEN_SUMMARIES:
+            self._summarised_at = time.monotonic()
+            self._run_dir.events.store_summary()
+
     def results(self, progress: Progress, facts: Mapping[str, Any]) -> None:
         self.flush()
         self._metrics.merge()
-        steps = [(line["loss"], line["tokens"]) for line in self._metrics.read()]
+        steps = [(line.get("loss"), line.get("tokens") or 0) for line in self._metrics.read()]
         losses = [loss for loss, _ in steps if loss is not None]
-        times = goodput(self._run_dir.events.read())
+        times = self._run_dir.events.summary().goodput()
         results = {
             "steps": progress.step,
             "skipped_steps": progress.step - progress.adam_steps,
@@ -149,8 +158,8 @@ class LeadRecorder(Recorder):
             "train_loss": fmean(losses) if losses else None,
             "final_loss": losses[-1] if losses else None,
             "best_step": progress.best[0] if progress.best else None,
-            "tokens_per_second": sum(tokens for _, tokens in steps) / self._useful_seconds
-            if self._useful_seconds
+            "tokens_per_second": sum(tokens for _, tokens in steps) / self.useful_seconds
+            if self.useful_seconds
             else None,
         }
         (self._run_dir.root / "train_results.json").write_json(finite(results | dict(facts) | times))
@@ -187,7 +196,6 @@ class LeadRecorder(Recorder):
     def _write_aside(self, name: str, content: Any) -> None:
         """Write a file that the run can do without, and only warn if that fails."""
         try:
-            if self._owns_run():
-                (self._run_dir.root / name).write_json(content)
-        except OSError as error:
+            (self._run_dir.root / name).write_json(content)
+        except (OSError, ClaimLost) as error:
             log.warning("Cannot write %s: %s", name, summarise(error))

@@ -1,11 +1,21 @@
 """Rank 0's decisions on where a run continues from, after damage or divergence too."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NoReturn
 
-from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, committed, folders, read_manifest, step_of
+from unbroken.checkpoint.format import (
+    MANIFEST,
+    DamagedCheckpoint,
+    Manifest,
+    committed,
+    folder_of,
+    folders,
+    newest_first,
+    read_manifest,
+    step_of,
+)
 from unbroken.checkpoint.retention import set_aside
 from unbroken.config.schema import ResilienceConfig
 from unbroken.errors import UserError
@@ -29,54 +39,53 @@ class StartingPoint:
 
 @dataclass(frozen=True)
 class Recovery:
-    """The choice of where a run continues from.
-
-    `still_owner` raises if another job has taken the run over; it is asked before anything is changed.
-    """
+    """The choice of where a run continues from, for the holder of its claim."""
 
     run_dir: RunDir
     recorder: Recorder
-    still_owner: Callable[[], None]
 
     def starting_point(self) -> StartingPoint:
         """The newest checkpoint that can be read and that no rollback has ruled out."""
         self._sweep()
-        rollbacks = self._rollbacks()
         checkpoint = None
         progress = Progress()
-        for folder, saved in self._readable():
-            if all(saved.step <= rollback["to_step"] for rollback in rollbacks[saved.health.rollbacks :]):
+        for folder, manifest, saved in self._readable():
+            if not self.run_dir.is_ruled_out(manifest):
                 checkpoint = folder
                 progress = saved
                 break
-            self.still_owner()
             set_aside(folder, "diverged")
         if checkpoint is None and self._steps_saved():
             raise UserError(
                 f"{self.run_dir.checkpoints} has held checkpoints, but none is usable now, and starting again from "
                 "step 0 would hide that. Put one back from a backup, or name a new run_dir."
             )
+        rollbacks = self.run_dir.rollbacks(progress.health.rollbacks)
         if progress.health.rollbacks < len(rollbacks):
-            progress = replace(progress, health=replace(progress.health, bad_steps=0, rollbacks=len(rollbacks)))
+            health = replace(progress.health, bad_steps=0, spikes=0, rollbacks=len(rollbacks))
+            progress = replace(progress, health=health)
+        if progress.best and not (folder_of(self.run_dir.checkpoints, progress.best[0]) / MANIFEST).exists():
+            log.warning("The checkpoint of the best step, %d, has gone, so the search starts again.", progress.best[0])
+            progress = replace(progress, best=None)
         skips = [(rollback["start"], rollback["stop"]) for rollback in rollbacks]
         return StartingPoint(checkpoint, progress, [(start, stop) for start, stop in skips if start < stop])
 
     def discard(self, folder: Location, damage: DamagedCheckpoint) -> None:
-        self.still_owner()
         self.recorder.event("damage", step=step_of(folder), message=str(damage))
         self.recorder.flush()
         log.warning("%s It is set aside as %s.", damage, set_aside(folder, "damaged").name)
 
     def roll_back(self, diverged: Diverged, config: ResilienceConfig) -> None:
         """Record the rollback. Every later start then finds the same checkpoint and skips the same data."""
-        rollbacks = self._rollbacks()
+        if not diverged.applied_steps:
+            self._refuse_untrained(diverged)
+        rollbacks = self.run_dir.rollbacks(diverged.rollbacks)
         target = self._before(diverged.start)
         start = max(diverged.start, target.position)
         spent = sum(r["stop"] > r["start"] for r in rollbacks)
         gives_up = spent >= config.max_rollbacks  # it still goes back, so that the user's remedy meets sound weights
         stop = start if gives_up else diverged.stop
         record = {"step": diverged.step, "to_step": target.step, "start": start, "stop": stop}
-        self.still_owner()
         self.recorder.event("rollback", **record)
         self.recorder.flush()
         (self.run_dir.root / "rollbacks.json").write_json([*rollbacks, record])
@@ -86,6 +95,7 @@ class Recovery:
         if target.position > diverged.start:
             origin += ", whose weights may be broken already, but checkpoint.keep has left nothing older"
         if gives_up:
+            self.starting_point()  # which sets aside what is ruled out now
             raise UserError(
                 f"The run has diverged{' again' if spent else ''}: {cause}. Lower optimizer.lr, use a wider "
                 f"train.precision, or add [{start}, {diverged.stop}] to data.skip. "
@@ -93,54 +103,55 @@ class Recovery:
             )
         log.warning("Skipping positions %d to %d, because %s. Going back to %s.", start, stop, cause, origin)
 
+    def _refuse_untrained(self, diverged: Diverged) -> NoReturn:
+        """Stop a run whose weights have never changed. It records no skip, so that a corrected run starts afresh."""
+        self.recorder.event("reset", step=diverged.step)
+        self.recorder.flush()
+        for folder in committed(self.run_dir.checkpoints):
+            set_aside(folder, "untrained")
+        raise UserError(
+            f"None of the {diverged.step} steps was applied, because no gradient was finite. If train.precision is "
+            "fp16, use bf16. Otherwise look for NaN in the weights of model.path, or add "
+            f"[0, {diverged.stop}] to data.skip. The same command then starts from the beginning."
+        )
+
     def _before(self, position: int) -> Progress:
         """The newest state from before a position: the beginning, if no checkpoint was ever that early."""
-        saved = [progress for _, progress in self._readable()]
-        if sound := next((progress for progress in saved if progress.position <= position), None):
-            return sound
-        pruned = saved and min(self._steps_saved(), default=saved[-1].step) < saved[-1].step
-        if pruned:
-            return saved[-1]
+        oldest = None
+        for _, _, oldest in self._readable():
+            if oldest.position <= position:
+                return oldest
+        if oldest and min(self._steps_saved(), default=oldest.step) < oldest.step:  # older ones have been pruned
+            return oldest
         return Progress()
 
     def _sweep(self) -> None:
-        """Clear away saves that never finished. This also fences off a previous owner's unpublished manifest."""
-        self.still_owner()
+        """Clear away saves that never finished. This also fences off a previous owner's unpublished files."""
+        newest = self.run_dir.newest_step() or 0
+        later = {step: folder for step, folder in folders(self.run_dir.checkpoints).items() if step >= newest}
+        unfinished = {step: folder for step, folder in later.items() if not (folder / MANIFEST).exists()}
         try:
             self.run_dir.checkpoints.abandon_uploads()
+            self.run_dir.export.abandon_uploads()
+            for folder in unfinished.values():
+                (folder / MANIFEST).abandon_uploads(of_this_file=True)
         except PermissionError as error:
             log.warning("Cannot clear away unfinished uploads: %s", error)
-        newest = self.run_dir.newest_step() or 0
-        for step, folder in folders(self.run_dir.checkpoints).items():
-            if (folder / MANIFEST).exists():
-                continue
-            if step > newest and step in self._steps_saved():  # it was complete once, and no pruning took it
+        for step, folder in unfinished.items():
+            if step in self._steps_saved():  # it was complete once, and no pruning took it
                 self.discard(folder, DamagedCheckpoint.at(folder, "its manifest is missing"))
             else:
-                self.still_owner()
                 folder.remove()
                 log.info("Removed what an earlier attempt left of the checkpoint of step %d", step)
 
-    def _readable(self) -> Iterator[tuple[Location, Progress]]:
+    def _readable(self) -> Iterator[tuple[Location, Manifest, Progress]]:
         """Yield the checkpoints that can be read, newest first, and set the others aside."""
-        for folder in committed(self.run_dir.checkpoints)[::-1]:
+        for folder in newest_first(self.run_dir.checkpoints):
             try:
-                yield folder, Progress.read(read_manifest(folder).progress)
+                manifest = read_manifest(folder)
+                yield folder, manifest, Progress.read(manifest.progress)
             except DamagedCheckpoint as damage:
                 self.discard(folder, damage)
 
-    def _rollbacks(self) -> list[dict[str, Any]]:
-        file = self.run_dir.root / "rollbacks.json"
-        if file.exists():
-            return file.read_json()
-        return []
-
-    def _steps_saved(self) -> set[int]:
-        """The steps that have had a checkpoint, less those that a rollback has undone."""
-        steps: set[int] = set()
-        for event in self.run_dir.events.read():
-            if event["event"] in ("save", "damage"):
-                steps.add(event["step"])
-            elif event["event"] == "rollback":
-                steps = {step for step in steps if step <= event["to_step"]}
-        return steps
+    def _steps_saved(self) -> list[int]:
+        return self.run_dir.events.summary().saved_steps

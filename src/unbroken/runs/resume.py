@@ -1,5 +1,6 @@
 """What may change between two attempts of one run: each config field declares its policy."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from unbroken.config.documents import flatten
 from unbroken.config.explain import sections_in
 from unbroken.config.section import OnResume, declared
 from unbroken.data.fingerprint import fingerprint
-from unbroken.errors import UserError
+from unbroken.errors import UserError, without_secrets
 from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs
 
@@ -68,5 +69,14 @@ def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[
 def _changes(checkpoint: Checkpoint, config: Config, policy: OnResume) -> Iterator[tuple[str, Any, Any]]:
     old, new = (dict(flatten(c.public())) for c in (saved_config(checkpoint), config))
     for key in old | new:
-        if old.get(key) != new.get(key) and on_resume(key) is policy:
+        if _comparable(old.get(key)) != _comparable(new.get(key)) and on_resume(key) is policy:
             yield key, old.get(key), new.get(key)
+
+
+def _comparable(value: Any) -> Any:
+    """Return a value as the first manifests held it: with URLs in any text starred out, and null for infinity."""
+    if isinstance(value, list):
+        return list(map(_comparable, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return without_secrets(value)

@@ -1,18 +1,21 @@
 """The layout of a run directory. Nothing here imports torch until a checkpoint is opened."""
 
-from collections.abc import Callable
-from contextlib import suppress
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
-from unbroken.checkpoint.format import DamagedCheckpoint, committed, read_manifest, step_of
+from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, Manifest, newest_first, read_manifest, step_of
 from unbroken.config import Config
 from unbroken.config.documents import dump_yaml, parse_yaml
 from unbroken.config.load import config_from
-from unbroken.errors import UserError, without_secrets
-from unbroken.runs.claim import recent_owner
+from unbroken.errors import UserError, summarise, without_secrets
+from unbroken.runs.claim import owning, recent_owner
 from unbroken.runs.control import REQUESTS
-from unbroken.storage import Location, move_folder
+from unbroken.storage import Location, move_folder, sweep_drafts, writable_folder
 from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics
 from unbroken.tracking.status import Status, status_from
@@ -21,16 +24,21 @@ if TYPE_CHECKING:
     from unbroken.checkpoint.read import Checkpoint
     from unbroken.tracking.report import RunRecord
 
-T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 # What a run replaces or deletes.
 _OURS = ["config.yaml", "metrics.jsonl", "metrics", "checkpoints", "export", "export.earlier", "datasets.json"]
 _OURS += ["rollbacks.json", "train_results.json", "eval_results.json", "exports", "compile_cache", *REQUESTS]
+_OURS += ["base_files"]
+_ROLLBACK_FIELDS = ("step", "to_step", "start", "stop")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _LINES_IN_A_STATUS = 240
 
 
 @dataclass(frozen=True)
 class RunDir:
+    """A run's files. Only the one that `owned` gives may be written through, and it checks the claim each time."""
+
     root: Location
 
     @classmethod
@@ -52,25 +60,68 @@ class RunDir:
         return self.root / "export"
 
     @property
+    def unfinished_evaluation(self) -> Location:
+        return self.root / "unfinished_evaluation.json"
+
+    @property
     def events(self) -> Events:
         return Events(self.root)
 
+    @contextmanager
+    def owned(
+        self,
+        attempt: str,
+        lost: Callable[[], None] = lambda: None,
+        job: tuple[str, int] | None = None,
+        was_used: Callable[[], bool] = lambda: False,
+    ) -> Iterator[Self]:
+        """Hold the run's claim, as `owning` does. One that was not used leaves no trace."""
+        self.check_ours()
+        made = [folder for folder in (self.root / "claims", self.root) if folder.is_local and not folder.exists()]
+        writable_folder(self.root, "run_dir")
+        try:
+            with owning(self.root, attempt, lost, job, was_used) as claim:
+                yield type(self)(self.root.guarded(claim.check))
+        finally:
+            with suppress(OSError):  # they are not empty
+                for folder in made:
+                    Path(folder.path).rmdir()
+
     def has_begun(self) -> bool:
-        return self.events.exist() or self._newest_readable(read_manifest) is not None
+        return self.events.exist() or next(self._readable(), None) is not None
 
     def newest_step(self) -> int | None:
-        return max(map(step_of, committed(self.checkpoints)), default=None)
+        return next(map(step_of, newest_first(self.checkpoints)), None)
 
     def latest(self) -> "Checkpoint | None":
-        """The newest checkpoint whose manifest can be read. Setting the others aside is left to the run's owner."""
+        """The newest checkpoint that can be used. Setting the others aside is left to the run's owner."""
         from unbroken.checkpoint.read import Checkpoint
 
-        return self._newest_readable(Checkpoint)
+        if usable := self._newest_usable():
+            return Checkpoint(*usable)
+        return None
+
+    def rollbacks(self, at_least: int = 0) -> list[dict[str, int]]:
+        """The run's rollbacks. The events stand in for a file that is damaged, or has fewer than a checkpoint knows."""
+        records = self._side_file("rollbacks.json", _are_rollbacks, absent=[])
+        if records is None or len(records) < at_least:
+            return self.events.summary().rollbacks
+        return records
+
+    def is_ruled_out(self, manifest: Manifest) -> bool:
+        """Return whether a rollback that came after this checkpoint went back to before it."""
+        earlier = manifest.progress.get("health", {}).get("rollbacks", 0)
+        return any(manifest.step > rollback["to_step"] for rollback in self.rollbacks(earlier)[earlier:])
+
+    def best_step(self) -> int | None:
+        """The best step by a finished run's results, whose last evaluation may have come after its last save."""
+        results = self._side_file("train_results.json", lambda content: isinstance(content, dict), absent=None)
+        return (results or {}).get("best_step")
 
     def status(self) -> Status:
         owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
         recent = Metrics(self.root).recent(_LINES_IN_A_STATUS)
-        return status_from(self.events.read(), recent, self.newest_step(), owner["host"] if owner else None)
+        return status_from(self.events.summary(), recent, self.newest_step(), owner["host"] if owner else None)
 
     def record(self, name: str) -> "RunRecord":
         """All that a report shows."""
@@ -79,7 +130,11 @@ class RunDir:
 
         config = file.read_bytes().decode(errors="replace") if (file := self.root / "config.yaml").exists() else ""
         return RunRecord(
-            without_secrets(name), self.status(), curves(Metrics(self.root).read()), self.events.read(), config
+            without_secrets(name),
+            self.status(),
+            curves(Metrics(self.root).read()),
+            self.events.read(),
+            without_secrets(config),
         )
 
     def check_ours(self) -> None:
@@ -94,10 +149,16 @@ class RunDir:
             raise UserError(f"run_dir: {self.root} is not a run, yet holds {', '.join(taken)}. Name another folder.")
 
     def saved_config(self) -> Config | None:
-        """Return the config as the last start resolved it, if there has been one."""
-        if not ((file := self.root / "config.yaml").exists() and self.has_begun()):
+        """Return the config as the last start resolved it, or else as the newest checkpoint holds it."""
+        if not self.has_begun():
             return None
-        return config_from(parse_yaml(file.read_bytes(), str(file)) or {}, (), str(file))
+        file = self.root / "config.yaml"
+        with suppress(FileNotFoundError, UserError):  # each start writes it afresh
+            if isinstance(settings := parse_yaml(file.read_bytes(), str(file)), dict):
+                return config_from(settings, (), str(file))
+        if usable := self._newest_usable():
+            return config_from(usable[1].config, (), str(usable[0] / MANIFEST))
+        return None
 
     def pinned(self, config: Config) -> Config:
         """The config with the Hub revision that this run's first start found, unless it names its own."""
@@ -109,27 +170,64 @@ class RunDir:
 
     def reopen(self, evaluates: bool) -> None:
         """A run that trains on is not finished, so what said that it was must not pass for its result."""
+        sweep_drafts(self.root)
         if self.export.exists():
             keep_as_earlier(self.export)
         for name in ("train_results.json", *(() if evaluates else ("eval_results.json",))):
             (self.root / name).remove()
 
     def pins(self) -> dict[str, list[str]]:
-        """The files that this run's first start found in each Hub dataset."""
-        if (file := self.root / "datasets.json").exists():
-            return file.read_json()
-        return {}
+        """What this run first found on the Hub: each dataset's files, and each model's commit."""
+        pins = self._side_file("datasets.json", _are_pins, absent={}, damaged={})
+        if usable := self._newest_usable():
+            return pins | pins_of(usable[1])
+        return pins
 
     def write_config(self, config: Config, pins: dict[str, list[str]]) -> None:
-        if pins:
-            (self.root / "datasets.json").write_json(pins)
+        if datasets := {name: files for name, files in pins.items() if name.startswith("data.")}:
+            (self.root / "datasets.json").write_json(datasets)
         (self.root / "config.yaml").write_bytes(dump_yaml(config.public()).encode())
 
-    def _newest_readable(self, read: Callable[[Location], T]) -> T | None:
-        for folder in committed(self.checkpoints)[::-1]:
+    def _readable(self) -> Iterator[tuple[Location, Manifest]]:
+        for folder in newest_first(self.checkpoints):
             with suppress(DamagedCheckpoint):
-                return read(folder)
-        return None
+                yield folder, read_manifest(folder)
+
+    def _newest_usable(self) -> tuple[Location, Manifest] | None:
+        return next((each for each in self._readable() if not self.is_ruled_out(each[1])), None)
+
+    def _side_file(self, name: str, is_sound: Callable[[Any], bool], absent: Any, damaged: Any = None) -> Any:
+        """Read a JSON file whose content is also held elsewhere."""
+        try:
+            content = (self.root / name).read_json()
+            if not is_sound(content):
+                raise ValueError("it does not hold what a run writes there")
+        except FileNotFoundError:
+            return absent
+        except ValueError as error:
+            log.warning("Doing without %s, which is damaged: %s.", self.root / name, summarise(error))
+            return damaged
+        return content
+
+
+def pins_of(manifest: Manifest) -> dict[str, list[str]]:
+    """A checkpoint's pins. Before manifests had them, the identity of a Hub repository was its commit already."""
+    pins = {}
+    for key in ("model.adapter", "objective.reference"):
+        section, _, field = key.partition(".")
+        if _COMMIT.fullmatch(manifest.identity.get(key) or ""):
+            pins[f"{key} {manifest.config[section][field]}"] = [manifest.identity[key]]
+    return pins | manifest.pins
+
+
+def _are_pins(content: Any) -> bool:
+    return isinstance(content, dict) and all(isinstance(urls, list) and urls for urls in content.values())
+
+
+def _are_rollbacks(content: Any) -> bool:
+    if not isinstance(content, list) or not all(isinstance(record, dict) for record in content):
+        return False
+    return all(isinstance(record.get(name), int) for record in content for name in _ROLLBACK_FIELDS)
 
 
 def keep_as_earlier(export: Location) -> None:

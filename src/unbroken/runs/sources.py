@@ -1,14 +1,14 @@
 """Where the models that a config names lie on this machine, and what they hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from unbroken.config import Config
-from unbroken.config.data import local_cache
 from unbroken.config.schema import ModelConfig
 from unbroken.data.fingerprint import fingerprint, fingerprint_files
+from unbroken.data.read.find import Pins, pin_name
 from unbroken.errors import UserError
 from unbroken.models.files import ModelFiles, has_tokenizer, locate, on_this_node
 from unbroken.models.start import StartingModel
@@ -18,16 +18,27 @@ from unbroken.runs.run_dir import RunDir
 from unbroken.storage import Location
 
 CONVERSATIONS = "data.train (messages or not)"
+BASE_KEYS = ("model.path", "model.tokenizer", "model.weights")
 
-# From the config, the key that names a model, its name, its revision and whether its weights are wanted.
-Locator = Callable[[Config, str, str, str | None, bool], ModelFiles]
+# From the key that names a model, its name, its revision and whether its weights are wanted.
+Locator = Callable[[str, str, str | None, bool], ModelFiles]
+
+
+@dataclass(frozen=True)
+class KeptBase:
+    """A run's own copy of its base's small files, with the fingerprints that the whole base had."""
+
+    model: ModelFiles
+    tokenizer: Path
+    identity: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sources:
     """The folders of a run's models.
 
-    `conversations` says whether the data needs a chat template, which can add tokens to the model.
+    `conversations` says whether the data needs a chat template, which can add tokens to the model. With `kept`, the
+    model's folder has no weights, so all must come from a checkpoint.
     """
 
     model: ModelFiles
@@ -35,6 +46,12 @@ class Sources:
     adapter: ModelFiles | None
     reference: ModelFiles | None
     conversations: bool
+    kept: KeptBase | None = None
+    _models: dict[str, StartingModel] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the tokenizers and configs that this process has read, since each rank reads its own."""
+        return vars(self) | {"_models": {}}
 
     def starting_model(self, config: Config) -> StartingModel:
         adapter = self.adapter.folder if self.adapter else None
@@ -54,53 +71,87 @@ class Sources:
 
     def identity(self, config: Config) -> dict[str, Any]:
         """Fingerprint the models by config key. Each changes only if what the key's files hold does."""
-        cache = Location.of(local_cache())
+        tokenizer = fingerprint(self.starting_model(config).tokenizer.get_vocab())
+        return self._fingerprints(config) | {"model.tokenizer": tokenizer, CONVERSATIONS: self.conversations}
+
+    def check(self, config: Config, identity: dict[str, Any]) -> None:
+        """Refuse files that are no longer those with this identity. Unless they have changed, it reads none."""
+        for key, value in self._fingerprints(config).items():
+            if value != identity[key] and (self.reference or key != "objective.reference"):
+                raise UserError(f"{key} no longer holds what it did. Put back the files that the run began with.")
+
+    def _fingerprints(self, config: Config) -> dict[str, Any]:
+        cache = Location.of(config.data.cache_url)
         model = config.model
 
         def of(files: ModelFiles | None, settings: str, weights: bool = True) -> str | None:
-            if files is None or files.revision:
-                if files:
-                    return files.revision
+            if files is None:
                 return None
+            if files.revision:
+                return files.revision
             paths = [*files.folder.glob(settings), *(weight_files(files.folder) if weights else [])]
             return fingerprint_files(list(map(Location.of, paths)), cache)
 
+        others = {
+            "model.adapter": of(self.adapter, "adapter_config.json"),
+            "objective.reference": of(self.reference, "config.json"),
+        }
+        if self.kept:
+            return self.kept.identity | others
         warm = weight_files(Path(model.weights).expanduser()) if model.weights else []
         # A warm start that covers the model needs no weights beside the config.
         saved = model.init == "pretrained" and (not warm or model.allow_mismatch)
         return {
             "model.path": of(self.model, "config.json", saved),
-            "model.tokenizer": fingerprint(self.starting_model(config).tokenizer.get_vocab()),
             "model.weights": fingerprint_files(list(map(Location.of, warm)), cache),
-            "model.adapter": of(self.adapter, "adapter_config.json"),
-            "objective.reference": of(self.reference, "config.json"),
-            CONVERSATIONS: self.conversations,
+            **others,
         }
 
     def _model(self, config: Config, model: ModelConfig, folder: Path, adapter: Path | None, key: str) -> StartingModel:
         masked = objective_class(config.objective.name).kind == "masked"
-        return StartingModel(model, folder, self.tokenizer, adapter, masked, self.conversations, config.seed, key)
+        has_only_buffers = self.kept is not None and key == "model.path"
+        arguments = (model, folder, self.tokenizer, adapter, masked, self.conversations, config.seed, key)
+        return self._models.setdefault(repr(arguments), StartingModel(*arguments, has_only_buffers))
 
 
-def locate_sources(config: Config, locate_model: Locator, weights: bool, conversations: bool) -> Sources:
+def locate_sources(
+    config: Config, locate_model: Locator, pins: Pins, weights: bool, conversations: bool, kept: KeptBase | None = None
+) -> Sources:
+    """Find the config's models. `pins` is consulted and added to. With `kept`, the base is not looked for."""
     settings = config.model
-    reference = getattr(config.objective, "reference", None)
-    model = locate_model(
-        config, "model.path", settings.path, settings.revision, weights and settings.init == "pretrained"
-    )
-    adapter = _exported(settings.adapter, "model.adapter", weights=True) if settings.adapter else None
+    named = getattr(config.objective, "reference", None)
+    reference = locate_model("objective.reference", named, None, weights) if named else None
+    if kept:
+        return Sources(kept.model, kept.tokenizer, None, reference, conversations, kept)
+    model = locate_model("model.path", settings.path, settings.revision, weights and settings.init == "pretrained")
+    adapter = _exported("model.adapter", settings.adapter, pins, weights=True) if settings.adapter else None
     if settings.tokenizer:
-        tokenizer = _exported(settings.tokenizer, "model.tokenizer", weights=False).folder
+        tokenizer = _exported("model.tokenizer", settings.tokenizer, pins, weights=False).folder
+    elif adapter and has_tokenizer(adapter.folder):
+        tokenizer = adapter.folder
     else:
-        tokenizer = adapter.folder if adapter and has_tokenizer(adapter.folder) else model.folder
-    named = locate_model(config, "objective.reference", reference, None, weights) if reference else None
-    return Sources(model, tokenizer, adapter, named, conversations)
+        tokenizer = model.folder
+    return Sources(model, tokenizer, adapter, reference, conversations)
 
 
-def _exported(name: str, key: str, weights: bool) -> ModelFiles:
+def locate_pinned(pins: Pins, key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
+    """Find a folder, or a Hub repository at the commit that the run first found."""
+    pin = pin_name(key, name, revision)
+    files = locate(name, key, pins.get(pin, [revision])[0], weights)
+    if files.revision:
+        pins[pin] = [files.revision]
+    return files
+
+
+def needs_base_weights(config: Config) -> bool:
+    """Return whether the objective compares with the starting model, which no checkpoint holds."""
+    return objective_class(config.objective.name).uses_reference and not getattr(config.objective, "reference", None)
+
+
+def _exported(key: str, name: str, pins: Pins, weights: bool) -> ModelFiles:
     """A folder or a Hub id; a finished run stands for its export."""
     if not (run_dir := RunDir.of(name)).has_begun():
-        return locate(name, key, weights=weights)
+        return locate_pinned(pins, key, name, None, weights)
     if not run_dir.export.exists():
         raise UserError(f"{key}: the run {name} has not finished, so it has no export yet.")
     return ModelFiles(on_this_node(run_dir.export, weights))

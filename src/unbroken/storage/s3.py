@@ -1,16 +1,16 @@
 """S3's multipart uploads. s3fs would send a file's parts one after another, and lose them all if one failed."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from unbroken.storage.transfers import PARALLEL_REQUESTS, persistently
+from unbroken.storage.retries import persistently
+from unbroken.storage.transfers import PARALLEL_REQUESTS
 
 PART_BYTES = 16 << 20
-# S3 takes 10,000 parts, so they grow.
-_PARTS_PER_DOUBLING = 1000
+_MOST_PARTS = 10_000
 
 
 class _Object:
@@ -24,7 +24,8 @@ class _Object:
 
 
 class _Upload(io.RawIOBase):
-    def __init__(self, target: _Object, pool: ThreadPoolExecutor) -> None:
+    def __init__(self, target: _Object, pool: ThreadPoolExecutor, size: int) -> None:
+        self._part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))  # R2 takes only parts of one size
         self._target = target
         self._pool = pool
         begun = target.call("create_multipart_upload", Key=target.key)
@@ -35,17 +36,18 @@ class _Upload(io.RawIOBase):
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
         size = len(rest)
-        while len(rest) >= (room := (PART_BYTES << len(self._parts) // _PARTS_PER_DOUBLING) - len(self._buffer)):
+        while len(rest) >= (room := self._part_bytes - len(self._buffer)):
             self._buffer += rest[:room]
             rest = rest[room:]
             self._send()
         self._buffer += rest
         return size
 
-    def complete(self) -> None:
+    def complete(self, may_publish: Callable[[], None]) -> None:
         if self._buffer or not self._parts:
             self._send()
         parts = [part.result() for part in self._parts]
+        may_publish()
         self._target.call("complete_multipart_upload", **self._name, MultipartUpload={"Parts": parts})
 
     def abandon(self) -> None:
@@ -66,24 +68,24 @@ class _Upload(io.RawIOBase):
 
 
 @contextmanager
-def uploading(fs: Any, path: str) -> Iterator[Any]:
+def uploading(fs: Any, path: str, size: int, may_publish: Callable[[], None]) -> Iterator[Any]:
     """A file that appears when the block ends, unless it fails or `abandon_uploads` has come in between."""
     with ThreadPoolExecutor(PARALLEL_REQUESTS, "upload") as pool:
-        upload = _Upload(_Object(fs, path), pool)
+        upload = _Upload(_Object(fs, path), pool, size)
         try:
             yield upload
-            upload.complete()
+            upload.complete(may_publish)
         except BaseException:
             upload.abandon()
             raise
 
 
-def abandon_uploads(fs: Any, folder: str) -> None:
-    """Abort unfinished uploads. Their parts are billed until then, though no listing of objects shows them."""
-    target = _Object(fs, folder)
+def abandon_uploads(fs: Any, prefix: str) -> None:
+    """Abort the unfinished uploads whose keys begin so. Their parts are billed, though no listing shows them."""
+    target = _Object(fs, prefix.rstrip("/"))
     more = True
     while more:
-        page = target.call("list_multipart_uploads", Prefix=f"{target.key}/")
+        page = target.call("list_multipart_uploads", Prefix=target.key + "/" * prefix.endswith("/"))
         for upload in page.get("Uploads", []):
             with suppress(FileNotFoundError):
                 target.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])

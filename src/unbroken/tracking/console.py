@@ -6,8 +6,9 @@ import sys
 import time
 from collections import deque
 from collections.abc import Mapping
+from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Self, TextIO, cast
 
 from unbroken.errors import without_secrets
 
@@ -26,6 +27,33 @@ def printable(text: str) -> str:
 def warn(message: str) -> None:
     """Print a warning from this process, whatever its rank."""
     print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
+
+
+class _Forgiving:
+    """A stream that drops what it cannot write: to a closed pipe, a terminal that has hung up, or a full disk."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def forgiving_console() -> ExitStack:
+    """Keep any failed print, ours or a library's, from ending a run. That lasts until the result is closed."""
+    stack = ExitStack()
+    stack.enter_context(redirect_stdout(cast(TextIO, _Forgiving(sys.stdout))))
+    stack.enter_context(redirect_stderr(cast(TextIO, _Forgiving(sys.stderr))))
+    return stack
 
 
 class _Printer(logging.Handler):

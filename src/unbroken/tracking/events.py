@@ -1,22 +1,45 @@
-"""What has happened to a run, across all its attempts. Several processes may write here at once."""
+"""What has happened to a run, across all its attempts.
+
+No file is written from two machines, since appends over NFS can overwrite each other. On a disk, rank 0's machine
+appends to events.jsonl. Every other writer, and each one on a store, has segments of its own under events/.
+"""
 
 import logging
 import re
+import socket
 import time
 import uuid
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from unbroken.errors import summarise
-from unbroken.storage import Location, in_parallel
-from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal, read_lines, segments
+from unbroken.errors import ClaimLost, summarise
+from unbroken.storage import Location, in_parallel, read_sealed, seal
+from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal, decode, is_segment, read_lines
+from unbroken.tracking.summary import Summary
 
 log = logging.getLogger(__name__)
 
+_LOG = "events.jsonl"
+_SUMMARY = "events.summary.json"
 _BEGINNING = re.compile(rb'{"time": [\d.]+, "attempt": ')
+_NUMBER = (int, float)
+_SETTINGS = {"layout": str, "micro_batch_tokens": int, "recomputed_blocks": int}
+# The fields that readers rely on. A line that lacks one has been edited or damaged, and is passed over.
+_FIELDS: dict[str, dict[str, Any]] = {
+    "start": {"began": _NUMBER, "processes": list},
+    "restore": {"step": int, "seconds": _NUMBER, "useful_seconds": _NUMBER},
+    "export": {"step": int, "seconds": _NUMBER},
+    "rollback": dict.fromkeys(("step", "to_step", "start", "stop"), int),
+    "notice": {"reasons": list},
+    "failure": {"message": str, "failures": int},
+    "end": {"outcome": str},
+    **{name: {"seconds": _NUMBER} for name in ("ready", "stall", "evaluation")},
+    **{name: {"step": int} for name in ("save", "damage")},
+    **{name: {"message": str} for name in ("hang", "out_of_memory")},
+    **dict.fromkeys(("auto", "step_down"), _SETTINGS),
+}
 
 
 @dataclass(frozen=True)
@@ -24,52 +47,105 @@ class Events:
     run: Location
 
     def exist(self) -> bool:
-        return any(map(_is_ours, self._files()[:1]))
+        return any(_is_ours(self.run / name) for name in list(self._sizes())[:1])
 
     def foreign(self) -> list[str]:
         """The name of a log that lies where ours would, but that another program has written."""
-        return [file.path.removeprefix(f"{self.run.path}/") for file in self._files()[:1] if not _is_ours(file)]
+        return [name for name in list(self._sizes())[:1] if not _is_ours(self.run / name)]
 
     def read(self) -> list[Line]:
         """Return all events, oldest first."""
-        files = self._files()
-        lines = [line for lines in in_parallel(lambda file: list(read_lines(file)), files) for line in lines]
-        if len(files) > 1:
-            return sorted(lines, key=lambda line: line["time"])
-        return lines
+        return _merged(in_parallel(lambda name: list(read_lines(self.run / name)), self._sizes()))
+
+    def summary(self) -> Summary:
+        """Add up the events. Only those are read that have come since the summary was last stored."""
+        return self._summarised()[0]
+
+    def store_summary(self) -> None:
+        """Spare later readers the events so far. They can do without, so a failure is only reported."""
+        try:
+            summary, covered = self._summarised()
+            (self.run / _SUMMARY).write_bytes(seal({"summary": asdict(summary), "covered": covered}))
+        except OSError as error:
+            log.warning("Cannot write %s: %s", _SUMMARY, summarise(error))
 
     def journal(self) -> Journal:
+        """Open the log for the run's owner."""
         if self.run.is_local:
-            return FileJournal(Path(self.run.path, "events.jsonl"))
-        return SegmentJournal(self.run / "events", f"{time.time_ns()}-{uuid.uuid4().hex[:8]}")
+            return FileJournal(self.run / _LOG)
+        return self._own_segments()
 
     def record(self, attempt: str | None, event: str, **details: Any) -> bool:
         """Add one event from outside rank 0's recorder. False if the run has not begun or its storage fails."""
         try:
-            if self.exist():
-                with closing(self.journal()) as journal:
-                    journal.append(event_line(attempt, event, details))
-                    journal.sync()
-                return True
-        except OSError as error:
+            if not self.exist():
+                return False
+            with closing(self.journal() if self._is_on_rank_zeros_machine() else self._own_segments()) as journal:
+                journal.append(event_line(attempt, event, details))
+                journal.sync()
+        except (OSError, ClaimLost) as error:
             log.warning("Cannot add to the events of %s: %s", self.run, summarise(error))
-        return False
+            return False
+        return True
 
-    def _files(self) -> list[Location]:
-        return [*filter(Location.exists, [self.run / "events.jsonl"]), *segments(self.run / "events")]
+    def _own_segments(self) -> Journal:
+        return SegmentJournal(self.run / "events", f"{time.time_ns()}-{uuid.uuid4().hex[:8]}")
+
+    def _is_on_rank_zeros_machine(self) -> bool:
+        if not self.run.is_local:
+            return False
+        processes = self.summary().latest.get("start", {}).get("processes", [])
+        return bool(processes) and processes[0][0] == socket.gethostname()
+
+    def _sizes(self) -> dict[str, int]:
+        """The size of each of the log's files, by its path within the run."""
+        sizes = {}
+        if (self.run / _LOG).exists():
+            sizes[_LOG] = (self.run / _LOG).size()
+        segments = sorted((self.run / "events").sizes().items())
+        return sizes | {f"events/{name}": size for name, size in segments if is_segment(name)}
+
+    def _summarised(self) -> tuple[Summary, dict[str, int]]:
+        """The summary, and the bytes of each file that it covers."""
+        stored = read_sealed(self.run / _SUMMARY)
+        sizes = self._sizes()
+        summary = Summary()
+        covered: dict[str, int] = {}
+        if stored and all(sizes.get(name, 0) >= size for name, size in stored["covered"].items()):
+            summary = Summary(**stored["summary"])
+            covered = stored["covered"]
+
+        def news_in(name: str) -> list[Line]:
+            start = covered.get(name, 0)
+            data = (self.run / name).read_bytes(start, sizes[name])
+            whole_lines = data[: data.rfind(b"\n") + 1]
+            covered[name] = start + len(whole_lines)
+            return list(decode(whole_lines.splitlines()))
+
+        for event in _merged(in_parallel(news_in, [name for name in sizes if sizes[name] > covered.get(name, 0)])):
+            summary.add(event)
+        return summary, covered
+
+
+def event_line(attempt: str | None, event: str, details: Mapping[str, Any]) -> Line:
+    return {"time": round(time.time(), 3), "attempt": attempt, "event": event, **details}
+
+
+def _merged(files: list[list[Line]]) -> list[Line]:
+    events = [line for lines in files for line in lines if _is_sound(line)]
+    if len(files) > 1:
+        events.sort(key=lambda line: line["time"])
+    return events
+
+
+def _is_sound(line: Line) -> bool:
+    if not isinstance(line.get("event"), str) or not isinstance(line.get("useful_seconds", 0), _NUMBER):
+        return False
+    fields = {"time": _NUMBER, **_FIELDS.get(line["event"], {})}
+    return all(isinstance(line.get(name), kind) for name, kind in fields.items())
 
 
 def _is_ours(file: Location) -> bool:
     """Tell our log by how its first lines begin. It is also ours if a kill came before any was written."""
     start = file.read_bytes(0, 4096)
     return bool(_BEGINNING.search(start)) or not start.strip(b"\0\n")
-
-
-def since_last_start(events: list[Line]) -> dict[str, Line]:
-    """The latest event of each kind, from the start of the latest attempt on."""
-    began = max((place for place, event in enumerate(events) if event["event"] == "start"), default=0)
-    return {event["event"]: event for event in events[began:]}
-
-
-def event_line(attempt: str | None, event: str, details: Mapping[str, Any]) -> Line:
-    return {"time": round(time.time(), 3), "attempt": attempt, "event": event, **details}

@@ -1,6 +1,7 @@
 """A log of JSON lines that can be written through a kill, a full disk or an outage.
 
 On a disk it is one file. An object store cannot append, so there it is a folder of segments, each with one writer.
+Lines are stored only while the guard of the log's location allows it.
 """
 
 import json
@@ -8,12 +9,11 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from unbroken.errors import summarise, without_secrets
-from unbroken.storage import Location
+from unbroken.errors import ClaimLost, summarise, without_secrets
+from unbroken.storage import Location, persistently, without_retries
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ Line = dict[str, Any]
 
 SEGMENT_BYTES = 1 << 18
 SECONDS_BETWEEN_UPLOADS = 2.0
+_TAIL_BYTES = 1 << 18
 
 
 class Journal(Protocol):
@@ -34,15 +35,12 @@ class Journal(Protocol):
 
 
 class FileJournal:
-    """The file stays open, so once a new owner has replaced it, a stale process appends to nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, place: Location) -> None:
+        self._place = place
         self._lock = threading.Lock()
+        self._file = persistently(lambda: open(place.path, "ab", buffering=0), place)  # noqa: SIM115
         self._unwritten = b""
-        self._file = path.open("ab+", buffering=0)
-        self._file.seek(max(0, self._file.tell() - 1))
-        if self._file.read(1) not in (b"", b"\n"):
+        if place.read_bytes(max(0, self._file.tell() - 1)) not in (b"", b"\n"):
             self._unwritten = b"\n"
 
     def append(self, line: Mapping[str, Any]) -> None:
@@ -50,20 +48,40 @@ class FileJournal:
             was_behind = len(self._unwritten) > 1
             self._unwritten += encode(line)
             try:
-                self._write()
-            except OSError as error:
+                with without_retries():
+                    self._write()
+            except (OSError, ClaimLost) as error:
                 if not was_behind:
-                    _report(self._path, error)
+                    _report(self._place, error)
+
+    def replace_from(self, offset: int, lines: list[Line]) -> None:
+        """Put these lines in the place of all from this byte on. They come first, so that a kill cannot lose them."""
+        data = b"".join(map(encode, lines))
+
+        def replace() -> None:
+            self._place.check_guard()
+            with open(self._place.path, "r+b") as file:
+                file.seek(offset)
+                file.write(data)
+                file.truncate()
+
+        persistently(replace, self._place)
+        self._unwritten = b""
 
     def sync(self) -> None:
-        with self._lock:
-            self._write()
-            os.fsync(self._file.fileno())
+        def store() -> None:
+            with self._lock:
+                self._write()
+                os.fsync(self._file.fileno())
+
+        persistently(store, self._place)
 
     def close(self) -> None:
         self._file.close()
 
     def _write(self) -> None:
+        if self._unwritten:
+            self._place.check_guard()
         while self._unwritten:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
@@ -111,31 +129,51 @@ class SegmentJournal:
     def _try_to_sync(self) -> None:
         try:
             self.sync()
-        except OSError as error:
+        except (OSError, ClaimLost) as error:
             _report(self._folder, error)
 
 
-def segments(folder: Location) -> list[Location]:
-    return [file for file in folder.children() if file.name.endswith(".jsonl") and file.name[0].isdigit()]
+def is_segment(name: str) -> bool:
+    return name.endswith(".jsonl") and name[0].isdigit()
 
 
 def read_lines(file: Location) -> Iterator[Line]:
     """The whole lines of one file, if it exists."""
     try:
         if file.is_local:
-            with open(file.path, "rb") as lines:
+            with file.reading() as lines:
                 yield from decode(lines)
         else:
-            yield from decode(iter(file.read_bytes().splitlines()))
+            yield from decode(file.read_bytes().splitlines())
     except FileNotFoundError:
         return
 
 
-def decode(lines: Iterator[bytes]) -> Iterator[Line]:
+def read_backwards(file: Location) -> Iterator[tuple[int, Line]]:
+    """The whole lines of one file from its last, each with its offset."""
+    try:
+        stop = file.size()
+    except FileNotFoundError:
+        return
+    rest = b""
+    while stop:
+        start = max(0, stop - _TAIL_BYTES)
+        data = file.read_bytes(start, stop) + rest
+        offset = start + len(data) + 1
+        raws = data.split(b"\n")
+        if start:
+            rest = raws.pop(0)
+        for raw in reversed(raws):
+            offset -= len(raw) + 1
+            yield from ((offset, line) for line in decode([raw]))
+        stop = start
+
+
+def decode(lines: Iterable[bytes]) -> Iterator[Line]:
     for raw in lines:
         try:
             line = json.loads(raw)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue  # what a kill left of a line
         if isinstance(line, dict):
             yield line
@@ -150,5 +188,6 @@ def finite(metrics: Mapping[str, Any]) -> Line:
     return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in metrics.items()}
 
 
-def _report(where: object, error: OSError) -> None:
-    log.warning("Cannot write to %s (%s); keeping its lines until that works.", where, summarise(error))
+def _report(where: object, error: Exception) -> None:
+    if not isinstance(error, ClaimLost):  # which ends the attempt with a message of its own
+        log.warning("Cannot write to %s (%s); keeping its lines until that works.", where, summarise(error))

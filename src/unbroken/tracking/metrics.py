@@ -1,33 +1,27 @@
 """One line for each step, once, however often it was replayed.
 
-A file on a disk is rewritten at each restore. On an object store each restore begins a generation of segments,
+A file on a disk is cut back at each restore. On an object store each restore begins a generation of segments,
 `<generation>-<first step>-<number>.jsonl`, which overrules what earlier ones say from its first step on.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from unbroken.storage import Location, in_parallel
 from unbroken.storage.transfers import PARALLEL_REQUESTS
-from unbroken.tracking.journal import (
-    FileJournal,
-    Journal,
-    Line,
-    SegmentJournal,
-    decode,
-    encode,
-    read_lines,
-    segments,
-)
+from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal, encode, read_backwards, read_lines
 
-_TAIL_BYTES = 1 << 18
+_SEGMENT = re.compile(r"(\d+)-(\d+)-\d+\.jsonl")
 
 
 class Metrics:
-    """A run's metrics log. Anyone may read it. Only the run's owner writes, and it begins with `rewind`."""
+    """A run's metrics log. Anyone may read it. Only the run's owner writes, and it begins with `rewind`.
+
+    A line has a `step`. Its other values are numbers or null, and any may be missing if someone has edited the file.
+    """
 
     def __init__(self, run: Location) -> None:
         self._file = run / "metrics.jsonl"
@@ -36,42 +30,38 @@ class Metrics:
 
     def read(self) -> Iterator[Line]:
         (_, end), *parts = self._parts()
-        yield from (line for line in read_lines(self._file) if line["step"] < end)
+        yield from _before(read_lines(self._file), end)
         for first in range(0, len(parts), PARALLEL_REQUESTS):
-            for lines in in_parallel(lambda part: _before(*part), parts[first : first + PARALLEL_REQUESTS]):
+            some = parts[first : first + PARALLEL_REQUESTS]
+            for lines in in_parallel(lambda part: list(_before(read_lines(part[0]), part[1])), some):
                 yield from lines
 
-    def recent(self, count: int) -> list[Line]:
-        """Return up to `count` of the last lines, at a cost that does not grow with the run."""
-        lines: list[Line] = []
-        for file, end in self._parts()[::-1]:
-            if len(lines) < count and file.exists():
-                tail = file.read_bytes(max(0, file.size() - _TAIL_BYTES)) if end == math.inf else file.read_bytes()
-                newest_first = (line for line in decode(reversed(tail.splitlines())) if line.get("step", end) < end)
-                lines = list(islice(newest_first, count - len(lines)))[::-1] + lines
-                if end == math.inf and len(tail) >= _TAIL_BYTES:
-                    break
-        return lines
+    def newest_first(self) -> Iterator[Line]:
+        """Yield the lines from the last one back, reading no more than is asked for."""
+        for file, end in reversed(self._parts()):
+            yield from _before((line for _, line in read_backwards(file)), end)
 
-    def rewind(self, step: int, additions: Mapping[str, Any] | None = None) -> tuple[float, list[float]]:
+    def recent(self, count: int) -> list[Line]:
+        return list(islice(self.newest_first(), count))[::-1]
+
+    def rewind(self, step: int, additions: Mapping[str, Any] | None = None) -> list[float]:
         """Forget the steps after `step`, which are about to be replayed, and add metrics to its own line.
 
-        Returns the seconds that the remaining steps took, and those of each forgotten step.
+        Returns the seconds that each forgotten step took.
         """
         self.sync()
-        seconds: list[float] = []
-        forgotten: list[float] = []
-
-        def kept() -> Iterator[Line]:
-            for line in self.read():
-                (seconds if line["step"] <= step else forgotten).append(line["step_seconds"])
-                if line["step"] <= step:
-                    yield line | dict(additions or {}) if line["step"] == step else line
-
-        journal = self._rewrite(kept()) if self._file.is_local else self._begin_generation(step, kept())
+        forgotten = []
+        own = []
+        for line in self.newest_first():
+            if line["step"] == step:
+                own.append(line | dict(additions or {}))
+            if line["step"] <= step:
+                break
+            forgotten.append(line.get("step_seconds") or 0.0)
+        journal = self._cut_back(step, own) if self._file.is_local else self._begin_generation(step, own)
         self.close()
         self._journal = journal
-        return sum(seconds), forgotten
+        return forgotten
 
     def append(self, line: Mapping[str, Any]) -> None:
         assert self._journal is not None
@@ -84,11 +74,16 @@ class Metrics:
     def merge(self) -> None:
         """Give a finished run on an object store the plain file too, for other tools to read."""
         if not self._file.is_local:
-            self._write(self.read())
+            self._write_plain_file()
 
     def close(self) -> None:
         if self._journal:
             self._journal.close()
+
+    def _segments(self) -> list[tuple[Location, int, int]]:
+        """Each segment in order, with its generation and that generation's first step."""
+        matches = ((file, _SEGMENT.fullmatch(file.name)) for file in self._folder.children())
+        return [(file, int(match[1]), int(match[2])) for file, match in matches if match]
 
     def _parts(self) -> list[tuple[Location, float]]:
         """Each file in order, with the step from which it is overruled."""
@@ -96,30 +91,37 @@ class Metrics:
         end = math.inf
         generation = None
         first = math.inf
-        for file in segments(self._folder)[::-1]:
-            number, its_first, _ = file.name.split("-")
-            if number != generation:
-                generation = number
+        for file, its_generation, its_first in reversed(self._segments()):
+            if its_generation != generation:
+                generation = its_generation
                 end = min(end, first)
-                first = int(its_first)
+                first = its_first
             if first < end:
                 parts.append((file, end))
         return [(self._file, min(end, first)), *parts[::-1]]
 
-    def _write(self, lines: Iterator[Line]) -> None:
+    def _write_plain_file(self) -> None:
         with self._file.writing() as file:
-            for line in lines:
+            for line in self.read():
                 file.write(encode(line))
 
-    def _rewrite(self, lines: Iterator[Line]) -> Journal:
-        self._write(lines)
-        for file in segments(self._folder):  # the run was copied from an object store
-            file.remove()
-        return FileJournal(Path(self._file.path))
+    def _cut_back(self, step: int, own: list[Line]) -> Journal:
+        if segments := self._segments():  # the run was copied from an object store
+            self._write_plain_file()
+            for file, _, _ in segments:
+                file.remove()
+        offset = None
+        for start, line in read_backwards(self._file):
+            if any(_before([line], step)):
+                break
+            offset = start
+        journal = FileJournal(self._file)
+        if offset is not None:
+            journal.replace_from(offset, own)
+        return journal
 
-    def _begin_generation(self, step: int, lines: Iterator[Line]) -> Journal:
-        own = [line for line in lines if line["step"] == step]
-        generation = 1 + max((int(file.name.partition("-")[0]) for file in segments(self._folder)), default=0)
+    def _begin_generation(self, step: int, own: list[Line]) -> Journal:
+        generation = 1 + max((generation for _, generation, _ in self._segments()), default=0)
         writer = f"{generation:06d}-{step:09d}"
         (self._folder / f"{writer}-000000.jsonl").write_bytes(b"".join(map(encode, own)))
         journal = SegmentJournal(self._folder, writer)
@@ -128,5 +130,8 @@ class Metrics:
         return journal
 
 
-def _before(file: Location, end: float) -> list[Line]:
-    return [line for line in read_lines(file) if line["step"] < end]
+def _before(lines: Iterable[Line], end: float) -> Iterator[Line]:
+    """The lines of the steps before `end`, less anything in them that no step has written."""
+    for line in lines:
+        if isinstance(line.get("step"), int) and line["step"] < end:
+            yield {name: value for name, value in line.items() if isinstance(value, int | float | None)}

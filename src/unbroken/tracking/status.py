@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from unbroken.tracking.events import since_last_start
-from unbroken.tracking.goodput import goodput
 from unbroken.tracking.journal import Line
+from unbroken.tracking.summary import Summary
 
 State = Literal["running", "preempted", "dead", "paused", "finished", "failed"]
 
@@ -38,39 +37,38 @@ class Status:
     goodput: float
 
 
-def status_from(events: list[Line], recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
+def status_from(events: Summary, recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
     """Work out a run's status.
 
     `recent` holds the last lines of the metrics, and `owner` names the live job's host if there is one.
     """
     step = recent[-1]["step"] if recent else 0
-    steps = next((event.get("steps") for event in events[::-1] if event["event"] == "ready"), None)
-    timed = recent[-50:]
+    steps = events.last_ever.get("ready", {}).get("steps")
+    timed = [line for line in recent[-50:] if line.get("step_seconds") and line.get("tokens") is not None]
     pace = fmean(line["step_seconds"] for line in timed) if timed else None
     at_risk = max(0, step - (checkpoint_step or 0))
     state: State
-    state, reason = ("running", f"rank 0 is on {owner}") if owner else _ending(events)
+    state, reason = ("running", f"rank 0 is on {owner}") if owner else _ending(events.latest)
     return Status(
         state=state,
         reason=reason,
         step=step,
         steps=steps,
         seconds_left=pace * max(0, steps - step) if pace and steps and state != "finished" else None,
-        losses=[line["loss"] for line in recent if line["loss"] is not None],
+        losses=[line["loss"] for line in recent if line.get("loss") is not None],
         tokens_per_second=fmean(line["tokens"] for line in timed) / pace if pace else None,
         checkpoint_step=checkpoint_step,
         steps_at_risk=at_risk,
         seconds_at_risk=at_risk * (pace or 0.0),
-        attempts=sum(event["event"] == "start" for event in events),
-        goodput=goodput(events)["goodput"],
+        attempts=events.attempts,
+        goodput=events.goodput()["goodput"],
     )
 
 
-def _ending(events: list[Line]) -> tuple[State, str]:
-    last = since_last_start(events)
+def _ending(last: dict[str, Line]) -> tuple[State, str]:
     if "out_of_memory" in last:
         return "failed", last["out_of_memory"]["message"]
-    reasons = ", ".join(last["notice"]["reasons"]) if "notice" in last else "a notice"
+    reasons = ", ".join(map(str, last["notice"]["reasons"])) if "notice" in last else "a notice"
     outcome = last.get("end", {}).get("outcome")
     if outcome in _ENDINGS:
         return _ENDINGS[outcome]
@@ -81,7 +79,7 @@ def _ending(events: list[Line]) -> tuple[State, str]:
     if outcome in ("interrupted", "Interrupted"):
         return "preempted", f"it saved and left on {reasons}"
     if outcome:
-        return "failed", last["end"]["message"]
+        return "failed", str(last["end"].get("message", outcome))
     if cause := last.get("hang") or last.get("failure"):
         return "dead", cause["message"]
     if "notice" in last:

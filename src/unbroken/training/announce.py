@@ -16,10 +16,9 @@ from unbroken.training.sizing import CHOSEN, Sizing
 log = logging.getLogger(__name__)
 
 
-def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float) -> None:
+def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, began: float) -> None:
     """Log and record the start. `began` is when this start-up did. Only the claim's holder may call this."""
     config = run.spec.config
-    run_dir = RunDir.of(config.run_dir)
     world = run.setup.world
     step = run.progress.step
     counts = parameter_counts(sizing)
@@ -31,7 +30,7 @@ def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float) -> None
     log.info("Running %s", sizing.describe(run.settings))
     if blend := run.progress.blend:
         log.info("That makes %s", passes(config, run.train_batches.corpus, blend, run.plan))
-    recorder.restored(step)
+    recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0)
     recorder.track(step, counts)
     if step < run.plan.steps and not {STOP, ABORT} & Control(run_dir.root).requested():
         run_dir.reopen(evaluates=bool(run.eval_batches))
@@ -40,6 +39,7 @@ def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float) -> None
     _announce_changes(run, recorder)
     recorder.event(CHOSEN, layout=sizing.layout, **asdict(run.settings))
     recorder.flush()  # or it could land after another rank's step down
+    recorder.summarise_events()
     recorder.event(
         "ready",
         seconds=time.time() - began,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from unbroken.config.schema import CheckpointConfig, EvalConfig
-from unbroken.errors import UserError
+from unbroken.errors import UserError, did_you_mean
 from unbroken.runs.progress import Progress
 
 
@@ -37,8 +37,7 @@ class Cadence:
     def noting_best(self, now: Progress, metrics: dict[str, float]) -> Progress:
         if not (name := self.checkpoint.keep_best):
             return now
-        if name not in metrics:
-            raise UserError(f"checkpoint.keep_best: there is no metric {name}. Evaluation gives {', '.join(metrics)}.")
+        check_keep_best(name, list(metrics))
         measure = f"{name} on {self.eval_fingerprint}"
         if now.best and now.best[2] != measure:  # not comparable, so it stays and the search starts again
             now = replace(now, best=None, lasting_steps=(*now.lasting_steps, now.best[0]))
@@ -50,6 +49,12 @@ class Cadence:
 
     def _completes_epoch(self, before: Progress, now: Progress) -> bool:
         return now.position // self.epoch_size > before.position // self.epoch_size
+
+
+def check_keep_best(name: str, metrics: list[str]) -> None:
+    if name not in metrics:
+        given = f"Evaluation gives {', '.join(metrics)}."
+        raise UserError(f"checkpoint.keep_best: there is no metric {name}. {given}{did_you_mean(name, metrics)}")
 
 
 def _every(interval: int | None, step: int) -> bool:

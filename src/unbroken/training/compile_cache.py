@@ -2,13 +2,12 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
 
 import torch
 
 from unbroken.data.fingerprint import fingerprint
 from unbroken.distributed import World
-from unbroken.errors import summarise
+from unbroken.errors import ClaimLost, summarise
 from unbroken.storage import Location
 
 log = logging.getLogger(__name__)
@@ -22,12 +21,11 @@ class CompileCache:
     The run can do without it, so a file that is damaged or out of reach only costs a compilation.
     """
 
-    def __init__(self, run: Location, world: World, owns_run: Callable[[], bool]) -> None:
+    def __init__(self, run: Location, world: World) -> None:
         on_gpu = world.device.type == "cuda"
         device = torch.cuda.get_device_name(world.device) if on_gpu else torch.backends.cpu.get_cpu_capability()
         self._file = run / "compile_cache" / f"{fingerprint(str(torch.__version__), device)}.bin"
         self._world = world
-        self._owns_run = owns_run
         self._stored: set[str] = set()
 
     def load(self) -> None:
@@ -40,12 +38,12 @@ class CompileCache:
             return
         artifacts, listing = saved
         keys = {key for keys in listing.artifacts.values() for key in keys}
-        if keys <= self._stored or not self._owns_run():
+        if keys <= self._stored:
             return
         try:
             self._file.write_bytes(hashlib.sha256(artifacts).digest() + artifacts)
             self._stored = keys
-        except OSError as error:
+        except (OSError, ClaimLost) as error:
             log.warning("Cannot write %s, so a restart may compile again: %s", self._file, summarise(error))
 
     def _load(self) -> None:

@@ -10,6 +10,7 @@ from unbroken.distributed import World
 from unbroken.errors import UserError
 from unbroken.models.files import adapters_base
 from unbroken.objectives import objective_class
+from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.runs.chain import checkpoint_at, rebuild
 from unbroken.runs.inputs import log_data
@@ -33,7 +34,10 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
     ):
         raise UserError(f"{fixed[0]}: a run's model is what it is. Export it, and score the export.")
     # A run's own starting model is what its frozen weights, and its reference, come from.
-    sources = rebuild(checkpoint, config.model.trust_remote_code, "MODEL", reference=True)[1] if checkpoint else None
+    sources = None
+    if checkpoint:
+        rebuilt, sources = rebuild(checkpoint, config.model.trust_remote_code, "MODEL", reference=True)
+        config = config.model_copy(update={"model": rebuilt.model})
     try:
         spec = world.lead(lambda: resolve(config, PrepareOptions(), weights=True, sources=sources))
     except UserError as error:
@@ -45,7 +49,7 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
         raise UserError("objective.reference: name the model to compare with, or this one is compared with itself.")
 
     point = StartingPoint(checkpoint.folder if checkpoint else None, Progress(), [])
-    supervision = Supervision(Watchdog.off(), lambda: False, warn)
+    supervision = Supervision(Watchdog.off(), Notices(), warn)
     with kernel_settings(config.train), build(spec, world, point, supervision, trains=False) as run:
         evaluator = Evaluator(run.model, run.objective, run.reference, world, lambda: None, lambda *_: None)
         return evaluator.evaluate(run.eval_batches, config.batch_size, lambda: False) or {}

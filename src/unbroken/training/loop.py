@@ -6,13 +6,16 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import NoReturn
 
 import torch
 
-from unbroken.checkpoint.format import RunState
+from unbroken.checkpoint.format import RunState, folder_of, read_manifest
 from unbroken.checkpoint.saver import Hooks, Saver
 from unbroken.data.batches import MicroBatch, prefetched
 from unbroken.data.fingerprint import fingerprint
+from unbroken.errors import ClaimLost
 from unbroken.models.flops import Flops
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
@@ -21,10 +24,12 @@ from unbroken.runs.control import ABORT, REQUESTS, SAVE, STOP, Control
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.run_dir import RunDir
-from unbroken.training.cadence import Cadence
+from unbroken.training.cadence import Cadence, check_keep_best
 from unbroken.training.compile_cache import CompileCache
+from unbroken.training.evaluation_state import EvaluationTotals, StoredEvaluation
 from unbroken.training.meter import Meter
 from unbroken.training.profiler import Profiler
+from unbroken.training.rescue import Rescue
 from unbroken.training.run import Run
 from unbroken.training.samples import Sampler
 from unbroken.training.schedule import learning_rate
@@ -38,9 +43,14 @@ _STEPS_BETWEEN_FULL_COLLECTIONS = 1000
 
 @dataclass(frozen=True)
 class Services:
-    """What lasts for a whole attempt, however often it goes back to a checkpoint."""
+    """What lasts for a whole attempt, however often it goes back to a checkpoint.
+
+    Writes to `run_dir` are guarded by the claim. `claim_lost` says, on rank 0, whether another job has taken over.
+    """
 
     attempt: str
+    run_dir: RunDir
+    claim_lost: Callable[[], bool]
     recorder: Recorder
     notices: Notices
     watchdog: Watchdog
@@ -53,8 +63,12 @@ class Loop:
     def __init__(self, run: Run, services: Services) -> None:
         config = run.spec.config
         world = run.setup.world
-        run_dir = RunDir.of(config.run_dir)
+        run_dir = services.run_dir
         self.config = config
+        self.world = world
+        self.run_dir = run_dir
+        self.pins = run.spec.inputs.pins
+        self.chat_template = run.start.supplied_template
         self.identity = run.spec.identity
         self.plan = run.plan
         self.progress = run.progress
@@ -63,6 +77,7 @@ class Loop:
         self.scales_loss = run.setup.dtype == torch.float16
 
         self.recorder = services.recorder
+        self.claim_lost = services.claim_lost
         self.notices = services.notices
         self.watchdog = services.watchdog
         self.compile_cache = services.compile_cache
@@ -77,11 +92,23 @@ class Loop:
         self.stepper = Stepper(run.engine, run.objective, run.reference, world, self.watchdog.beat, self.meter.count)
         self.sampler = Sampler(run.engine, run.objective, config.eval, run.start.conversations, world)
         self.profiler = Profiler(config.tracking.profile_steps if world.is_leader else None, run_dir.root / "profiles")
-        self.saver = Saver(run_dir.checkpoints, config.checkpoint, run.engine, world, services.attempt, services.hooks)
+        # A shard's file is nothing until a manifest names it, so hundreds of ranks need not each check the claim.
+        checkpoints = run_dir.checkpoints.guarded(None)
+        self.saver = Saver(checkpoints, config.checkpoint, run.engine, world, services.attempt, services.hooks)
+        self.rescue = Rescue(world, lambda: self.progress.step, self._save_after_error, self.watchdog.beat)
+
+        settings = fingerprint(
+            eval_data, config.objective.model_dump(mode="json"), config.batch_size, str(run.setup.dtype)
+        )
+        self.stored_evaluation = StoredEvaluation(run_dir.unfinished_evaluation, settings)
+        self.evaluation_totals: EvaluationTotals = {}
+        if run.checkpoint and self.evaluations:
+            self.evaluation_totals = world.lead(partial(self.stored_evaluation.read, run.checkpoint.manifest))
 
         self.saved_step = run.progress.step if run.checkpoint else None
         self.evaluated_step: int | None = None
         self.sampled_step: int | None = None
+        self.unrecorded: dict[str, float] | None = None
         self.warm = False
 
     def close(self) -> None:
@@ -89,8 +116,27 @@ class Loop:
         self.saver.close()
 
     def run(self) -> Outcome:
-        with self.recorder.showing(self.progress.step, self.plan.steps), _without_automatic_collection():
-            return self._steps()
+        """Train until something ends the attempt. An error is raised only once the steps before it are saved."""
+        self._check_keep_best()
+        first_step = self.progress.step
+        showing = self.recorder.showing(first_step, self.plan.steps)
+        with showing, _without_automatic_collection(), self.rescue.listening():
+            try:
+                return self._steps()
+            except (Diverged, ClaimLost):
+                raise
+            except Exception:
+                is_between_steps = not self.stepper.updating.is_set()
+                if self.progress.step > first_step and is_between_steps and not self.saver.has_failed():
+                    self.rescue.call()
+                raise
+
+    def _check_keep_best(self) -> None:
+        """Refuse a metric that does not exist now, and not at the first evaluation."""
+        name = self.config.checkpoint.keep_best
+        if name and name not in (f"{prefix}_loss" for prefix in self.evaluations):
+            with self.watchdog.watching(FIRST_TIME_PATIENCE):
+                check_keep_best(name, self.stepper.metric_names(self.evaluations, self.plan.batch_size))
 
     def _steps(self) -> Outcome:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
@@ -99,22 +145,27 @@ class Loop:
             before = self.progress
             with self._watched_step():
                 position, micro_batches = next(batches)
-                metrics, due = self._step(position, micro_batches)
-            self.progress = self.cadence.noting_lasting(before, self.progress)
+                due = self._step(position, micro_batches)
             evaluates = self.cadence.evaluates(before, self.progress)
-            self.recorder.step(metrics, self._evaluate() if evaluates else None)
+            self._record_step(self._evaluate() if evaluates else None)
             inspected = self._inspect(micro_batches[0])
             self._check_health()
             if evaluates or inspected:  # a notice may have come meanwhile
                 due = self._agree()
         return outcome
 
+    def _record_step(self, evaluation: dict[str, float] | None) -> None:
+        if metrics := self.unrecorded:
+            self.unrecorded = None
+            self.recorder.step(metrics, evaluation)
+
     def _flags(self) -> dict[str, bool]:
         """What is due, as this rank sees it."""
-        requested = self.control.noticed() if self.stepper.world.is_leader else set()
+        requested = self.control.noticed() if self.world.is_leader else set()
         return {
             "leave": self.notices.pending(),
             "warning": self.notices.warned(),
+            "claim_lost": self.claim_lost(),
             "timer": self.saver.timer_due(),
             "saving": self.saver.busy(),
             "save_failed": self.saver.has_failed(),
@@ -125,24 +176,32 @@ class Loop:
         """What is due, on any rank."""
         flags = self._flags()
         with self.watchdog.watching():
-            return self.stepper.world.any(**flags)
+            return self.world.any(**flags)
 
     def _record_notice(self) -> None:
         with self.watchdog.watching():
-            by_rank = self.stepper.world.collect(self.notices.take_warnings() + self.notices.received)
+            by_rank = self.world.collect(self.notices.take_warnings() + self.notices.received)
         reasons = sorted({reason for reasons in by_rank for reason in reasons})
         self.recorder.event("notice", step=self.progress.step, reasons=reasons)
         log.info("Notice at step %d: %s", self.progress.step, ", ".join(reasons))
 
     def _act(self, due: set[str]) -> Outcome | None:
         """Save if that is due, and say how the attempt ends if it does."""
+        if "claim_lost" in due:
+            raise ClaimLost.of(self.run_dir.root)
         if due & {"leave", "warning"}:
             self._record_notice()
         step = self.progress.step
         ending = planned_ending(due, at_last_step=step == self.plan.steps)
+        if ending and step and not self.progress.adam_steps:  # it would export the model that it began with
+            self._give_up_steps()
         if (ending or self.progress.owes_evaluation) and self.evaluated_step != step and "leave" not in due:
+            if "warning" in due:
+                self._save(background=False, needed=bool(step))
             self._evaluate_late()
-        outcome = outcome_of(due, ending, self.progress.owes_evaluation)
+            if self.progress.owes_evaluation:  # another notice has cut it short
+                return self._act(self._agree())
+        outcome = outcome_of(due, ending)
 
         if outcome or due & {SAVE, "warning"}:
             self._save(background=False, needed=bool(step or ending or SAVE in due))
@@ -150,7 +209,7 @@ class Loop:
             self._save(background=True, needed=bool(step))
         elif "save_failed" in due or "saving" not in due:
             self.saver.wait()
-        if self.stepper.world.is_leader:
+        if self.world.is_leader:
             self.control.answered(due)
         return outcome
 
@@ -166,10 +225,10 @@ class Loop:
         self.warm = True
         for reason in set(self.stepper.engine.scorer.compile_failures()) - self.compile_failures:
             self.compile_failures.add(reason)
-            self.report_fallback(f"Part of the model runs eagerly on rank {self.stepper.world.rank}: {reason}")
+            self.report_fallback(f"Part of the model runs eagerly on rank {self.world.rank}: {reason}")
 
-    def _step(self, position: int, micro_batches: list[MicroBatch]) -> tuple[dict[str, float], set[str]]:
-        """Take a step, and return its metrics and what is due after it."""
+    def _step(self, position: int, micro_batches: list[MicroBatch]) -> set[str]:
+        """Take a step, leave its metrics in `unrecorded`, and return what is due after it."""
         self.meter.got_data()
         before = self.progress
         lr = learning_rate(self.config.optimizer, before.step, self.plan.steps)
@@ -181,7 +240,10 @@ class Loop:
             self.notices.reserve = 2 * (self.meter.seconds() + self.saver.seconds) + 1  # a save may be in flight
         metrics, speed, due = self._exchange(taken)
         applied = math.isfinite(metrics["grad_norm"]) and metrics["grad_norm"] <= limit
-        now = self.progress = before.after(metrics, position, applied, self.scales_loss)
+        now = before.after(metrics, position, applied, self.scales_loss, self.config.resilience)
+        owes_evaluation = bool(self.evaluations) and self.cadence.evaluates(before, now)
+        self.progress = replace(self.cadence.noting_lasting(before, now), owes_evaluation=owes_evaluation)
+        self.evaluation_totals = {}
         if now.health.bad_steps > before.health.bad_steps:
             log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, metrics["grad_norm"])
         place = {"step": now.step, "epoch": position / self.train_batches.order.size, "position": position}
@@ -189,13 +251,16 @@ class Loop:
             metrics["loss_scale"] = loss_scale
         if not applied:
             metrics["skipped"] = 1
-        return place | metrics | speed, due
+        self.unrecorded = place | metrics | speed
+        self.stepper.updating.clear()
+        self.unrecorded |= self.stepper.objective.derived(metrics, training=True)
+        return due
 
     def _exchange(self, taken: Taken) -> tuple[dict[str, float], dict[str, float], set[str]]:
         """The step's metrics, its speed, and what is due. The GPUs are idle meanwhile, so it is one all-reduce."""
         sums = taken.tally.local()
         flags = self._flags()
-        table = self.stepper.world.table(sums | self.meter.readings() | flags)
+        table = self.world.table(sums | self.meter.readings() | flags)
         metrics = self.stepper.metrics(taken, {name: sum(table[name]) for name in sums})
         return metrics, self.meter.metrics(table, metrics["tokens"]), {name for name in flags if any(table[name])}
 
@@ -209,15 +274,13 @@ class Loop:
         return True
 
     def _check_health(self) -> None:
-        """Raise `Diverged` after too many bad steps in a row.
+        if self.progress.health.has_diverged(self.config.resilience, self.progress.step == self.plan.steps):
+            self._give_up_steps()
 
-        At the last step two bad ones are enough, since no later step can show that the weights are sound.
-        """
+    def _give_up_steps(self) -> NoReturn:
         now = self.progress
-        most = self.config.resilience.max_bad_steps
-        if now.health.bad_steps >= (min(2, most) if now.step == self.plan.steps else most):
-            self.saver.wait()
-            raise Diverged(now.step, now.health.suspect_from, now.position)
+        self.saver.wait()
+        raise Diverged(now.step, now.health.suspect_from, now.position, now.adam_steps, now.health.rollbacks)
 
     def _evaluate(self) -> dict[str, float] | None:
         metrics = None
@@ -225,12 +288,14 @@ class Loop:
         if self.evaluations:
             patience = FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
             with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
-                metrics = self.stepper.evaluate(self.evaluations, self.plan.batch_size, self.notices.pending)
+                metrics = self.stepper.evaluate(
+                    self.evaluations, self.plan.batch_size, self.notices.urgent, self.evaluation_totals
+                )
             if self.compile_cache and self.evaluated_step is None:
                 self.compile_cache.save()
         if (metrics or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
             with self.recorder.timing("evaluation", step), self.watchdog.watching(FIRST_TIME_PATIENCE):
-                self.recorder.table(step, self.sampler.answers(self.notices.pending))
+                self.recorder.table(step, self.sampler.answers(self.notices.urgent))
             self.sampled_step = step
         if metrics:
             self.progress = self.cadence.noting_best(self.progress, metrics)
@@ -246,13 +311,31 @@ class Loop:
         progress = self.progress
         if needed and self.saved_step != progress.step:
             with self.recorder.timing("stall", progress.step):
-                state = RunState(
-                    step=progress.step, progress=asdict(progress), config=self.config.public(), identity=self.identity
-                )
-                self.saver.save(state, progress.pinned, background)
+                self.saver.save(self._state(), progress.pinned, background)
             self.saved_step = progress.step
         elif not background:
             self.saver.wait()
+        if self.evaluation_totals and self.saved_step == progress.step and not background:
+            self.world.lead(self._store_evaluation)
+
+    def _store_evaluation(self) -> None:
+        manifest = read_manifest(folder_of(self.run_dir.checkpoints, self.progress.step))
+        self.stored_evaluation.write(manifest, self.evaluation_totals)
+
+    def _save_after_error(self, waiting: Callable[[], None]) -> None:
+        self._record_step(None)
+        self.saver.save_alone(self._state(), self.progress.pinned, waiting)
+
+    def _state(self) -> RunState:
+        return RunState(
+            step=self.progress.step,
+            progress=asdict(self.progress),
+            config=self.config.public(),
+            identity=self.identity,
+            pins=self.pins,
+            chat_template=self.chat_template,
+            useful_seconds=self.recorder.useful_seconds,
+        )
 
 
 def planned_ending(due: set[str], at_last_step: bool) -> Outcome | None:
@@ -264,11 +347,11 @@ def planned_ending(due: set[str], at_last_step: bool) -> Outcome | None:
     return None
 
 
-def outcome_of(due: set[str], ending: Outcome | None, owes_evaluation: bool) -> Outcome | None:
+def outcome_of(due: set[str], ending: Outcome | None) -> Outcome | None:
     """Return how the attempt ends at this step, or None if it goes on. A notice puts off the run's own ending."""
     if STOP in due and not ending:
         return Outcome.PAUSED
-    if "leave" in due or owes_evaluation:
+    if "leave" in due:
         return Outcome.INTERRUPTED
     return ending
 

@@ -1,11 +1,11 @@
 """How fast a step was, what it cost in memory, and now and then how the machine is doing."""
 
-import os
 import resource
 import shutil
 import tempfile
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from statistics import fmean
 
 import psutil
@@ -77,7 +77,7 @@ class Meter:
         self._system_due = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_FIGURES
         host = psutil.virtual_memory()
         metrics = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / _GIB}
-        if os.path.isdir(self._disk):
+        with suppress(OSError):  # a gap in this curve is better than a failed step
             metrics["free_disk_gib"] = shutil.disk_usage(self._disk).free / _GIB
         if self._on_gpu:
             free, total = torch.cuda.mem_get_info(self._world.device)

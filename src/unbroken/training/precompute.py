@@ -1,10 +1,10 @@
 """Reference scores computed before training and kept in the run directory, so that training holds one model."""
 
 import gc
+import hashlib
 import logging
 import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,53 +12,61 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from unbroken.data.batches import Batches, Draw, MicroBatch, prefetched
 from unbroken.data.pack import to_device
 from unbroken.distributed import World
 from unbroken.engines import Frozen
-from unbroken.errors import Interrupted
+from unbroken.errors import Interrupted, StorageError
+from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
 from unbroken.storage import Location
 from unbroken.training.reference import Reference, score_sequences
+from unbroken.training.schedule import spans
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 30.0
 _DRAWS_PER_RANK = 16
+_POSITIONS_AT_ONCE = 1 << 16
 _KEYS = "keys"
+_CHECKED = "sha256-"
 
 # Under _KEYS, [examples] what was scored; under each view's name, [examples, sequences] its scores.
 Columns = dict[str, NDArray[Any]]
 
 
 def precompute(
-    work: list[tuple[Batches, Iterator[tuple[int, int]]]],
+    work: list[tuple[Batches, int, int]],
+    batch_size: int,
     place_model: Callable[[], Frozen],
     views: tuple[str, ...] | None,
     folder: Location,
     world: World,
-    interrupted: Callable[[], bool],
+    notices: Notices,
     watchdog: Watchdog,
 ) -> Reference:
-    """Score whatever the given batches need that no earlier attempt has. If that is nothing, no model is loaded."""
-    tables = {batches.corpus.fingerprint: ScoreTable(folder / batches.corpus.fingerprint) for batches, _ in work}
+    """Score whatever no earlier attempt has, of some batches from one position to another.
+
+    If that is nothing, no model is loaded.
+    """
+    tables = {batches.corpus.fingerprint: ScoreTable(folder / batches.corpus.fingerprint) for batches, _, _ in work}
     model = None
-    for batches, spans in work:
+    for batches, start, stop in work:
         table = tables[batches.corpus.fingerprint]
-        draws = (draw for span in spans for draw in batches.draws(*span))
-        if missing := world.each(partial(table.missing, draws)):
+        table.load(world)
+        if missing := world.each(partial(_missing, table, batches, start, stop, batch_size, notices.pending)):
             log.info("Computing the reference's scores for %d examples; %d are stored", len(missing), len(table))
             model = model or place_model()
             with watchdog.watching(FIRST_TIME_PATIENCE):
-                _score(model, batches, missing, views, table, world, interrupted, watchdog.beat)
+                _score(model, batches, missing, views, table, world, notices, watchdog.beat)
+            table.load(world)
     if model:
         del model
         gc.collect()  # its modules and hooks refer to each other
         torch.cuda.empty_cache()
-    for table in tables.values():
-        world.each(table.load)
     return StoredScores(tables, world.device)
 
 
@@ -74,33 +82,97 @@ class StoredScores:
 
 
 class ScoreTable:
-    """One dataset's scores, in files that are each written whole and never changed."""
+    """One dataset's scores, in files that are each written whole, named by their checksum, and never changed."""
 
     def __init__(self, folder: Location) -> None:
         self._folder = folder
         self._columns: Columns = {_KEYS: _keys([])}
 
     def __len__(self) -> int:
-        return len(self._columns[_KEYS])
+        return len(self.keys)
 
-    def load(self) -> None:
-        if files := [file for file in self._folder.children() if file.name.endswith(".safetensors")]:
-            columns = _joined([load(file.read_bytes()) for file in files])
-            order = np.argsort(columns[_KEYS])
+    @property
+    def keys(self) -> NDArray[np.int64]:
+        return self._columns[_KEYS]
+
+    def load(self, world: World) -> None:
+        """Read the scores on every rank. Rank 0 first removes the files that are damaged, so that all agree."""
+        parts: dict[str, Columns] = {}
+
+        def read_rest(names: list[str]) -> None:
+            for name in set(names) - parts.keys():
+                if (part := _read(self._folder / name)) is None:
+                    raise StorageError(f"{self._folder / name} reads differently on rank {world.rank}.")
+                parts[name] = part
+
+        world.each(partial(read_rest, world.lead(partial(self._read_or_remove, parts))))
+        if parts:
+            columns = _joined([parts[name] for name in sorted(parts)])
+            order = np.argsort(columns[_KEYS], kind="stable")
             self._columns = {name: values[order] for name, values in columns.items()}
-
-    def missing(self, draws: Iterable[Draw]) -> list[Draw]:
-        """The draws without stored scores, each once however many epochs it comes in."""
-        self.load()
-        keys = np.setdiff1d(_keys(draws), self._columns[_KEYS]).tolist()
-        return [Draw(key >> 32, None, (key & 0xFFFFFFFF) - 1 if key & 0xFFFFFFFF else None) for key in keys]
 
     def add(self, parts: list[Columns]) -> None:
         if parts:
-            (self._folder / f"{uuid.uuid4().hex}.safetensors").write_bytes(save(_joined(parts)))
+            data = save(_joined(parts))
+            (self._folder / _name_for(data)).write_bytes(data)
 
     def scores(self, draws: list[Draw], view: str) -> NDArray[np.float32]:
-        return self._columns[view][np.searchsorted(self._columns[_KEYS], _keys(draws))]
+        wanted = _keys(draws)
+        places = np.searchsorted(self.keys, wanted)
+        if (places == len(self)).any() or (self.keys[places] != wanted).any():
+            raise StorageError(f"{self._folder} has lost scores that it had. The next start computes them again.")
+        return self._columns[view][places]
+
+    def _read_or_remove(self, parts: dict[str, Columns]) -> list[str]:
+        for file in self._folder.children():
+            if not file.name.endswith(".safetensors"):
+                continue
+            if (part := _read(file)) is None:
+                log.warning("%s is damaged, so its scores are computed again.", file)
+                file.remove()
+            else:
+                parts[file.name] = part
+        return list(parts)
+
+
+def _read(file: Location) -> Columns | None:
+    """Return a file's columns, or None if it is damaged. The first release gave its files no checksum."""
+    data = file.read_bytes()
+    if file.name.startswith(_CHECKED) and file.name != _name_for(data):
+        return None
+    try:
+        return load(data)
+    except SafetensorError:
+        return None
+
+
+def _name_for(data: bytes) -> str:
+    return f"{_CHECKED}{hashlib.sha256(data).hexdigest()[:32]}.safetensors"
+
+
+def _missing(
+    table: ScoreTable, batches: Batches, start: int, stop: int, batch_size: int, interrupted: Callable[[], bool]
+) -> list[Draw]:
+    """The draws without stored scores, each once however many epochs it comes in."""
+    found = [_keys([])]
+    unseen = np.ones(len(batches.corpus), bool)
+    if not batches.needs_previous:
+        unseen[table.keys >> 32] = False
+    # An example's partner depends on its batch. Without partners, many batches can be taken at once.
+    for span in spans(start, stop, batch_size if batches.needs_previous else _POSITIONS_AT_ONCE, batches.skips):
+        if interrupted():
+            raise Interrupted
+        if batches.needs_previous:
+            found.append(_keys(batches.draws(*span)))
+            continue
+        if not unseen.any():
+            break
+        for kept in batches.skips.kept(*span):
+            examples = batches.order.at(*kept)[0]
+            found.append(examples[unseen[examples]] << 32)
+            unseen[examples] = False
+    keys = np.setdiff1d(np.concatenate(found), table.keys).tolist()
+    return [Draw(key >> 32, None, (key & 0xFFFFFFFF) - 1 if key & 0xFFFFFFFF else None) for key in keys]
 
 
 def _score(
@@ -110,12 +182,13 @@ def _score(
     views: tuple[str, ...] | None,
     table: ScoreTable,
     world: World,
-    interrupted: Callable[[], bool],
+    notices: Notices,
     beat: Callable[[], None],
 ) -> None:
     size = _DRAWS_PER_RANK * world.size
     unsaved: list[Columns] = []
     saved_at = time.monotonic()
+    was_warned = False
     starts = range(0, len(draws), size)
     for start, share in zip(starts, prefetched(lambda s: batches.share_of(draws[s : s + size]), starts), strict=True):
         for batch in share:
@@ -128,7 +201,8 @@ def _score(
             if not batch.filler:
                 unsaved.append({_KEYS: _keys(batch.draws)} | {view: s.cpu().numpy() for view, s in scores.items()})
         save_due = start == starts[-1] or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
-        if due := world.any(notice=interrupted(), save=save_due):
+        if due := world.any(notice=notices.pending(), save=save_due, warning=notices.warned() and not was_warned):
+            was_warned |= "warning" in due
             world.lead(partial(table.add, [part for parts in world.collect(unsaved) for part in parts]))
             unsaved = []
             saved_at = time.monotonic()

@@ -3,12 +3,18 @@
 import logging
 from dataclasses import replace
 
+from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.data.prepare import PrepareOptions
+from unbroken.data.read.find import Pins, pin_name
 from unbroken.exporting import hub, registry
+from unbroken.models.unused import unused_parameters
+from unbroken.runs.base_files import BaseFiles
+from unbroken.runs.chain import ModelFinder
 from unbroken.runs.inputs import log_data
 from unbroken.runs.resume import identity, refuse_changes
 from unbroken.runs.run_dir import RunDir
+from unbroken.runs.sources import CONVERSATIONS, Sources, locate_sources, needs_base_weights
 from unbroken.storage import writable_folder
 from unbroken.tracking import trackers
 from unbroken.training.reference import reference_mode
@@ -17,8 +23,8 @@ from unbroken.training.run import RunSpec, resolve
 log = logging.getLogger(__name__)
 
 
-def preflight(config: Config, options: PrepareOptions) -> RunSpec:
-    """Resolve the config for training, with cheap checks first. If one fails, the run directory stays as it was."""
+def check_before_claiming(config: Config) -> None:
+    """Make the checks that cost nothing, so that a job with a wrong config takes no run over."""
     run_dir = RunDir.of(config.run_dir)
     run_dir.check_ours()
     trackers.chosen(config.tracking)
@@ -27,19 +33,43 @@ def preflight(config: Config, options: PrepareOptions) -> RunSpec:
     if config.library:
         writable_folder(config.library.root, "library.root")
         registry.AdapterRegistry(config)
-    config = registry.with_parent(config)
-    checkpoint = run_dir.latest()
-    if checkpoint:
+    elif checkpoint := run_dir.latest():  # a library may yet change the config
         refuse_changes(checkpoint, config)
 
-    spec = resolve(run_dir.pinned(config), options, weights=True)
+
+def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSpec:
+    """Resolve the config for training, under the run's claim, so that no checkpoint can appear meanwhile."""
+    config = run_dir.pinned(registry.with_parent(config))
+    checkpoint = run_dir.latest()
+    pins = run_dir.pins()
+    sources = None
+    if checkpoint:
+        refuse_changes(checkpoint, config)
+        sources = _without_the_base(config, checkpoint, run_dir, pins)
+
+    spec = resolve(config, options, weights=True, sources=sources, run_dir=run_dir)
     spec = replace(spec, identity=identity(spec.config, spec.inputs))
     registry.check_base(spec.config, spec.identity["model.path"])
     if checkpoint:
         refuse_changes(checkpoint, spec.config, spec.identity)
     reference_mode(spec.config, spec.models()[0], repeats=1)
+    if config.optimizer.weight_decay:
+        spec = replace(spec, unused=unused_parameters(spec.models()[0], config.data.max_length))
     log_data(spec.config, spec.inputs)
     if reason := spec.plain_path_reason:
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
-    writable_folder(config.run_dir, "run_dir")
     return spec
+
+
+def _without_the_base(config: Config, checkpoint: Checkpoint, run_dir: RunDir, pins: Pins) -> Sources | None:
+    """Return the run's own copy of its base's files, if the config still names that base and needs no more of it."""
+    before = checkpoint.manifest.config["model"]
+    now = config.public()["model"]
+    revision = pins.get(pin_name("model.path", config.model.path, now["revision"]), [now["revision"]])[0]
+    is_renamed = any(before[key] != now[key] for key in ("path", "tokenizer", "weights", "adapter"))
+    if is_renamed or revision not in (None, before["revision"]) or needs_base_weights(config):
+        return None
+    held = checkpoint.manifest.identity
+    if not (kept := BaseFiles(run_dir).find(held)):
+        return None
+    return locate_sources(config, ModelFinder(config, run_dir, pins), pins, True, held[CONVERSATIONS], kept)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch.profiler import profile, supported_activities
 
-from unbroken.errors import summarise
+from unbroken.errors import ClaimLost, summarise
 from unbroken.storage import Location
 
 log = logging.getLogger(__name__)
@@ -42,5 +42,5 @@ class Profiler:
                 (self._folder / f"{name}.json.gz").write_bytes(Path(scratch, "trace.json.gz").read_bytes())
             (self._folder / f"{name}.txt").write_bytes(profiler.key_averages().table(order, row_limit=40).encode())
             log.info("The profile is in %s", self._folder / f"{name}.txt")
-        except OSError as error:
+        except (OSError, ClaimLost) as error:
             log.warning("Cannot write the profile: %s", summarise(error))

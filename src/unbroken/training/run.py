@@ -31,6 +31,7 @@ from unbroken.models.fast_path import rope_depends_on_length, unsupported_reason
 from unbroken.models.scorer import Kernels
 from unbroken.models.start import StartingModel
 from unbroken.objectives import Objective
+from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
 from unbroken.runs.inputs import Inputs, build_objective, gather_inputs, locate_models
 from unbroken.runs.progress import Progress
@@ -38,13 +39,14 @@ from unbroken.runs.recovery import StartingPoint
 from unbroken.runs.resume import reference_fingerprint
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import Sources
+from unbroken.storage import Location
 from unbroken.training import device
 from unbroken.training.auto_settings import Chooser, Settings, preferred_tokens
 from unbroken.training.kernels import choose_kernels
 from unbroken.training.placement import Placement
 from unbroken.training.precompute import precompute
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
-from unbroken.training.schedule import Plan, spans
+from unbroken.training.schedule import Plan
 from unbroken.training.sizing import Sizing
 
 log = logging.getLogger(__name__)
@@ -59,12 +61,14 @@ class RunSpec:
         inputs: Where the models and the prepared data lie.
         plain_path_reason: Why the model cannot take the fast path, or None.
         identity: Fingerprints of the inputs, which a checkpoint stores. Only training takes them.
+        unused: The parameters that get no gradient. They are looked for only to spare them a weight decay.
     """
 
     config: Config
     inputs: Inputs
     plain_path_reason: str | None
     identity: dict[str, Any] = field(default_factory=dict)
+    unused: frozenset[str] = frozenset()
 
     @property
     def fast(self) -> bool:
@@ -80,18 +84,25 @@ class RunSpec:
         return MemoryModel.of(self.config, sizes[0], ranks, dtype, reference, self.fast, compiled)
 
 
-def resolve(config: Config, options: PrepareOptions | None, weights: bool, sources: Sources | None = None) -> RunSpec:
+def resolve(
+    config: Config,
+    options: PrepareOptions | None,
+    weights: bool,
+    sources: Sources | None = None,
+    run_dir: RunDir | None = None,
+) -> RunSpec:
     """Fetch and check the models, prepare the data, and choose between the fast path and the plain one.
 
     Args:
         options: How to prepare the data. With None, the data is left alone.
         weights: Whether the models' weights are needed, and not just their architectures.
         sources: Where the models lie, if the caller knows.
+        run_dir: The run directory, if the caller holds its claim.
     """
     if options is None:
         inputs = locate_models(config, weights)
     else:
-        inputs = gather_inputs(config, weights, options, sources)
+        inputs = gather_inputs(config, weights, options, sources, run_dir)
     config = config.with_revision(inputs.sources.model.revision)
     models = inputs.sources.models(config)
     if weights:
@@ -105,13 +116,14 @@ class Supervision:
     """What watches over the slow parts of `build`.
 
     Attributes:
-        interrupted: Says whether a notice has come.
         report_fallback: Is told, on rank 0, of each kernel that fails its check.
+        guard: Raises unless this job may still write to the run directory.
     """
 
     watchdog: Watchdog
-    interrupted: Callable[[], bool]
+    notices: Notices
     report_fallback: Callable[[str], None]
+    guard: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -154,9 +166,9 @@ def build(
     """
     gc.collect()  # an engine from an earlier starting point is full of cycles
     config = spec.config
-    run_dir = RunDir.of(config.run_dir)
+    run_dir = RunDir(Location.of(config.run_dir).guarded(supervision.guard))
     dtype = device.precision(config.train, world.device)
-    setup = Setup(config.engine, config.optimizer, dtype, config.batch_size, world)
+    setup = Setup(config.engine, config.optimizer, dtype, config.batch_size, world, spec.unused)
     watching = partial(supervision.watchdog.watching, FIRST_TIME_PATIENCE)
     models = spec.models()
     start = models[0]
@@ -201,12 +213,14 @@ def build(
     if mode == "copy":
         reference = partial(score_sequences, placement.frozen(models[-1]))
     elif mode == "precompute":
-        work = [(train_batches, plan.batches())]
-        work += [(each, spans(0, len(each.corpus), plan.batch_size, Skips())) for each in eval_batches.values()]
+        work = [(train_batches, plan.start, plan.stop)]
+        work += [(each, 0, len(each.corpus)) for each in eval_batches.values()]
         folder = run_dir.root / "reference_scores" / reference_fingerprint(config, spec.identity, dtype)
         place = partial(placement.frozen, models[-1])
         views = objective.reference_views
-        reference = precompute(work, place, views, folder, world, supervision.interrupted, supervision.watchdog)
+        reference = precompute(
+            work, plan.batch_size, place, views, folder, world, supervision.notices, supervision.watchdog
+        )
 
     # The model, with its optimizer and its weights.
     with ExitStack() as stack:

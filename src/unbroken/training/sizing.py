@@ -32,10 +32,8 @@ class Sizing:
 
     def settings(self) -> Settings:
         """Return what the run last used on this layout, or else a new choice."""
-        layout = self.layout
-        for event in self.events.read()[::-1]:
-            if event["event"] in (CHOSEN, STEPPED_DOWN) and event["layout"] == layout:
-                return Settings(event["micro_batch_tokens"], event["recomputed_blocks"])
+        if event := self.events.summary().settings.get(self.layout):
+            return Settings(event["micro_batch_tokens"], event["recomputed_blocks"])
         return self.chooser.choose()
 
     def step_down(self, failed: Settings, attempt: str, cause: str) -> SteppedDown | None:

@@ -1,8 +1,8 @@
 """One global batch through the objective: with gradients for a step, without for evaluation."""
 
-from collections import Counter
+import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 
 import torch
@@ -14,10 +14,11 @@ from unbroken.engines import Engine, Frozen
 from unbroken.models.scorer import Scores
 from unbroken.objectives import MAIN, Context, Objective, Sum, Terms
 from unbroken.seeds import derive_seed
+from unbroken.training.evaluation_state import EvaluationTotals, SetTotals
 from unbroken.training.precompute import StoredScores
 from unbroken.training.reference import Reference
 from unbroken.training.schedule import spans
-from unbroken.training.tally import Counts, Tally, count
+from unbroken.training.tally import Counts, Tally, count, means
 
 _Scored = Callable[[str], torch.Tensor]
 
@@ -37,32 +38,62 @@ class Evaluator:
     count: Callable[[Pack, bool], None]
 
     def evaluate(
-        self, sets: dict[str, Batches], batch_size: int, interrupted: Callable[[], bool]
+        self,
+        sets: dict[str, Batches],
+        batch_size: int,
+        interrupted: Callable[[], bool],
+        totals: EvaluationTotals | None = None,
     ) -> dict[str, float] | None:
-        """The objective's means over each set, after that set's name; or None if a notice came first."""
+        """The objective's means over each set, after that set's name; or None if a notice came first.
+
+        It goes on from `totals`, and leaves in them what it has done.
+        """
+        if totals is None:
+            totals = {}
         metrics: dict[str, float] = {}
         for prefix, batches in sets.items():
-            if (means := self._means(batches, batch_size, interrupted)) is None:
+            so_far = totals.setdefault(prefix, SetTotals())
+            self._add_up(batches, batch_size, len(batches.corpus), interrupted, so_far)
+            if so_far.position < len(batches.corpus):
                 return None
-            metrics |= {f"{prefix}_{name}": value for name, value in means.items()}
+            metrics |= self._named(prefix, means(so_far.sums, so_far.counts))
         return metrics
 
+    def metric_names(self, sets: dict[str, Batches], batch_size: int) -> list[str]:
+        """Find from one batch all the names that an evaluation can give."""
+        batches = next(iter(sets.values()))
+        totals = SetTotals()
+        self._add_up(batches, batch_size, min(batch_size, len(batches.corpus)), lambda: False, totals)
+        metrics = means(totals.sums, {name: max(1.0, count) for name, count in totals.counts.items()})
+        return [name for prefix in sets for name in self._named(prefix, metrics)]
+
+    def _named(self, prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+        metrics = metrics | self.objective.derived(metrics, training=False)
+        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+
     @torch.no_grad()
-    def _means(self, batches: Batches, batch_size: int, interrupted: Callable[[], bool]) -> dict[str, float] | None:
+    def _add_up(
+        self, batches: Batches, batch_size: int, stop: int, interrupted: Callable[[], bool], totals: SetTotals
+    ) -> None:
+        """Add the batches up to position `stop` to `totals`, or as many as come before a notice."""
         self.engine.scorer.eval()
-        totals: Counter[str] = Counter()
+        position = totals.position
+        counted = dict(totals.counts)
         tally = Tally()
-        for on_host in prefetched(
-            lambda span: batches.at(*span), spans(0, len(batches.corpus), batch_size, batches.skips)
-        ):
+        remaining = spans(position, stop, batch_size, batches.skips)
+        for end, on_host in prefetched(lambda span: (span[1], batches.at(*span)), remaining):
             if self.world.any(notice=interrupted()):
-                return None
+                break
             prepared, counts, prepass = self._begin(on_host)
-            totals.update(counts())
+            _add_to(counted, counts())
             for batch, reference in prepared:
                 tally.add(batch, self.objective.terms(batch, self._context(batch, reference, prepass, [])))
-        metrics = tally.means(self.world.sum(tally.local()), totals)
-        return metrics | self.objective.derived(metrics, training=False)
+            position = end
+        local = tally.local()
+        sums = self.world.sum(local)
+        _add_to(totals.sums, {name: sums[name] for name in local})
+        totals.counts = counted
+        totals.position = position
 
     @torch.no_grad()
     def _begin(self, on_host: list[MicroBatch]) -> tuple[list[tuple[MicroBatch, _Scored]], Counts, dict[str, float]]:
@@ -110,7 +141,10 @@ class Taken:
 
 @dataclass(frozen=True)
 class Stepper(Evaluator):
+    """Takes steps. It sets `updating` once the other ranks have all they need from this one to change the weights."""
+
     engine: Engine
+    updating: threading.Event = field(default_factory=threading.Event)
 
     def step(
         self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
@@ -121,19 +155,21 @@ class Stepper(Evaluator):
         tally = Tally()
         for number, (batch, reference) in enumerate(prepared):
             self._seed_dropout(step, number)
-            self.engine.begin(last=number == len(micro_batches) - 1)
+            is_last = number == len(micro_batches) - 1
+            self.engine.begin(is_last)
             balancing: list[Sum] = []
             terms = self.objective.terms(batch, self._context(batch, reference, prepass, balancing))
             loss = torch.stack([value / max(1.0, counts()[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
+            if is_last:
+                self.updating.set()
             self.beat()
             tally.add(batch, Terms(terms.loss, terms.metrics | ({"router_loss": balancing[0]} if balancing else {})))
         return Taken(tally, counts(), self.engine.step(lr, loss_scale, norm_limit), lr)
 
     def metrics(self, taken: Taken, totals: Mapping[str, float]) -> dict[str, float]:
-        """The step's metrics, from the sum of every rank's tally."""
+        """The step's metrics, from the sum of every rank's tally, without those that the objective derives."""
         metrics = taken.tally.means(totals, taken.counts)
-        metrics |= self.objective.derived(metrics, training=True)
         sizes = {name: int(taken.counts[name]) for name in ("tokens", "examples")}
         return metrics | {"grad_norm": taken.grad_norm, "lr": taken.lr} | sizes
 
@@ -142,3 +178,8 @@ class Stepper(Evaluator):
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+
+
+def _add_to(totals: dict[str, float], more: Mapping[str, float]) -> None:
+    for name, value in more.items():
+        totals[name] = totals.get(name, 0.0) + value

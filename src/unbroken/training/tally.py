@@ -43,12 +43,18 @@ class Tally:
         return {f"{name} per {per}": value for (name, per), value in zip(self._sums, values, strict=True)}
 
     def means(self, totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
-        """Divide `totals`, which are every rank's `local` added up.
+        """Divide `totals`, which are every rank's `local` added up."""
+        return means({f"{name} per {per}": totals[f"{name} per {per}"] for name, per in self._sums}, counts)
 
-        A metric whose count is zero is left out. A part of the loss whose count is zero adds nothing.
-        """
-        means: dict[str, float] = {}
-        for name, per in self._sums:
-            if counts[per] or name == "loss":
-                means[name] = means.get(name, 0.0) + totals[f"{name} per {per}"] / max(1.0, counts[per])
-        return means
+
+def means(totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
+    """Divide each total by the count that it names.
+
+    A metric whose count is zero is left out. A part of the loss whose count is zero adds nothing.
+    """
+    result: dict[str, float] = {}
+    for key, total in totals.items():
+        name, _, per = key.rpartition(" per ")
+        if counts[per] or name == "loss":
+            result[name] = result.get(name, 0.0) + total / max(1.0, counts[per])
+    return result

@@ -11,6 +11,7 @@ from unbroken.data.read.tables import read_table
 from unbroken.data.read.text import read_text
 from unbroken.errors import UserError, summarise
 from unbroken.storage import StorageError
+from unbroken.storage.retries import is_a_failed_transfer
 
 _READERS = {"txt": read_text, "json": read_json, "csv": read_table, "parquet": read_parquet, "arrow": read_arrow}
 
@@ -23,6 +24,6 @@ def read_records(file: File, reading: Reading) -> Iterator[Record]:
     except UnicodeError as error:
         raise UserError(f"{file}: cannot be decoded ({summarise(error)}). Save it as UTF-8.") from error
     except Exception as error:  # decompressors and pyarrow raise their own
-        if "aiohttp" in type(error).__module__ or isinstance(error, TimeoutError | ConnectionError):  # it may pass
+        if is_a_failed_transfer(error):
             raise StorageError(f"Cannot read {file}: {summarise(error)}") from error
         raise UserError(f"Cannot read {file} as {file.format}: {summarise(error)}") from error

@@ -1,8 +1,8 @@
 """Finds the files that a source names, and opens them."""
 
-import codecs
 import glob
 import io
+import json
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -29,14 +29,7 @@ _NOT_DATA = re.compile(
     r"(dataset_infos?|state|dataset_dict)\.json|(readme|licen[cs]e)(\.\w+)?|_success|_(common_)?metadata", re.IGNORECASE
 )
 _HELD_OUT = re.compile(r"[/_.-](test|val|valid|validation|eval|dev)[/_.-]", re.IGNORECASE)
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_WITH_A_MARK = ("utf-8-sig", "utf-16", "utf-32")
 
 
 @dataclass(frozen=True)
@@ -70,29 +63,13 @@ class File:
 
     @contextmanager
     def text(self, encoding: str | None) -> Iterator[IO[str]]:
-        """Open the file as text, with every kind of line ending as \n. A byte-order mark beats `encoding`."""
+        """Open the file as text, with every kind of line ending as \\n. A byte-order mark names its own encoding."""
         with self.bytes() as stream:
             assert isinstance(stream, io.BufferedReader)
-            start = stream.peek(64)[:64]
-            encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding)
-            if encoding and codecs.lookup(encoding).name.startswith(("cp", "iso")) and _is_utf8(stream.peek()):
-                encoding = "utf-8"  # the setting is for other files of the source
-            if not encoding and 0 in start:  # UTF-16 without its mark would pass for UTF-8
-                raise UserError(
-                    f"{self}: not UTF-8 text, since it holds zero bytes. If it is UTF-16, set data.encoding=utf-16-le."
-                )
-            yield io.TextIOWrapper(stream, encoding or "utf-8", errors="surrogateescape")
-
-
-def _is_utf8(start: bytes) -> bool:
-    """Return whether the bytes are UTF-8.
-
-    Text in a one-byte encoding hardly ever happens to be valid UTF-8, unless it is all ASCII.
-    """
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
-    except UnicodeDecodeError:
-        return False
+            unicode = json.detect_encoding(stream.peek(4)[:4])
+            if not encoding or unicode in _WITH_A_MARK:
+                encoding = unicode
+            yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 def format_of(name: str) -> Format | None:
@@ -146,6 +123,4 @@ def split_needed(name: str, splits: Iterable[str], key: str) -> UserError:
 def _matching(pattern: Location) -> list[Location]:
     if not glob.has_magic(pattern.path):
         return []
-    if not pattern.is_local:
-        return pattern.glob()
-    return [Location.of(path) for path in sorted(glob.glob(pattern.path, recursive=True)) if Path(path).is_file()]
+    return pattern.glob()

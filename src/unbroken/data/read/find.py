@@ -1,13 +1,25 @@
 """The files of a source, wherever they lie."""
 
+from pathlib import Path
+
 from unbroken.config.data import SourceConfig
 from unbroken.data.read.files import File, files_named
 from unbroken.data.read.hub import dataset_files, names_a_dataset
 from unbroken.errors import UserError
-from unbroken.storage import Location
+from unbroken.storage import Location, is_url
 
-# For each Hub dataset that a run reads, the files that its first start found.
+# What a run's first start found on the Hub: each dataset's files, and each model's commit.
 Pins = dict[str, list[str]]
+
+
+def pin_name(key: str, name: str, *choices: str | None) -> str:
+    return " ".join(filter(None, (key, name, *choices)))
+
+
+def is_remote(source: SourceConfig) -> bool:
+    """Return whether it takes a network to find any of the source's files."""
+    elsewhere = (name for name in source.paths if is_url(name) or not Path(name).expanduser().exists())
+    return any(is_url(name) or names_a_dataset(name, source) for name in elsewhere)
 
 
 def find_files(source: SourceConfig, key: str, pins: Pins) -> list[File]:
@@ -15,7 +27,7 @@ def find_files(source: SourceConfig, key: str, pins: Pins) -> list[File]:
     places: list[Location] = []
     for name in source.paths:
         if names_a_dataset(name, source):
-            pin = " ".join(filter(None, (key, name, source.config, source.split, source.revision)))
+            pin = pin_name(key, name, source.config, source.split, source.revision)
             urls = pins.get(pin) or dataset_files(name, source, key)
             if urls[0].startswith("hf://"):
                 pins[pin] = urls
@@ -24,5 +36,5 @@ def find_files(source: SourceConfig, key: str, pins: Pins) -> list[File]:
             try:
                 places += files_named(name, source, key)
             except PermissionError as error:
-                raise UserError(f"{key}: cannot read {name}: {error}") from error
+                raise UserError(f"{key}: cannot read {name}: {error.strerror}") from error
     return [File.at(place, source, key) for place in places]

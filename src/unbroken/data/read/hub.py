@@ -2,16 +2,21 @@
 
 import re
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 from unbroken.config.data import TRAIN, SourceConfig
 from unbroken.data.read.files import format_of, split_needed
-from unbroken.errors import UserError, summarise
+from unbroken.storage import from_the_hub, is_url
 
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_SECONDS_TO_ANSWER = 10
 
 
 def names_a_dataset(name: str, source: SourceConfig) -> bool:
     """A Hub id; or a folder laid out as the Hub's are, if the source picks a config or a split from it."""
+    if is_url(name):
+        return False
     path = Path(name).expanduser()
     if path.exists():
         picks = bool(source.config or source.split)
@@ -23,16 +28,21 @@ def names_a_dataset(name: str, source: SourceConfig) -> bool:
 
 def dataset_files(name: str, source: SourceConfig, key: str) -> list[str]:
     """Each as a URL that names the commit, so that they stay what they are."""
-    from datasets import disable_progress_bars, load_dataset_builder
+    import datasets
+    from huggingface_hub import HfApi
 
-    disable_progress_bars()
-    try:
-        builder = load_dataset_builder(str(Path(name).expanduser()), source.config, revision=source.revision)
-    except Exception as error:  # the Hub's client, its transport and `datasets` each raise their own
-        raise UserError(
-            f"{key}: {name} is no file here, and cannot be read as a Hub dataset. Check the spelling, and for a "
-            f"private or gated one run `hf auth login`. ({summarise(error)})"
-        ) from error
+    def builder_at_a_commit() -> Any:
+        path = Path(name).expanduser()
+        revision = source.revision
+        if not path.exists():  # `datasets` would hide why the Hub did not answer
+            revision = HfApi().dataset_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).sha
+        # Nothing is downloaded here, so nothing is reported as a download.
+        with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+            return datasets.load_dataset_builder(str(path), source.config, revision=revision)
+
+    datasets.disable_progress_bars()
+    refusal = f"{key}: {name} is no file here, and cannot be read as a Hub dataset."
+    builder = from_the_hub(builder_at_a_commit, name, refusal)
     splits = {str(split): files for split, files in builder.config.data_files.items()}
     split = source.split
     if not split and key == TRAIN:

@@ -49,6 +49,6 @@ class UpdateRule(ABC):
         """Change the group's weights and state in place."""
 
 
-def decays(name: str, shape: tuple[int, ...]) -> bool:
-    """Return False for biases and norms. A vector is one or the other, whatever a model calls it."""
-    return len(shape) > 1 and not _BIAS_OR_NORM.search(name)
+def decays(name: str, shape: tuple[int, ...], unused: frozenset[str] = frozenset()) -> bool:
+    """Return False for biases, norms and what is `unused`. A vector is a bias or a norm, whatever it is called."""
+    return len(shape) > 1 and not _BIAS_OR_NORM.search(name) and name not in unused

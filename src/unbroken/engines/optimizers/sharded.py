@@ -6,23 +6,24 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from unbroken.config.schema import OptimizerConfig
 from unbroken.engines.optimizers import update_rule
 from unbroken.engines.optimizers.rule import ParameterGroup, decays
+from unbroken.engines.protocol import Setup
 from unbroken.shards import Shard
 
 
 class ShardedOptimizer:
     """Holds the rule's state, clips the gradient, and decides on the device whether to skip a step."""
 
-    def __init__(self, weights: list[Shard], config: OptimizerConfig, device: torch.device) -> None:
-        self._config = config
-        self._device = device
-        self._rule = update_rule(config)
+    def __init__(self, weights: list[Shard], setup: Setup) -> None:
+        self._config = setup.optimizer
+        self._device = setup.world.device
+        self._rule = update_rule(setup.optimizer)
+        self._decays = {shard.name: decays(shard.name, shard.shape, setup.unused) for shard in weights}
         self._state = {
             kind: {shard.name: torch.zeros_like(shard.values) for shard in weights} for kind in self._rule.state_kinds
         }
-        self._steps = {shard.name: torch.zeros((), device=device) for shard in weights}
+        self._steps = {shard.name: torch.zeros((), device=self._device) for shard in weights}
 
     def with_state(self, weights: list[Shard]) -> list[Shard]:
         """Return each weight's shard, followed by one for each kind of its state."""
@@ -61,7 +62,7 @@ class ShardedOptimizer:
             excess = ((norm + 1e-6) / limit).clamp(min=1)
         skip = (~norm.isfinite() | (norm > norm_limit)).float()
         for decaying, weight_decay in ((True, self._config.weight_decay), (False, 0.0)):
-            members = [(shard, gradient) for shard, gradient in held if decays(shard.name, shard.shape) == decaying]
+            members = [(shard, gradient) for shard, gradient in held if self._decays[shard.name] == decaying]
             names = [shard.name for shard, _ in members]
             group = ParameterGroup(
                 weights=[shard.values for shard, _ in members],

@@ -3,10 +3,13 @@
 import random
 import signal
 from collections.abc import Callable
+from pathlib import Path
 
-from unbroken.checkpoint.format import MANIFEST, committed, folders
+from unbroken.checkpoint.format import MANIFEST, committed, folder_of, folders
 from unbroken.launch.drill.job import DrillJob
 from unbroken.storage import Location
+
+SAVE_EVERY = 3
 
 # A fault returns a remark if it did not land as its name says.
 Fault = Callable[[DrillJob, random.Random], str | None]
@@ -53,6 +56,39 @@ def corrupted_shard(job: DrillJob, rng: random.Random) -> str | None:
     return "there was no earlier checkpoint, so nothing was corrupted"
 
 
+def closed_console(job: DrillJob, rng: random.Random) -> None:
+    job.close_console()
+    notice(job, rng)
+
+
+def storage_outage(job: DrillJob, rng: random.Random) -> str | None:
+    """Put files in the place of the next checkpoints' folders, until a save has failed."""
+    root = Location.of(job.folder / "checkpoints")
+    failures = len(job.events("save_failed"))
+    first = job.step() + SAVE_EVERY
+    obstacles = [Path(folder_of(root, step).path) for step in range(first, first + 2 * SAVE_EVERY)]
+    obstacles = [path for path in obstacles if not path.exists()]
+    for path in obstacles:
+        path.touch()
+    has_failed = job.until(lambda: len(job.events("save_failed")) > failures)
+    for path in obstacles:
+        if path.is_file():
+            path.unlink()
+    if has_failed:
+        return None
+    return "no save came"
+
+
+def damaged_data(job: DrillJob, rng: random.Random) -> str | None:
+    """Zero the prepared tokens, which are the drill's own copy."""
+    sizes = {file: file.stat().st_size for file in job.cache.glob("prepared/*/*.tokens")}
+    for file, size in sizes.items():
+        file.write_bytes(bytes(size))
+    if job.until(lambda: any(file.read_bytes().strip(b"\0") for file in sizes)):
+        return None
+    return "the tokens were not prepared again"
+
+
 def another_rank_count(job: DrillJob, rng: random.Random) -> None:
     if _preempt(job, rng):
         job.ranks = job.ranks // 2 or 2
@@ -66,5 +102,17 @@ def _preempt(job: DrillJob, rng: random.Random) -> bool:
 
 FAULTS: dict[str, Fault] = {
     fault.__name__.replace("_", "-"): fault
-    for fault in (notice, kill_in_a_step, kill_in_a_save, stopped_rank, corrupted_shard, another_rank_count)
+    for fault in (
+        notice,
+        closed_console,
+        kill_in_a_step,
+        kill_in_a_save,
+        stopped_rank,
+        corrupted_shard,
+        storage_outage,
+        damaged_data,
+        another_rank_count,
+    )
 }
+# The faults that the ranks live through.
+WITHOUT_A_RESTART = ("storage-outage", "damaged-data")

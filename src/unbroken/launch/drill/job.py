@@ -1,13 +1,15 @@
 """A real `unbroken train` in a scratch folder, seen from outside: by its processes and its files."""
 
 import os
+import select
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from unbroken.config import Config, dump_config
 from unbroken.errors import RunFailed, UserError
@@ -19,6 +21,7 @@ from unbroken.tracking.metrics import Metrics
 class DrillJob:
     def __init__(self, config: Config, ranks: int) -> None:
         self.folder = Path(config.run_dir)
+        self.cache = Path(config.data.cache_url)
         self.ranks = ranks
         self._file, self._log = self.folder.with_suffix(".yaml"), self.folder.with_suffix(".log")
         self._file.write_text(dump_config(config), encoding="utf-8")
@@ -26,14 +29,25 @@ class DrillJob:
 
     def start(self) -> None:
         command = [sys.executable, "-m", "unbroken", "train", str(self._file), f"--nproc={self.ranks}"]
-        with self._log.open("ab") as log:
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        self._console_closed = threading.Event()
+        self._tee = threading.Thread(target=self._copy_to_log, args=(self._process.stdout, self._console_closed))
+        self._tee.start()
+
+    def close_console(self) -> None:
+        """Stop reading the job's output, as `tee` does on Ctrl+C."""
+        self._console_closed.set()
+        self._tee.join()
 
     def running(self) -> bool:
         return self._process.poll() is None
 
     def wait(self, *expected: int) -> int:
-        if (code := self._process.wait()) not in expected:
+        code = self._process.wait()
+        self.close_console()
+        if code not in expected:
             ending = "\n".join(self._log.read_text(errors="replace").splitlines()[-12:])
             if code == 2:
                 raise UserError(ending.rpartition("error: ")[2])
@@ -44,6 +58,7 @@ class DrillJob:
         """The ranks die with their launcher."""
         self._process.kill()
         self._process.wait()
+        self.close_console()
 
     def until(self, condition: Callable[[], object]) -> bool:
         """Wait for something to be so. False if the job ends first."""
@@ -68,3 +83,14 @@ class DrillJob:
     def signal_rank(self, rank: int, number: int) -> None:
         with suppress(ProcessLookupError):  # it has just finished
             os.kill(self.events("start")[-1]["processes"][rank][1], number)
+
+    def _copy_to_log(self, console: IO[bytes], closed: threading.Event) -> None:
+        with console, self._log.open("ab", buffering=0) as log:
+            while True:
+                is_last_look = closed.is_set()
+                if select.select([console], [], [], 0.05)[0] and (text := os.read(console.fileno(), 1 << 20)):
+                    log.write(text)
+                elif is_last_look:
+                    return
+                else:
+                    closed.wait(0.01)

@@ -12,12 +12,12 @@ from typing import Any
 
 from unbroken.config import Config
 from unbroken.errors import UserError, did_you_mean
-from unbroken.launch.drill.faults import FAULTS
+from unbroken.launch.drill.faults import FAULTS, SAVE_EVERY, WITHOUT_A_RESTART
 from unbroken.launch.drill.job import DrillJob
 
 RESHAPE = "another-rank-count"
 _STEPS_BETWEEN_FAULTS = 6
-_SAVE_EVERY = 3
+_ROWS_IN_OWN_DATA = 5000
 # Relative, on loss and gradient norm, once the rank count has changed. Half precision has no promised bound.
 _TOLERANCES = {"torch.float32": (1e-4, 1e-3), "torch.bfloat16": (2e-2, 1e-1), "torch.float16": (2e-2, 1e-1)}
 
@@ -59,6 +59,8 @@ def drill(
         elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"--keep: {folder} is not an empty folder.")
         folder.mkdir(parents=True, exist_ok=True)
+        if "damaged-data" in faults:
+            config = _with_own_data(config, folder / "cache")
 
         say(f"Clean run: {steps} steps on {ranks} ranks")
         clean = DrillJob(_short_copy(config, folder / "clean", steps, config.resilience.hang_seconds), ranks)
@@ -70,9 +72,15 @@ def drill(
         results = []
         for number, name in enumerate(faults, 1):
             say(f"Fault {number} of {len(faults)}: {name}")
-            results.append(_strike(faulty, name, number * _STEPS_BETWEEN_FAULTS - rng.randrange(_SAVE_EVERY), rng))
+            results.append(_strike(faulty, name, number * _STEPS_BETWEEN_FAULTS - rng.randrange(SAVE_EVERY), rng))
         faulty.wait(0)
         return _compare(clean, faulty, results)
+
+
+def _with_own_data(config: Config, cache: Path) -> Config:
+    """Prepare the start of the data apart, since the user's own cache must not be damaged."""
+    limit = min(config.data.limit or _ROWS_IN_OWN_DATA, _ROWS_IN_OWN_DATA)
+    return config.model_copy(update={"data": config.data.model_copy(update={"cache": str(cache), "limit": limit})})
 
 
 def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float | None) -> Config:
@@ -82,7 +90,7 @@ def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float |
     settings |= {"tracking": {}, "export": {}, "library": None, "eval": {}}  # a drill must publish nothing
     settings["train"] |= {"max_steps": steps, "deterministic": True}  # or a GPU's atomics would change the last bits
     settings["optimizer"]["warmup_steps"] = min(config.optimizer.warmup_steps, steps // 4)
-    settings["checkpoint"] = {"every_steps": _SAVE_EVERY, "keep": 2}
+    settings["checkpoint"] = {"every_steps": SAVE_EVERY, "keep": 2}
     settings["resilience"] |= {
         "hang_seconds": hang_seconds,
         "time_limit_minutes": None,
@@ -99,6 +107,13 @@ def _strike(job: DrillJob, name: str, step: int, rng: random.Random) -> FaultRes
     struck_at = time.time()
     step = job.step()
     remark = FAULTS[name](job, rng)
+    if name in WITHOUT_A_RESTART:
+        answered_at = job.step()
+        has_restarted = job.until(lambda: job.step() > answered_at) and len(job.events("ready")) > readies
+        if remark:
+            return FaultResult(name, step, None, None, remark)
+        if not has_restarted:
+            return FaultResult(name, step, 0, time.time() - struck_at, None)
     if not job.until(lambda: len(job.events("ready")) > readies):
         return FaultResult(name, step, None, None, remark or "the run had ended")
     restores = [event for event in job.events("restore") if event["time"] >= struck_at - 1e-3]
@@ -118,6 +133,9 @@ def _compare(clean: DrillJob, faulty: DrillJob, results: list[FaultResult]) -> R
         == _column(expected, "step", "tokens", "position"),
         f"loss and gradient norm are identical to step {exact}": _column(lines[:exact], "loss", "grad_norm")
         == _column(expected[:exact], "loss", "grad_norm"),
+        "no step was lost to a notice": not any(
+            r.lost_steps for r in results if r.fault in ("notice", "closed-console")
+        ),
         "every fault landed before the run ended": all(result.lost_steps is not None for result in results),
     }
     notes = []

@@ -10,11 +10,11 @@ import numpy as np
 from plotly import graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from unbroken.tracking.goodput import goodput
 from unbroken.tracking.journal import Line
 from unbroken.tracking.report.curves import Curve
 from unbroken.tracking.report.timeline import ACTIVITIES, timeline
 from unbroken.tracking.status import Status
+from unbroken.tracking.summary import Summary
 
 _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#475569")
 _PAINTS = dict(
@@ -45,7 +45,7 @@ def page(runs: list[RunRecord]) -> str:
         files(__package__).joinpath("page.html").read_text("utf-8")
     )
     return template.render(
-        runs=[(run, _colour(number), goodput(run.events)) for number, run in enumerate(runs)],
+        runs=[(run, _colour(number), Summary.of(run.events).goodput()) for number, run in enumerate(runs)],
         charts=[(_FIRST.get(name, name), _chart(name, runs)) for name in ordered],
         timeline=_timeline(runs),
         library=get_plotlyjs(),

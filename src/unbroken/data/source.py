@@ -1,0 +1,129 @@
+"""One source of raw data: its files, what they hold, and their records."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from unbroken.compat import stored_name
+from unbroken.config.data import Reading, SourceConfig
+from unbroken.data.chunks import Rows
+from unbroken.data.example import Kind
+from unbroken.data.fingerprint import fingerprint, fingerprint_files, stamp_of
+from unbroken.data.read import read_records
+from unbroken.data.read.files import File
+from unbroken.data.read.find import Pins, find_files, is_remote
+from unbroken.data.read.records import Record
+from unbroken.data.rows import Conversation, Prompted
+from unbroken.data.stats import DatasetStats
+from unbroken.errors import Offline, StorageError, UserError, summarise
+from unbroken.storage import Location, in_parallel, read_sealed, remembered, seal, without_retries
+
+log = logging.getLogger(__name__)
+
+UNIT_BYTES = 1 << 27
+_FILES_TO_PEEK_AT = 32
+
+
+@dataclass(frozen=True)
+class Source:
+    """A source as it was found. If it was out of reach, it has no files, and `last_seen` says what they held."""
+
+    config: SourceConfig
+    files: list[File]
+    cache: Location
+    kind: Kind
+    skips_bad_rows: bool = False
+    last_seen: dict[str, Any] | None = None
+
+    @classmethod
+    def find(cls, config: SourceConfig, key: str, pins: Pins, cache: Location, kind: Kind, skips: bool) -> "Source":
+        """Find a source's files. The cache remembers a remote one, so that a node with no network can start."""
+        if not is_remote(config):
+            return cls(config, find_files(config, key, pins), cache, kind, skips)
+        memo = cache / "sources" / f"{fingerprint(key, config.model_dump(exclude={'weight'}), kind, skips)}.json"
+
+        def look() -> "Source":
+            own_pins = dict(pins)
+            source = cls(config, find_files(config, key, own_pins), cache, kind, skips)
+            used = {name: urls for name, urls in own_pins.items() if name.startswith(f"{key} ")}
+            seen = {"contents": source.contents, "conversations": source.holds_conversations(), "pins": used}
+            if seen != last_seen:
+                memo.write_bytes(seal(seen))
+            pins.update(used)
+            return source
+
+        if not (last_seen := read_sealed(memo)):
+            return look()
+        try:
+            with without_retries():
+                return look()
+        except (StorageError, Offline) as error:
+            log.warning("%s: using %s as it was last prepared. (%s)", key, config, summarise(error))
+        for name, urls in last_seen["pins"].items():
+            pins.setdefault(name, urls)
+        return cls(config, [], cache, kind, skips, last_seen)
+
+    @cached_property
+    def contents(self) -> str:
+        """A fingerprint that is equal for two sources that give the same rows."""
+        if self.last_seen:
+            return self.last_seen["contents"]
+        files = fingerprint_files(
+            [file.place for file in self.files], self.cache, [self._stamps[f] for f in self.files]
+        )
+        reading = self.config.model_dump(include=set(Reading.model_fields))
+        reading["shape"] = stored_name(reading["shape"])
+        formats = [file.format for file in self.files]
+        return fingerprint(files, formats, reading, stored_name(self.kind), self.skips_bad_rows)
+
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self.config, self.kind, self.skips_bad_rows)
+
+    def holds_conversations(self) -> bool:
+        """Whether any of its first files begins with messages, and so needs a chat template."""
+        if self.last_seen:
+            return self.last_seen["conversations"]
+
+        def peek() -> bool:
+            first_files = self.files[:_FILES_TO_PEEK_AT]
+            found = any(map(self._begins_with_messages, first_files))
+            self.check_unchanged(first_files)
+            return found
+
+        return remembered(self.cache / "hashes" / f"{self.contents}.chats", peek)
+
+    def units(self) -> list[list[File]]:
+        if self.last_seen:
+            raise StorageError(f"{self.config} is out of reach, and has not been prepared with these settings.")
+        units: list[list[File]] = [[]]
+        filled = 0
+        for file, size in zip(self.files, in_parallel(lambda file: file.place.size(), self.files), strict=True):
+            if filled >= UNIT_BYTES and not self.config.limit:  # a limit counts across files
+                units = [*units, []]
+                filled = 0
+            units[-1].append(file)
+            filled += size or 0
+        return units
+
+    def records(self, files: list[File]) -> Iterator[Record]:
+        return self.rows.limited(chain.from_iterable(read_records(file, self.config) for file in files))
+
+    def check_unchanged(self, files: list[File]) -> None:
+        """Refuse to store what was read from these files, unless they are still those that `contents` stands for."""
+        for file, stamp in zip(files, in_parallel(lambda file: stamp_of(file.place), files), strict=True):
+            if stamp != self._stamps[file]:
+                raise UserError(f"{file} changed while it was being read. Start again once nothing is writing to it.")
+
+    @cached_property
+    def _stamps(self) -> dict[File, list[str] | None]:
+        """Each file's stamp, from before any was read."""
+        return dict(zip(self.files, in_parallel(lambda file: stamp_of(file.place), self.files), strict=True))
+
+    def _begins_with_messages(self, file: File) -> bool:
+        rows = (self.rows.of(record, DatasetStats()) for record in read_records(file, self.config))
+        first = next((row for row in rows if row is not None), None)
+        return isinstance(first, Conversation) or (isinstance(first, Prompted) and not isinstance(first.prompt, str))

@@ -1,0 +1,95 @@
+"""All that a restart or `status` needs from a run's events, in a size that does not grow with the run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from unbroken.tracking.journal import Line
+
+# The events that each account for a stretch of time, under `seconds`.
+_PARTS = {
+    "restore": "replayed_seconds",
+    "stall": "save_stall_seconds",
+    "ready": "start_up_seconds",
+    "evaluation": "evaluation_seconds",
+    "export": "export_seconds",
+}
+_SAVES_REMEMBERED = 16
+
+
+@dataclass
+class Summary:
+    """The events so far, added up.
+
+    Attributes:
+        first_attempt: The id of the run's first start.
+        latest: The last event of each kind since the last start.
+        last_ever: The last event of each kind.
+        settings: The last choice of micro-batch size and recomputed blocks, for each layout.
+        saved_steps: The first step that has had a checkpoint and the last few, less those that a rollback has undone.
+        seconds: Each part of the goodput, and the times at which the run `began` and last spoke.
+        seconds_at_export: The same when `exported_step` was first exported. Exporting again is no part of its cost.
+    """
+
+    attempts: int = 0
+    first_attempt: str | None = None
+    latest: dict[str, Line] = field(default_factory=dict)
+    last_ever: dict[str, Line] = field(default_factory=dict)
+    settings: dict[str, Line] = field(default_factory=dict)
+    saved_steps: list[int] = field(default_factory=list)
+    rollbacks: list[Line] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    seconds_at_export: dict[str, float] | None = None
+    exported_step: int | None = None
+
+    @classmethod
+    def of(cls, events: Iterable[Line]) -> Self:
+        summary = cls()
+        for event in events:
+            summary.add(event)
+        return summary
+
+    def add(self, event: Line) -> None:
+        name = event["event"]
+        if name == "start":
+            self.attempts += 1
+            self.first_attempt = self.first_attempt or event.get("attempt")
+            self.latest = {}
+        elif name in ("auto", "step_down"):
+            self.settings[event["layout"]] = event
+        elif name in ("save", "damage"):
+            first, *later = sorted({*self.saved_steps, event["step"]})
+            self.saved_steps = [first, *later[-_SAVES_REMEMBERED:]]
+        elif name == "rollback":
+            self.saved_steps = [step for step in self.saved_steps if step <= event["to_step"]]
+            if (record := {key: event[key] for key in ("step", "to_step", "start", "stop")}) not in self.rollbacks:
+                self.rollbacks.append(record)
+        elif name == "reset":
+            self.saved_steps = []
+        self.latest[name] = event
+        self.last_ever[name] = event
+        self._count_time(event)
+
+    def goodput(self) -> dict[str, float]:
+        """The share of time spent in steps that were kept, and the seconds in each part. Waiting is what is left."""
+        seconds = self.seconds_at_export or self.seconds
+        parts = {name: seconds.get(name, 0.0) for name in ("useful_seconds", *_PARTS.values())}
+        wall = 0.0
+        if "began" in seconds:
+            wall = seconds["ended"] - seconds["began"]
+        share = parts["useful_seconds"] / wall if wall else 0.0
+        waiting = max(0.0, wall - sum(parts.values()))
+        return {"goodput": share, "wall_seconds": wall, **parts, "waiting_seconds": waiting}
+
+    def _count_time(self, event: Line) -> None:
+        seconds = self.seconds
+        if event["event"] == "start":
+            seconds.setdefault("began", event["began"])
+        seconds["ended"] = max(seconds.get("ended", 0.0), event["time"])
+        if "useful_seconds" in event:
+            seconds["useful_seconds"] = event["useful_seconds"]
+        if part := _PARTS.get(event["event"]):
+            seconds[part] = seconds.get(part, 0.0) + event["seconds"]
+        if event["event"] == "export" and event["step"] != self.exported_step:
+            self.exported_step = event["step"]
+            self.seconds_at_export = dict(seconds)

@@ -1,0 +1,219 @@
+"""However an attempt ends, the steps before are saved, and what it reports is so."""
+
+import itertools
+import math
+import os
+import signal
+import sys
+import time
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import tiny
+from tests.support.faults import before, scale_loss
+from tests.support.runs import assert_identical
+from unbroken import Outcome, RunFailed, UserError
+from unbroken.data.batches import Batches
+from unbroken.errors import RankError
+from unbroken.launch.restarts import restarting
+from unbroken.models import write
+from unbroken.objectives.causal import Causal
+from unbroken.resilience.notices import Notices
+from unbroken.training.loop import Loop
+from unbroken.training.step import Stepper
+
+
+def _lose_the_console(how, world):
+    if how == "closed":
+        reader, writer = os.pipe()
+        os.close(reader)
+    else:
+        writer = os.open("/dev/full", os.O_WRONLY)
+    sys.stdout = sys.stderr = open(writer, "w", buffering=1)  # noqa: SIM115
+    before(Stepper, "step", lambda *_: print("a library's own line"))
+
+
+@pytest.mark.parametrize("how", ["closed", "full"])
+def test_a_console_that_cannot_be_written_to_costs_no_save(shop, how):
+    run = shop.run().train(stop_at=3, patch=partial(_lose_the_console, how))
+    assert (run.outcome, run.checkpoints()) == (Outcome.INTERRUPTED, [3])
+
+
+def _hang_up_at_step_2(world):
+    before(Stepper, "step", lambda self, batches, step, *rest: step == 2 and os.kill(os.getpid(), signal.SIGHUP))
+
+
+def test_a_hang_up_saves_unless_the_job_is_under_nohup(shop):
+    run = shop.run().train(patch=_hang_up_at_step_2)
+    assert (run.outcome, run.checkpoints()) == (Outcome.INTERRUPTED, [2])
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with Notices() as notices:
+            os.kill(os.getpid(), signal.SIGHUP)
+            assert not notices.pending()
+    finally:
+        signal.signal(signal.SIGHUP, earlier)
+
+
+def test_a_crash_beside_a_notice_does_not_pass_for_a_save(shop):
+    notices = Notices()
+
+    def crash():
+        notices.received.append("SIGTERM")
+        raise RankError("Rank 0 failed.")
+
+    with pytest.raises(RunFailed, match="not restarted"):
+        restarting(crash, shop.run().config(), notices)
+
+
+def _raise_in(place, rank, world):
+    def fail():
+        raise ZeroDivisionError("the objective's own mistake")
+
+    steps = []
+    before(Stepper, "step", lambda self, batches, step, *rest: steps.append(step))
+    if world.rank != rank:
+        return
+    if place == "step":
+        before(Causal, "terms", lambda *_: steps[-1] == 4 and fail())
+    elif place == "data":
+        before(Batches, "at", lambda self, start, stop: self.training and start == 21 and fail())
+    elif place == "evaluation":
+        before(Causal, "terms", lambda *_: not torch.is_grad_enabled() and fail())
+    else:
+        before(Causal, "derived", lambda *_, training: steps[-1] == 3 and fail())
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "place", "rank"),
+    [
+        ("fsdp", 1, "step", 0),
+        ("fsdp", 1, "metrics", 0),
+        ("fsdp", 2, "step", 1),
+        ("zero3", 2, "data", 0),
+        ("ddp", 2, "evaluation", 1),
+    ],
+)
+def test_an_error_on_one_rank_saves_the_steps_before_it(shop, engine, ranks, place, rank):
+    settings = {"data.eval": shop.data("eval", shop.rows[:3]), "eval.every_steps": 3}
+    run = shop.run(settings=settings)
+    with pytest.raises((ZeroDivisionError, RuntimeError)):  # the second is a peer's, whose connection has closed
+        run.train(engine, ranks, patch=partial(_raise_in, place, rank))
+    assert (run.checkpoints(), run.curve("step")) == ([3], [1, 2, 3])
+    clean = shop.run("clean", settings).train(engine, ranks)
+    assert_identical(run.train(engine, ranks), clean)
+    assert run.curve("eval_loss") == clean.curve("eval_loss")
+
+
+def test_a_misspelt_best_metric_is_refused_before_the_first_step(shop):
+    run = shop.run(settings={"data.eval": shop.data("eval", shop.rows[:3]), "checkpoint.keep_best": "eval_perplexty"})
+    with pytest.raises(UserError, match=r"no metric eval_perplexty.*Did you mean eval_perplexity"):
+        run.train(ranks=2)
+    assert run.curve("step") == []
+
+
+def _notice_in_evaluation(kind, log, world):
+    """In every evaluation's second batch. Each batch that is scored adds a line to the log."""
+    notices, batches = [], itertools.count(1)
+    before(Loop, "run", lambda self: notices.append(self.notices))
+
+    def scored(*_):
+        if torch.is_grad_enabled() or not world.is_leader:
+            return
+        with log.open("a") as file:
+            print(sorted(folder.name for folder in log.parent.glob("run/checkpoints/*")), file=file)
+        if next(batches) == 2:
+            notices[0].warn("a spot notice") if kind == "warning" else notices[0].received.append("the time limit")
+
+    before(Stepper, "_begin", lambda self, on_host: self.engine.scorer.training or scored())
+
+
+@pytest.fixture
+def long_evaluation(shop):
+    """Five batches, at the last step."""
+    settings = {"data.eval": shop.data("eval", tiny.completion_rows(35, seed=1)), "eval.every_epoch": False}
+    return settings, shop.run("clean", settings).train(ranks=2).curve("eval_loss"), shop.folder / "batches"
+
+
+def test_a_warning_in_an_evaluation_saves_at_once_and_repeats_no_batch(shop, long_evaluation):
+    settings, expected, log = long_evaluation
+    run = shop.run(settings=settings).train(ranks=2, patch=partial(_notice_in_evaluation, "warning", log))
+    assert run.outcome is Outcome.FINISHED
+    assert log.read_text().splitlines() == ["[]"] * 2 + ["['step-00000006']"] * 3
+    assert run.curve("eval_loss") == pytest.approx(expected, rel=1e-12)
+
+
+def test_an_evaluation_that_outlasts_every_attempt_still_ends(shop, long_evaluation):
+    settings, expected, log = long_evaluation
+    run, patch = shop.run(settings=settings), partial(_notice_in_evaluation, "leave", log)
+    outcomes = [run.train(ranks=ranks, patch=patch).outcome for ranks in (2, 1, 2)]
+    assert outcomes == [Outcome.INTERRUPTED, Outcome.INTERRUPTED, Outcome.FINISHED]
+    assert len(log.read_text().splitlines()) == 5
+    assert run.curve("eval_loss") == pytest.approx(expected, rel=1e-6)
+    assert not (run.folder / "unfinished_evaluation.json").exists()
+
+
+def _notice_in_each_export(log, world):
+    """Once one more weight file has been written."""
+    write.MAX_FILE_BYTES = 1
+    write_tensors = write.write_tensors
+
+    def written(*arguments):
+        write_tensors(*arguments)
+        with log.open("a") as file:
+            print("a file", file=file)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    write.write_tensors = written
+
+
+def test_an_export_answers_a_notice_and_keeps_its_finished_files(shop):
+    run, log = shop.run(), shop.folder / "files"
+    outcomes = []
+    while Outcome.FINISHED not in outcomes:
+        assert not (run.folder / "export").exists()
+        outcomes.append(run.train(patch=partial(_notice_in_each_export, log)).outcome)
+    files = sorted((run.folder / "export").glob("*.safetensors"))
+    assert len(outcomes) == len(files) == len(log.read_text().splitlines()) == 4
+    exported = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    torch.testing.assert_close(exported, load_file(shop.run("clean").train().folder / "export/model.safetensors"))
+    assert not list(run.folder.glob(".*"))
+
+
+def _notice_while_planning(world):
+    from unbroken.data.order import Order
+
+    before(Order, "at", lambda *_: os.kill(os.getpid(), signal.SIGTERM) or time.sleep(0.01))
+
+
+def test_planning_many_passes_of_pairs_answers_a_notice(shop):
+    settings = {"data.train": shop.data("rows", tiny.vote_rows(14)), "train.max_steps": 10**6}
+    settings["objective"] = {"name": "kto", "reference_mode": "precompute"}
+    assert shop.run(settings=settings).train(patch=_notice_while_planning).outcome is Outcome.INTERRUPTED
+
+
+def _overflow(world):
+    scale_loss(lambda batch: 1e30)
+
+
+def test_a_run_in_which_fp16_always_overflows_is_an_error_and_the_corrected_run_starts_afresh(shop):
+    run = shop.run(settings={"checkpoint.every_steps": 2})
+    with pytest.raises(UserError, match=r"None of the 6 steps was applied.*use bf16"):
+        run.train(changes={"train.precision": "fp16"}, patch=_overflow)
+    assert not (run.folder / "export").exists()
+    assert run.dir.status().state == "failed"
+    assert_identical(run.train(), shop.run("clean").train())
+
+
+@pytest.mark.parametrize("steps", [1, 12])
+def test_a_base_of_nans_is_named_and_leaves_no_skips_behind(shop, steps):
+    broken = tiny.save_model("llama", shop.folder / "broken")
+    weights = load_file(broken / "model.safetensors")
+    save_file({name: tensor * math.nan for name, tensor in weights.items()}, broken / "model.safetensors")
+    settings = {"train.max_steps": steps}
+    with pytest.raises(UserError, match=r"was applied.*NaN in the weights of model\.path"):
+        shop.run(settings=settings).train(changes={"model.path": broken})
+    assert_identical(shop.run(settings=settings).train(), shop.run("clean", settings).train())

@@ -1,0 +1,22 @@
+"""A seeded sample of the faults that `make sweep` runs in full."""
+
+import random
+from contextlib import nullcontext
+
+import pytest
+
+from tests.support.bucket import s3_server
+from tests.support.sweep import FAULTS, Sweep
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("store", "each"), [("disk", 5), ("s3", 2)])
+def test_a_harmed_storage_call_loses_and_changes_nothing(shop, store, each):
+    with s3_server() if store == "s3" else nullcontext() as bucket:
+        sweep, rng = Sweep(shop, bucket), random.Random(0)
+        cases = [(fault, number) for fault in FAULTS for number in rng.sample(range(1, sweep.clean.calls), each)]
+        results = [sweep.problem(*case) for case in cases]
+    assert [problem for problem, _ in results if problem] == []
+    assert any(stopped for _, stopped in results)
