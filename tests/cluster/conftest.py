@@ -44,3 +44,10 @@ def shop(shop):
     settings["objective"] = {"name": "tests.cluster.paced:Paced", "signs": str(shop.folder)}
     shop.file.write_text(json.dumps(settings))
     return shop
+
+
+@pytest.fixture
+def slurm(cluster):
+    """The module's Slurm, with no jobs left afterwards."""
+    yield cluster
+    cluster.clear()

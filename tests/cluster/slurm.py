@@ -7,10 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.cluster.conftest import ROOT
 from tests.support.waiting import until
 
+# The version that unpack-slurm.sh provides.
+RECENT = "24.11"
 CONFIG = """\
 ClusterName=tests
 SlurmctldHost=localhost
@@ -34,12 +37,16 @@ GresTypes=gpu
 NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=2 Gres=gpu:2
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
+PartitionName=cancel Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
+PrivateData=nodes
 """
 
 
 class Slurm:
-    def __init__(self, folder):
+    def __init__(self, folder, unpacked):
         self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
+        if unpacked:
+            self.environment["PATH"] = f"{unpacked}/bin:{os.environ['PATH']}"
 
     def call(self, *command, cwd=ROOT):
         result = subprocess.run([*map(str, command)], env=self.environment, cwd=cwd, capture_output=True, text=True)
@@ -47,7 +54,10 @@ class Slurm:
         return result.stdout
 
     def submit(self, folder, *arguments):
-        number = self.call("sbatch", "--parsable", "--gpus-per-node=1", f"--output={folder}/%j.out", *arguments).strip()
+        return self.sbatch(folder, "--gpus-per-node=1", *arguments)
+
+    def sbatch(self, folder, *arguments):
+        number = self.call("sbatch", "--parsable", f"--output={folder}/%j.out", *arguments).strip()
         return Job(self, number, folder / f"{number}.out")
 
     def clear(self):
@@ -76,14 +86,42 @@ class Job:
         return self["JobState"], int(self["Restarts"])
 
 
+def training(job, run, attempt):
+    """Wait until that attempt has taken two steps of its own."""
+    job.until(lambda: len(run.events("ready")) >= attempt)
+    step = run.dir.status().step
+    job.until(lambda: run.dir.status().step >= step + 2)
+
+
+def unpacked_slurm(version):
+    """The folder that holds a version of Slurm, or None for the installed one. TEST_SLURM overrides the version."""
+    asked = os.environ.get("TEST_SLURM")
+    version = asked or version
+    if version == "installed":
+        return None
+    folder = Path(f"/opt/slurm-{version}")
+    if not folder.exists():
+        give_up = pytest.fail if asked else pytest.skip
+        give_up(f"{folder} is missing. tests/cluster/unpack-slurm.sh provides {RECENT}.")
+    return folder
+
+
 @contextmanager
-def slurm_cluster(folder: Path):
-    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
+def slurm_cluster(folder: Path, version):
+    unpacked = unpacked_slurm(version)
+    config = CONFIG.format(folder=folder)
+    cgroups = "cgroup/v1"  # v2 would ask the host's systemd about our pids
+    node_options = ["-D"]
+    if unpacked:
+        config += f"PluginDir={unpacked}/plugins\n"
+        cgroups = "disabled"
+        node_options += ["-d", f"{unpacked}/bin/slurmstepd"]
+    (folder / "slurm.conf").write_text(config)
     (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")  # counted, never used
-    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # v2 would ask the host's systemd about our pids
+    (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
-    slurm, daemons = Slurm(folder), []
+    slurm, daemons = Slurm(folder, unpacked), []
 
     def start(*command):
         daemons.append(
@@ -95,9 +133,10 @@ def slurm_cluster(folder: Path):
         start("munged", "--foreground", "--force", *(f"--{name}={folder}/munge.{end}" for name, end in files.items()))
         until((folder / "munge.sock").exists)
         start("slurmctld", "-D")
-        start("slurmd", "-D", "-N", "n1")
-        start("slurmd", "-D", "-N", "n2")
+        start("slurmd", *node_options, "-N", "n1")
+        start("slurmd", *node_options, "-N", "n2")
         until(lambda: slurm.call("sinfo", "--noheader", "--partition=low", "--format=%D %t").strip() == "2 idle", 30)
+        assert not unpacked or unpacked.name.removeprefix("slurm-") in slurm.call("srun", "--version")
         yield slurm
         slurm.clear()
     finally:

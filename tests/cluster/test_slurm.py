@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.cluster.slurm import Job, slurm_cluster
+from tests.cluster.slurm import Job, slurm_cluster, training
 from tests.support import tiny
 from tests.support.prepared import prepared_bytes
 from tests.support.runs import assert_identical, assert_same_curve
@@ -14,21 +14,8 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as started:
+    with slurm_cluster(tmp_path_factory.mktemp("slurm"), "installed") as started:
         yield started
-
-
-@pytest.fixture
-def slurm(cluster):
-    yield cluster
-    cluster.clear()
-
-
-def training(job, run, attempt):
-    """Wait until that attempt has taken two steps of its own."""
-    job.until(lambda: len(run.events("ready")) >= attempt)
-    step = run.dir.status().step
-    job.until(lambda: run.dir.status().step >= step + 2)
 
 
 def test_a_preempted_run_comes_back_on_one_node_and_finishes(slurm, shop, clean):
