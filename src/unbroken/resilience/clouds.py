@@ -4,7 +4,9 @@ import json
 import logging
 import time
 from collections.abc import Callable
+from email.utils import parsedate_to_datetime
 from http.client import HTTPException
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -17,6 +19,17 @@ SECONDS_BETWEEN_POLLS = 1.0
 _ADDRESS = "http://169.254.169.254"
 # Azure's other kind, Freeze, pauses a machine for seconds and keeps its memory.
 _AZURE_LOSSES = ("Preempt", "Terminate", "Reboot", "Redeploy")
+# An event that is further off than this is passed on twice: when it is announced, and when it is this near.
+_SECONDS_NEAR = 120
+
+
+def azure_notice(event: dict[str, Any], now: float) -> str:
+    """Return the text for an event, which changes when it draws near. Azure announces some a week ahead."""
+    notice = f"{event['EventType']} {event['EventId']}"
+    start = event.get("NotBefore")  # blank once it has begun
+    if start and parsedate_to_datetime(start).timestamp() - now > _SECONDS_NEAR:
+        return f"{notice}, not before {start}"
+    return notice
 
 
 class CloudWatcher:
@@ -33,14 +46,14 @@ class CloudWatcher:
         self._seen: set[str] = set()
         self._failing = False
         self._awake_by = time.monotonic() + 120 * (cloud == "azure")  # which starts its service at the first request
-        self._aws_token: str | None = None
+        self._aws_headers: dict[str, str] | None = None
         self._azure_name: str | None = None
 
     def poll(self) -> None:
         try:
             notices = {"aws": self._aws, "gcp": self._gcp, "azure": self._azure}[self._cloud]()
         except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
-            self._aws_token = None
+            self._aws_headers = None
             if not self._failing and not (isinstance(error, TimeoutError) and time.monotonic() < self._awake_by):
                 log.warning("Cannot read %s's notices from %s: %s", self._cloud, self._address, summarise(error))
                 self._failing = True
@@ -52,17 +65,36 @@ class CloudWatcher:
                 self._warn(f"{self._cloud}: {notice}")
 
     def _aws(self) -> list[str]:
-        lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
-        self._aws_token = self._aws_token or self._fetch("/latest/api/token", lifetime, "PUT")
+        if self._aws_headers is None:
+            self._aws_headers = self._aws_session()
         try:
-            text = self._fetch("/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": self._aws_token})
+            text = self._fetch("/latest/meta-data/spot/instance-action", self._aws_headers)
         except HTTPError as error:
-            if error.code not in (401, 404):
+            if error.code == 404:  # there is no notice
+                return []
+            if error.code != 401:
                 raise
-            self._aws_token = None if error.code == 401 else self._aws_token  # expired; or there is no notice
+            if not self._aws_headers:
+                raise PermissionError(
+                    "it requires a token, and none arrives. In a container, raise the instance's "
+                    "HttpPutResponseHopLimit to 2."
+                ) from error
+            self._aws_headers = None  # the token has expired
             return []
         notice = json.loads(text)
         return [f"{notice['action']} at {notice['time']}"]
+
+    def _aws_session(self) -> dict[str, str]:
+        """Return the header with a new token, or no header if the answer does not arrive.
+
+        By default that answer lives for one network hop, and a container is two away. The instance may allow requests
+        without a token.
+        """
+        try:
+            token = self._fetch("/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}, "PUT")
+        except TimeoutError:
+            return {}
+        return {"X-aws-ec2-metadata-token": token}
 
     def _gcp(self) -> list[str]:
         answer = self._fetch("/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
@@ -77,7 +109,7 @@ class CloudWatcher:
         events = json.loads(self._fetch("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]
         # Every machine of a scale set sees the events of all.
         mine = [event for event in events if self._azure_name in event["Resources"]]
-        return [f"{event['EventType']} {event['EventId']}" for event in mine if event["EventType"] in _AZURE_LOSSES]
+        return [azure_notice(event, time.time()) for event in mine if event["EventType"] in _AZURE_LOSSES]
 
     def _fetch(self, path: str, headers: dict[str, str], method: str = "GET") -> str:
         with self._opener.open(Request(self._address + path, headers=headers, method=method), timeout=2) as response:
