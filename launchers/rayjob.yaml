@@ -12,8 +12,12 @@ spec:
     env_vars:
       RAY_JOB_STOP_WAIT_TIME_S: "300"
   shutdownAfterJobFinishes: true
+  # If the job fails, as it does when the head is lost, KubeRay tries again on a new cluster and the run resumes.
+  backoffLimit: 3
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # Ray's autoscaler adds the pods between minReplicas and maxReplicas, which the run asks it for.
+    enableInTreeAutoscaling: true
     headGroupSpec:
       # The head runs only the driver. Keep it off spot nodes.
       rayStartParams: {num-cpus: "0"}
@@ -28,7 +32,8 @@ spec:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
       - groupName: spot-gpus
-        replicas: 4
+        # KubeRay submits the job only once this many pods run, so it is just enough for the least of --workers.
+        replicas: 1
         minReplicas: 1
         maxReplicas: 4
         rayStartParams: {}
