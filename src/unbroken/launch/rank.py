@@ -1,7 +1,7 @@
 """Makes this process one rank of a run."""
 
-import itertools
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
@@ -12,6 +12,7 @@ from unbroken.config import Config
 from unbroken.distributed import World, join, share_cores
 from unbroken.errors import UserError
 from unbroken.launch.allocation import check_gpus_usable
+from unbroken.launch.roll_call import take_seat
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.pulse import GRACE_SECONDS, Pulse
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, deadline
@@ -19,8 +20,6 @@ from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
 from unbroken.tracking.console import warn
 from unbroken.training.attempt import run_attempt
-
-_worlds = itertools.count()
 
 
 def run_rank(
@@ -57,19 +56,22 @@ def world_here(launched: bool) -> Iterator[World]:
     """This process alone, or if `launched` with the others that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT name."""
     if dist.is_initialized():
         raise UserError("This process is in a process group already. unbroken forms its own, and one at a time.")
-    store: dist.Store
     if launched:
-        share_cores(int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        store, rank, ranks = next(dist.rendezvous("env://"))
-        # torchrun keeps its store when it restarts the ranks, and between the calls that one process makes.
-        store = dist.PrefixStore(f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/{next(_worlds)}", store)
+        joining = _join_the_others()
     else:
         keep_to_loopback()
-        store = dist.HashStore()
-        rank = 0
-        ranks = 1
-    with join(rank, ranks, int(os.environ.get("LOCAL_RANK", rank)) if launched else 0, store) as world:
+        joining = join(0, 1, 0, dist.HashStore())
+    with joining as world:
         yield world
+
+
+def _join_the_others() -> AbstractContextManager[World]:
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    seat = take_seat(store, rank, ranks, socket.gethostname())
+    # Some launchers, such as Kubeflow's, do not say where on its node a rank is.
+    local_rank = int(os.environ.get("LOCAL_RANK", seat.local_rank))
+    share_cores(int(os.environ.get("LOCAL_WORLD_SIZE", seat.ranks_on_host)))
+    return join(rank, ranks, local_rank, dist.PrefixStore(seat.prefix, store))
 
 
 def keep_to_loopback() -> None:
