@@ -46,5 +46,7 @@ test-slow: setup
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
+# Most Slurm tests use the installed version, and the rest the 24.11 of tests/cluster/unpack-slurm.sh, if it is there.
+# SLURM=24.11 or SLURM=installed runs them all on one.
 test-cluster: setup
-	unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh $(BIN)/pytest tests/cluster $(ARGS)
+	TEST_SLURM=$(SLURM) unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh $(BIN)/pytest tests/cluster $(ARGS)

@@ -15,6 +15,7 @@
 #SBATCH --open-mode=append
 
 # Load modules or activate an environment here, unless the shell that submits has done so.
+# For ranks in a container, export UNBROKEN_SRUN_OPTIONS="--container-image=IMAGE --container-mounts=DIR:DIR" here.
 
 config=configs/sft.yaml
 if [[ $# -gt 0 && ($1 != *=* || -f $1) ]]; then

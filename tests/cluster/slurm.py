@@ -34,7 +34,7 @@ PreemptMode=REQUEUE
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=2 Gres=gpu:2
+NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=2 RealMemory=8 Gres=gpu:2
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 PartitionName=cancel Nodes=ALL PriorityTier=1 PreemptMode=CANCEL

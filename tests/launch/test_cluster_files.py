@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -52,6 +53,18 @@ def test_the_rayjob_has_valid_pods_that_rays_autoscaler_reads_and_time_to_drain(
     assert load_config(ROOT / config, [word for word in rest if "=" in word]).run_dir.startswith("s3://")
 
 
+def test_the_rayjob_starts_on_the_least_workers_grows_to_the_most_and_is_tried_again():
+    job = shipped("rayjob.yaml")["spec"]
+    words = shlex.split(job["entrypoint"])
+    least, most = worker_range(words[words.index("--workers") + 1])
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert group["replicas"] * gpus == group["minReplicas"] * gpus == least
+    assert group["maxReplicas"] * gpus == most
+    assert job["rayClusterSpec"]["enableInTreeAutoscaling"] is True
+    assert job["backoffLimit"] > 0
+
+
 @pytest.mark.parametrize("count", ["0", "4:2", "2-4", "two", ":4"])
 def test_a_wrong_worker_count_is_refused(count):
     with pytest.raises(UserError, match="MIN:MAX"):
@@ -83,6 +96,34 @@ def test_a_dry_run_prints_a_script_whose_shell_keeps_text_as_text(shop):
     words = subprocess.check_output(["bash", "-c", script.replace("\nexec ", "\nprintf '%s\\0' ")], text=True)
     assert words.split("\0")[-3:-1] == [str(shop.file), override]
     assert list(shop.folder.glob("*.sbatch")) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "nodes", "reserved"),
+    [
+        (["--gres=gpu:8"], "2", ["--ntasks-per-node=8"]),
+        (["--gres", "nvme:1,gpu:h100:4"], "1", ["--ntasks-per-node=4"]),
+        (["--gres=gpu:8"], "2-4", ["--exclusive"]),
+        (["--gres=gpu:8", "--ntasks-per-node=4"], "1", ["--ntasks-per-node=4"]),
+        (["--gres=gpu:8", "--exclusive"], "1", ["--exclusive"]),
+        (["--gres=nvme:1"], "1", []),
+    ],
+)
+def test_gres_reserves_a_task_for_each_gpu_unless_the_user_has(shop, arguments, nodes, reserved):
+    script = batch_script(str(shop.file), arguments, nodes, None, None, 300)
+    assert re.findall(r"#SBATCH (--ntasks.*|--exclusive)", script) == reserved
+
+
+def test_a_containers_options_go_to_srun_and_its_paths_are_not_looked_for_here(shop):
+    options = ["--container-image", "lab/train:1", "--container-mounts=/a b:/a b", "--no-container-mount-home"]
+    options += ["--srun-options=--mpi=none", "--python=/opt/env/bin/python -u", "model.path=/in/the/image"]
+    command = [sys.executable, "-m", "unbroken", "slurm", shop.file, *options, "--dry-run"]
+    script = subprocess.check_output(command, text=True, timeout=120)
+    assert not re.search("#SBATCH .*(container|srun|python)", script)
+    words = shlex.split(script.splitlines()[-1])
+    srun, python = (word.partition("=")[2] for word in words[words.index("slurm-job") + 1 : words.index("--")])
+    assert shlex.split(srun) == ["--mpi=none", *options[:4]]
+    assert python == "/opt/env/bin/python -u"
 
 
 @pytest.mark.parametrize(

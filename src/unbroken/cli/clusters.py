@@ -7,6 +7,9 @@ import typer
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.resilience.notices import Notices, ignore_notices
 
+SrunOptions = Annotated[str, typer.Option(envvar="UNBROKEN_SRUN_OPTIONS", help="More options for srun, in one string.")]
+Python = Annotated[str, typer.Option(envvar="UNBROKEN_PYTHON", help="The command that runs Python for each rank.")]
+
 
 def slurm(
     config: ConfigFile,
@@ -18,11 +21,15 @@ def slurm(
     time: Annotated[str | None, typer.Option(help="The limit of each start, such as 24:00:00.")] = None,
     warning_seconds: Annotated[int, typer.Option(min=1, max=65535, help="Save this long before the limit.")] = 300,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead.")] = False,
+    srun_options: SrunOptions = "",
+    python: Python = "",
 ) -> None:
     """Check the config, then write a batch script for it and submit that. Other options go to sbatch."""
     from unbroken.launch.slurm.script import batch_script, submit
+    from unbroken.launch.slurm.step import StepOptions
 
-    script = batch_script(config, arguments or [], nodes, gpus_per_node, time, warning_seconds)
+    step = StepOptions.parse(srun_options, python)
+    script = batch_script(config, arguments or [], nodes, gpus_per_node, time, warning_seconds, step)
     if dry_run:
         print(script, end="")
     else:
@@ -30,13 +37,16 @@ def slurm(
         print(f"Wrote {file}\n{answer}")
 
 
-def slurm_job(config: ConfigFile, overrides: Overrides = None) -> None:
+def slurm_job(
+    config: ConfigFile, overrides: Overrides = None, srun_options: SrunOptions = "", python: Python = ""
+) -> None:
     """For a batch script: start the ranks with srun, and requeue the job when that is due."""
     notices = Notices().listen()
     from unbroken.launch.slurm.batch import run_batch
+    from unbroken.launch.slurm.step import StepOptions
 
     try:
-        code = run_batch(config, overrides or [], notices)
+        code = run_batch(config, overrides or [], notices, StepOptions.parse(srun_options, python))
     finally:
         ignore_notices()
     raise typer.Exit(code)

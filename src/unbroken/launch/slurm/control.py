@@ -1,6 +1,8 @@
 """Asks Slurm's controller, through its own commands."""
 
+import os
 import re
+import socket
 import subprocess
 import time
 
@@ -9,26 +11,60 @@ from unbroken.errors import RunFailed, UserError
 _TRIES = 4
 
 
-def scontrol(*arguments: str) -> str:
-    """A busy controller times requests out, so each is made a few times."""
+class Denied(RunFailed):
+    """The site does not allow this user the request."""
+
+
+def ask(*command: str) -> str:
+    """Run one of Slurm's commands and return its output. A busy controller times out, so it gets a few tries."""
+    environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
     for number in range(_TRIES):
         time.sleep(2**number - 1)
         try:
-            answer = subprocess.run(["scontrol", *arguments], capture_output=True, text=True, errors="replace")
+            answer = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
         except FileNotFoundError:
-            raise UserError("Slurm's scontrol is not on the PATH of this node.") from None
+            raise UserError(f"Slurm's {command[0]} is not on the PATH of this node.") from None
         if answer.returncode == 0:
             return answer.stdout
-    raise RunFailed(f"`scontrol {' '.join(arguments)}` failed: {answer.stderr.strip()}")
+        failure = f"`{' '.join(command)}` failed: {answer.stderr.strip()}"
+        if "permission denied" in answer.stderr.lower():
+            raise Denied(failure)
+    raise RunFailed(failure)
 
 
-def show(kind: str, name: str) -> dict[str, str]:
-    """The fields of a job or a node. The line that holds a job's own name is left out, since that is free text."""
-    lines = [line for line in scontrol("show", kind, name).splitlines() if not line.startswith("JobId=")]
-    return dict(re.findall(r"(?:^|\s)(\w+)=(\S*)", "\n".join(lines))[::-1])
+def fields(record: str) -> dict[str, str]:
+    """Parse what `scontrol show` prints. A field's first value counts, since free text comes late in a record."""
+    pairs = re.findall(r"(?:^|\s)([\w/:]+)=(\S*)", record)
+    return dict(reversed(pairs))
+
+
+def job_record(job_id: str) -> dict[str, str]:
+    """Return a job's fields, without its name, which is free text. Times are in seconds since the epoch."""
+    # One task of an array has the array's own id, for which scontrol prints every task.
+    records = re.split(r"(?m)^(?=JobId=)", ask("scontrol", "show", "job", job_id))
+    for record in records:
+        if record.startswith(f"JobId={job_id} "):
+            return fields(re.sub(r"JobName=.*", "", record))
+    raise RunFailed(f"`scontrol show job {job_id}` does not list that job.")
+
+
+def kill_wait() -> int:
+    """Return the seconds that Slurm leaves between SIGTERM and SIGKILL."""
+    setting = re.search(r"(?m)^KillWait\s*= (\d+)", ask("scontrol", "show", "config"))
+    if not setting:
+        raise RunFailed("`scontrol show config` does not list KillWait.")
+    return int(setting[1])
 
 
 def first_address(nodes: str) -> str:
-    """Where the first of a list such as gpu[01-08] listens. Its name need not resolve."""
-    name = scontrol("show", "hostnames", nodes).split()[0]
-    return show("node", name).get("NodeAddr", name)
+    """Return where the first of a list such as gpu[01-08] listens.
+
+    A node's name need not resolve, so names are used only where `PrivateData=nodes` hides the addresses.
+    """
+    name = ask("scontrol", "show", "hostnames", nodes).split()[0]
+    try:
+        return fields(ask("scontrol", "show", "node", name)).get("NodeAddr", name)
+    except Denied:
+        if name == os.environ.get("SLURMD_NODENAME"):
+            return socket.gethostname()
+        return name

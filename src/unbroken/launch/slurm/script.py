@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from unbroken.config import Config, load_config
 from unbroken.errors import UserError
+from unbroken.launch.slurm.step import CONTAINER_OPTIONS, StepOptions, gpus_in
 from unbroken.storage import is_url
 
 # sbatch's options whose value may look like an override.
@@ -21,6 +23,8 @@ _OURS = {
     "-G": "--gpus-per-node",
     "--gpus": "--gpus-per-node",
 }
+# How sbatch's options begin that say how many tasks a job has, or give it whole nodes.
+_RESERVE_TASKS = ("-n", "--ntasks", "--exclusive")
 
 
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
@@ -41,12 +45,20 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
 
 
 def batch_script(
-    config_file: str, arguments: list[str], nodes: str, gpus: str | None, limit: str | None, warning_seconds: int
+    config_file: str,
+    arguments: list[str],
+    nodes: str,
+    gpus: str | None,
+    limit: str | None,
+    warning_seconds: int,
+    step: StepOptions | None = None,
 ) -> str:
     """Write the batch script. A wrong config raises `UserError` now, and not after hours in the queue."""
     overrides, passed = split_arguments(arguments)
+    passed, step = _move_containers_to_srun(passed, step or StepOptions())
     config = load_config(config_file, overrides)
-    _check_paths(config)
+    if not step.names_a_container and not step.python:  # whose files may not be this machine's
+        _check_paths(config)
     for name in (option[0].partition("=")[0] if option[0].startswith("--") else option[0][:2] for option in passed):
         if name in _OURS:
             raise UserError(f"{name}: use {_OURS[name]}, which the rest of the script is fitted to.")
@@ -60,14 +72,37 @@ def batch_script(
     name = re.sub(r"[^\w.-]+", "-", config.run_dir.rstrip("/").rpartition("/")[2]).strip(".-") or "unbroken"
     options = [[f"--job-name={name}"], [f"--nodes={nodes}"]]
     if gpus:
+        options.append([f"--gpus-per-node={gpus}"])
+    if tasks := _tasks_to_reserve(gpus, passed):
         # A count of tasks would hold Slurm to the least number of nodes, so a range takes its CPUs as whole nodes.
-        cpus = "--exclusive" if "-" in nodes else f"--ntasks-per-node={gpus.rpartition(':')[2]}"
-        options += [[f"--gpus-per-node={gpus}"], [cpus]]
+        options.append(["--exclusive" if "-" in nodes else f"--ntasks-per-node={tasks}"])
     options += [[f"--time={limit}"]] if limit else []
     options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--open-mode=append"], *passed]
-    command = [sys.executable, "-m", "unbroken", "slurm-job", "--", config_file, *overrides]
+    command = [sys.executable, "-m", "unbroken", "slurm-job", *step.arguments(), "--", config_file, *overrides]
     directives = "".join(f"#SBATCH {' '.join(map(_directive_word, option))}\n" for option in options)
     return f"#!/bin/bash\n{directives}\ncd {shlex.quote(str(Path.cwd()))} || exit 2\nexec {shlex.join(command)}\n"
+
+
+def _move_containers_to_srun(options: list[list[str]], step: StepOptions) -> tuple[list[list[str]], StepOptions]:
+    """Take a container's options from sbatch, which would put the script itself where there is no srun."""
+    for_sbatch = []
+    for_srun = list(step.srun)
+    for option in options:
+        if option[0].startswith(CONTAINER_OPTIONS):
+            for_srun += option
+        else:
+            for_sbatch.append(option)
+    return for_sbatch, replace(step, srun=tuple(for_srun))
+
+
+def _tasks_to_reserve(gpus_per_node: str | None, options: list[list[str]]) -> int:
+    """Return how many ranks of a node need CPUs set aside. Slurm reserves one task, however many GPUs it gives."""
+    if gpus_per_node:
+        return int(gpus_per_node.rpartition(":")[2])
+    words = ["=".join(option) for option in options]
+    if any(word.startswith(_RESERVE_TASKS) for word in words):
+        return 0
+    return sum(gpus_in(word.removeprefix("--gres=")) for word in words if word.startswith("--gres="))
 
 
 def submit(script: str) -> tuple[Path, str]:

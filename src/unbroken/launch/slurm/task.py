@@ -25,13 +25,6 @@ def job() -> tuple[str, int] | None:
     return name, int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def own_id() -> str:
-    """What scontrol knows this job by. One task of an array has the array's own id, which would stand for all."""
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ["SLURM_JOB_ID"]
-
-
 def array_share() -> tuple[int, int]:
     """This task's place in its job array, and their number."""
     if "SLURM_ARRAY_TASK_ID" not in os.environ:

@@ -1,0 +1,137 @@
+"""The srun command that starts a job's ranks, and the environment that it gets."""
+
+import re
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from unbroken.errors import UserError
+from unbroken.launch.slurm.job import BatchJob, Record
+
+# How long the other ranks may outlive the first to end. `--kill-on-bad-exit` would take exit 75 for a failure.
+_SECONDS_TO_FOLLOW = 30
+# How Pyxis's options begin, and Slurm's own for OCI containers.
+CONTAINER_OPTIONS = ("--container", "--no-container")
+
+# sbatch hands on the variables of a job that calls it, and overwrites only those for options that it was given.
+# srun would take these for a request. Without them, a step gets what its own job has.
+_REQUESTS = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_", "SLURM_MEM_PER_", "SLURM_GPUS_PER_", "SLURM_TRES_PER_")
+# What a step sets for its tasks, and srun would apply to the next step.
+_OF_A_STEP = ("SLURM_STEP", "SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_DIST", "SLURM_OVERCOMMIT", "SLURM_THREADS_PER_")
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """The user's say in how the ranks start: more options for srun, and the command that runs Python."""
+
+    srun: tuple[str, ...] = ()
+    python: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(cls, srun: str, python: str) -> Self:
+        return cls(_words(srun, "--srun-options"), _words(python, "--python"))
+
+    @property
+    def names_a_container(self) -> bool:
+        return any(word.startswith(CONTAINER_OPTIONS) for word in self.srun)
+
+    def interpreter(self) -> tuple[str, ...]:
+        if self.python:
+            return self.python
+        if self.names_a_container:
+            return ("python3",)
+        return (sys.executable,)
+
+    def arguments(self) -> list[str]:
+        """Return the options of `unbroken slurm-job` that say the same."""
+        named = {"--srun-options": self.srun, "--python": self.python}
+        return [f"{name}={shlex.join(words)}" for name, words in named.items() if words]
+
+
+def _words(text: str, option: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise UserError(f"{option}: cannot split {text!r} into words as a shell would: {error}.") from error
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How many ranks a job starts, and what there is for them. `cpus_per_node` is that of the smallest node."""
+
+    nodes: int
+    ranks_per_node: int
+    cpus_per_node: int
+    cpus_per_task: int
+    binds_gpus: bool
+
+    @classmethod
+    def of(cls, request: Record, environment: Mapping[str, str]) -> Self:
+        """Work the layout out from the job's record, and from those variables that Slurm sets afresh for each job."""
+        ranks_per_node = int(request["NtasksPerN:B:S:C"].partition(":")[0])
+        if not ranks_per_node and "SLURM_GPUS_PER_NODE" in environment:
+            ranks_per_node = gpus_in(request.get("TresPerNode", ""))
+        if not ranks_per_node:
+            ranks_per_node = int(environment.get("SLURM_GPUS_ON_NODE", 1))
+        groups = environment["SLURM_JOB_CPUS_PER_NODE"].split(",")  # as in 64(x2),32
+        return cls(
+            nodes=int(environment["SLURM_JOB_NUM_NODES"]),
+            ranks_per_node=ranks_per_node,
+            cpus_per_node=min(int(group.partition("(")[0]) for group in groups),
+            cpus_per_task=int(request["CPUs/Task"]),
+            binds_gpus=gpus_in(request.get("TresPerTask", "")) > 0 or "SLURM_NTASKS_PER_GPU" in environment,
+        )
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def lacks_cpus(self) -> bool:
+        return self.cpus_per_node < self.ranks_per_node
+
+    def srun_options(self) -> list[str]:
+        options = [f"--nodes={self.nodes}", f"--ntasks={self.ranks}", f"--ntasks-per-node={self.ranks_per_node}"]
+        options += ["--distribution=block", "--label", "--export=ALL"]
+        options += ["--kill-on-bad-exit=0", f"--wait={_SECONDS_TO_FOLLOW}"]
+        # A job that asks for GPUs but no tasks is given one task's CPUs, which its ranks then share.
+        if self.lacks_cpus:
+            options.append("--overcommit")
+        elif self.cpus_per_task > 1:
+            share = self.cpus_per_node // self.ranks_per_node
+            options.append(f"--cpus-per-task={min(self.cpus_per_task, share)}")
+        if self.binds_gpus:
+            options.append("--gpu-bind=none")  # NCCL needs to see a rank's neighbours' GPUs
+        return options
+
+
+def gpus_in(resources: str) -> int:
+    """Count the GPUs in a list of generic resources, such as gpu:8 or gres/gpu:h100:8,gres/nvme:1."""
+    count = 0
+    for resource in resources.split(","):
+        parts = re.split("[:=]", re.sub("^gres[:/]", "", resource))
+        if parts[0] == "gpu":
+            count += int(parts[-1]) if parts[-1].isdecimal() else 1
+    return count
+
+
+def own_environment(environment: Mapping[str, str], job: BatchJob) -> dict[str, str]:
+    """Return a batch script's environment without what may have come from a job or a rank that submitted it."""
+    names = ["RANK", "WORLD_SIZE", "SLURM_GPUS", "SLURM_RESTART_COUNT"]
+    prefixes = list(_REQUESTS)
+    if "ArrayJobId" not in job.request:
+        prefixes.append("SLURM_ARRAY_")
+    if "TresBind" not in job.request:
+        names.append("SLURM_TRES_BIND")
+    if "SLURM_STEP_ID" in environment:
+        prefixes += _OF_A_STEP
+        if "RANK" in environment:
+            names += ["MASTER_ADDR", "MASTER_PORT"]
+    own = {
+        name: value for name, value in environment.items() if name not in names and not name.startswith(tuple(prefixes))
+    }
+    if job.restarts:
+        own["SLURM_RESTART_COUNT"] = str(job.restarts)
+    return own
