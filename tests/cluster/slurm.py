@@ -60,6 +60,15 @@ class Slurm:
         number = self.call("sbatch", "--parsable", f"--output={folder}/%j.out", *arguments).strip()
         return Job(self, number, folder / f"{number}.out")
 
+    @property
+    def version(self):
+        return self.call("srun", "--version").split()[-1]
+
+    @property
+    def state_after_grace(self):
+        """What a job that has once been in GraceTime is recorded as when it succeeds."""
+        return "PREEMPTED" if self.version >= "24.05" else "COMPLETED"
+
     def clear(self):
         self.call("scancel", "--user=root")
         until(lambda: not self.call("squeue", "--noheader"))
@@ -136,7 +145,7 @@ def slurm_cluster(folder: Path, version):
         start("slurmd", *node_options, "-N", "n1")
         start("slurmd", *node_options, "-N", "n2")
         until(lambda: slurm.call("sinfo", "--noheader", "--partition=low", "--format=%D %t").strip() == "2 idle", 30)
-        assert not unpacked or unpacked.name.removeprefix("slurm-") in slurm.call("srun", "--version")
+        assert not unpacked or slurm.version.startswith(unpacked.name.removeprefix("slurm-"))
         yield slurm
         slurm.clear()
     finally:

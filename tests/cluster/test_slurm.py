@@ -24,7 +24,7 @@ def test_a_preempted_run_comes_back_on_one_node_and_finishes(slurm, shop, clean)
     slurm.submit(shop.folder, "--partition=high", "--exclusive", "--wrap=sleep 600")
     training(job, run, 2)
     (shop.folder / "hurry").touch()
-    assert job.end() == ("COMPLETED", 1)
+    assert job.end() == (slurm.state_after_grace, 1)
     assert [event["ranks"] for event in run.events("start")] == [2, 1]
     assert [event["lost_steps"] for event in run.events("restore")] == [0]
     assert run.events("failure") == []

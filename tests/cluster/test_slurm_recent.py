@@ -61,8 +61,7 @@ def test_a_run_that_is_stopped_after_a_preemption_stays_stopped(slurm, shop):
     training(job, run, 2)
     slurm.call("unbroken", "stop", run.folder)
     job.until(lambda: job["JobState"] not in ("RUNNING", "COMPLETING"))
-    assert job["Restarts"] == "1"
-    assert job["JobState"] in ("COMPLETED", "PREEMPTED")
+    assert (job["JobState"], job["Restarts"]) == (slurm.state_after_grace, "1")
     assert run.dir.status().state == "paused"
 
 

@@ -75,7 +75,7 @@ def _answer(store: dist.Store, rank: int, host: str) -> Seat:
 
 def _polls(store: dist.Store, complaint: str) -> Iterator[None]:
     """Yield at growing intervals, which spare the store, and raise `RankError` after its timeout."""
-    limit = store.timeout.total_seconds()
+    limit = store.timeout.total_seconds()  # type: ignore[attr-defined]
     began = time.monotonic()
     while (waited := time.monotonic() - began) < limit:
         yield
