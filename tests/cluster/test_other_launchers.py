@@ -1,11 +1,13 @@
 """Ranks on several nodes that torchrun or Kubeflow starts. torch's store listens on every address, so they run here."""
 
 import os
+import re
 import signal
 import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -29,9 +31,16 @@ def running(*commands):
                     member.kill()
 
 
+def has_sigterm_pending(pid):
+    mask = re.search(r"ShdPnd:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[1]
+    return int(mask, 16) >> (signal.SIGTERM - 1) & 1
+
+
 def test_torchrun_resumes_when_only_one_of_two_agents_counts_a_restart(shop, clean):
+    counts = shop.folder / "counts"
+    rank = f"echo $TORCHELASTIC_RESTART_COUNT >>{counts}; exec unbroken train {shop.file}"
     agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1", "--local-addr=127.0.0.1"]
-    agent += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "-m", "unbroken", "train", shop.file]
+    agent += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--no-python", "sh", "-c", rank]
     run = shop.run()
     with running(agent, agent) as agents:
         until(run.dir.newest_step)
@@ -39,9 +48,11 @@ def test_torchrun_resumes_when_only_one_of_two_agents_counts_a_restart(shop, cle
         # Under NCCL the survivor waits in a collective, so its agent sees a change of members and not a failure.
         os.kill(survivor, signal.SIGSTOP)
         os.kill(victim, signal.SIGKILL)
+        until(lambda: has_sigterm_pending(survivor))
+        os.kill(survivor, signal.SIGKILL)  # as its agent would after 30 seconds
         (shop.folder / "hurry").touch()
         assert [process.wait(150) for process in agents] == [0, 0]
-    assert len(run.events("start")) == 2
+    assert sorted(counts.read_text().split()) == ["0", "0", "0", "1"]
     assert_identical(run, clean)
 
 
