@@ -116,7 +116,7 @@ def unpacked_slurm(version):
 
 
 @contextmanager
-def slurm_cluster(folder: Path, version):
+def slurm_cluster(folder: Path, version="installed"):
     unpacked = unpacked_slurm(version)
     config = CONFIG.format(folder=folder)
     cgroups = "cgroup/v1"  # v2 would ask the host's systemd about our pids

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.timeout(600)
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with slurm_cluster(tmp_path_factory.mktemp("slurm"), "installed") as started:
+    with slurm_cluster(tmp_path_factory.mktemp("slurm")) as started:
         yield started
 
 
