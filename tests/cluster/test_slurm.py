@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.cluster.slurm import Job, slurm_cluster
+from tests.cluster.slurm import Job, slurm_cluster, training
 from tests.support import tiny
 from tests.support.prepared import prepared_bytes
 from tests.support.runs import assert_identical, assert_same_curve
@@ -18,26 +18,13 @@ def cluster(tmp_path_factory):
         yield started
 
 
-@pytest.fixture
-def slurm(cluster):
-    yield cluster
-    cluster.clear()
-
-
-def training(job, run, attempt):
-    """Wait until that attempt has taken two steps of its own."""
-    job.until(lambda: len(run.events("ready")) >= attempt)
-    step = run.dir.status().step
-    job.until(lambda: run.dir.status().step >= step + 2)
-
-
 def test_a_preempted_run_comes_back_on_one_node_and_finishes(slurm, shop, clean):
     run, job = shop.run(), slurm.submit(shop.folder, "--nodes=1-2", "slurm/pretrain.sbatch", shop.file)
     training(job, run, 1)
     slurm.submit(shop.folder, "--partition=high", "--exclusive", "--wrap=sleep 600")
     training(job, run, 2)
     (shop.folder / "hurry").touch()
-    assert job.end() == ("COMPLETED", 1)
+    assert job.end() == (slurm.state_after_grace, 1)
     assert [event["ranks"] for event in run.events("start")] == [2, 1]
     assert [event["lost_steps"] for event in run.events("restore")] == [0]
     assert run.events("failure") == []
