@@ -3,7 +3,7 @@ DATA ?= data
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test test-slow test-cluster lint bench gpu-sim gpu-check docs
+.PHONY: setup demo test test-slow test-cluster lint bench sweep age gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -19,6 +19,13 @@ demo: setup
 # DATA is a folder with the three public files that docs/performance.md names.
 bench: setup
 	$(BIN)/python benchmarks/versus_trl.py $(DATA) $(ARGS)
+
+# Every storage call of a short run, harmed in turn; and what a restart costs as a run grows old. Their tables go to stderr.
+sweep: setup
+	PYTHONPATH=. $(BIN)/python benchmarks/storage_sweep.py $(ARGS) > /dev/null
+
+age: setup
+	PYTHONPATH=. $(BIN)/python benchmarks/age.py > /dev/null
 
 # Training steps on fake CUDA tensors. It needs g++ and a CPU build of torch.
 gpu-sim: setup

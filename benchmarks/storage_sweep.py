@@ -14,30 +14,54 @@ from tests.support.bucket import s3_server
 from tests.support.runs import Workshop
 from tests.support.sweep import FAULTS, Sweep
 
+# Where the run is expected to ride out every call's fault, one run harms every so-manieth call. If it stops or goes
+# wrong, each of those calls gets a run of its own.
+_APART = 12
+_RIDDEN_OUT = {"disk": ["delay"], "s3": ["delay", "fail", "truncate"]}
+
+
+def harm_each(sweep: Sweep, fault: str, phase: int, numbers: range) -> list[tuple[str | None, bool]]:
+    result = sweep.problem(fault, phase, numbers)
+    if len(numbers) == 1 or result == (None, False):
+        return [result] * len(numbers)
+    return [sweep.problem(fault, phase, [number]) for number in numbers]
+
+
+def cases(sweep: Sweep, together: bool, every: int) -> list[tuple[int, range]]:
+    if together:
+        return [
+            (phase, range(n, calls + 1, _APART))
+            for phase, calls in enumerate(sweep.calls)
+            for n in range(1, _APART + 1, every)
+        ]
+    return [(phase, range(n, n + 1)) for phase, calls in enumerate(sweep.calls) for n in range(1, calls + 1, every)]
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stores", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
+    parser.add_argument("--stores", nargs="+", choices=list(_RIDDEN_OUT), default=list(_RIDDEN_OUT))
     parser.add_argument("--faults", nargs="+", choices=FAULTS, default=FAULTS)
-    parser.add_argument("--every", type=int, default=1, help="harm only every Nth call")
-    parser.add_argument("--first", type=int, default=1, help="the first call to harm")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--every", type=int, default=1, help="run only every Nth case")
+    parser.add_argument("--minio", action="store_true", help="use MinIO, which is quicker than moto")
     arguments = parser.parse_args()
     problems = []
-    print("| Store | Fault | Calls harmed | Ran through | Stopped and resumed | Lost or changed |", file=sys.stderr)
-    print("|---" * 6 + "|", file=sys.stderr)
+    say = partial(print, sep="\n", file=sys.stderr, flush=True)
+    say("| Store | Fault | Calls harmed | Ran through | Stopped and resumed | Lost or changed |", "|---" * 6 + "|")
     for store in arguments.stores:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            bucket = stack.enter_context(s3_server()) if store == "s3" else None
+            bucket = None
+            if store == "s3":
+                bucket = stack.enter_context(s3_server(folder / "objects" if arguments.minio else None))
             sweep = Sweep(Workshop(folder, tiny.save_model("llama", folder / "llama")), bucket)
-            pool = stack.enter_context(ThreadPoolExecutor(arguments.jobs))
+            pool = stack.enter_context(ThreadPoolExecutor(os.cpu_count()))
             for fault in arguments.faults:
-                numbers = range(arguments.first, sweep.clean.calls + 1, arguments.every)
-                results = list(pool.map(partial(sweep.problem, fault), numbers))
+                work = cases(sweep, fault in _RIDDEN_OUT[store], arguments.every)
+                runs = [pool.submit(harm_each, sweep, fault, phase, numbers) for phase, numbers in work]
+                results = [result for run in runs for result in run.result()]
                 found = [problem for problem, _ in results if problem]
                 stopped = sum(stop for problem, stop in results if not problem)
                 through = len(results) - len(found) - stopped
-                row = f"| {store} | {fault} | {len(results)} | {through} | {stopped} | {len(found)} |"
-                print(row, *found, sep="\n", file=sys.stderr, flush=True)
+                say(f"| {store} | {fault} | {len(results)} | {through} | {stopped} | {len(found)} |", *found)
                 problems += found
     sys.exit(bool(problems))

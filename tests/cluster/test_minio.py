@@ -1,6 +1,7 @@
 """A second S3 server, which is stricter than moto's, and lists unfinished uploads only by their exact key."""
 
 import os
+import shutil
 
 import pytest
 
@@ -13,7 +14,9 @@ from unbroken.storage import Location, s3
 
 
 @pytest.fixture(scope="module")
-def minio(tmp_path_factory):
+def minio(isolated, tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("MinIO is not on the PATH")
     with s3_server(tmp_path_factory.mktemp("minio") / "objects") as server:
         yield server
 

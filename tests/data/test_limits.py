@@ -20,9 +20,8 @@ from unbroken.storage import Location
 
 
 def _under_a_cap(world, function, *arguments):
-    """With a gigabyte more of data than the process has now, and 40 seconds of CPU time."""
-    pa.set_memory_pool(pa.system_memory_pool())  # its own reserves a gigabyte that it does not use
-    limit = psutil.Process().memory_info().data + (1 << 30)
+    """With 40 seconds of CPU time, and 2 GiB more of data than the process has now. Arrow reserves half of that."""
+    limit = psutil.Process().memory_info().data + (2 << 30)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
     signal.setitimer(signal.ITIMER_VIRTUAL, 40)
     return function(*arguments)

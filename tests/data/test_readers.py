@@ -195,7 +195,9 @@ def test_windows_1252_is_named_and_then_read(tmp_path, tokenizer):
         prepared(tmp_path / "a.csv", tokenizer)
     assert read_rows(tmp_path / "a.csv", tmp_path, encoding="cp1252")[1] == Prompted("café", ("5 €",))
     (tmp_path / "b.csv").write_text("prompt;completion\ncafé;5 €")
-    assert read_rows(tmp_path / "b.csv", tmp_path, encoding="cp1252") == [Prompted("cafÃ©", ("5 €".encode().decode("cp1252"),))]
+    assert read_rows(tmp_path / "b.csv", tmp_path, encoding="cp1252") == [
+        Prompted("cafÃ©", ("5 €".encode().decode("cp1252"),))
+    ]
     (tmp_path / "b.csv").write_text("prompt;completion\ncafé;5 €", "utf-8-sig")
     assert read_rows(tmp_path / "b.csv", tmp_path, encoding="cp1252") == [Prompted("café", ("5 €",))]
     (tmp_path / "a.txt").write_bytes("the\nhill\ncafé".encode("cp1252"))

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 def test_a_harmed_storage_call_loses_and_changes_nothing(shop, store, each):
     with s3_server() if store == "s3" else nullcontext() as bucket:
         sweep, rng = Sweep(shop, bucket), random.Random(0)
-        cases = [(fault, number) for fault in FAULTS for number in rng.sample(range(1, sweep.clean.calls), each)]
+        calls = [(phase, [number]) for phase, count in enumerate(sweep.calls) for number in range(1, count + 1)]
+        cases = [(fault, *call) for fault in FAULTS for call in rng.sample(calls, each)]
         results = [sweep.problem(*case) for case in cases]
     assert [problem for problem, _ in results if problem] == []
     assert any(stopped for _, stopped in results)

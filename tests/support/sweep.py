@@ -8,11 +8,12 @@ import builtins
 import errno
 import hashlib
 import io
-import itertools
 import os
+import shutil
 import signal
 import time
 import uuid
+from collections import deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,76 +24,100 @@ from unbroken.planning.preview import prepare_share
 from unbroken.resilience.notices import Notices
 from unbroken.runs import claim
 from unbroken.runs.run_dir import RunDir
-from unbroken.storage import retries
+from unbroken.storage import Location, retries
 from unbroken.training.attempt import run_attempt
 from unbroken.training.step import Stepper
 
 # fail: that call alone fails. outage: so do all after it, until the phase has stopped. delay: it is slow.
 # truncate: a read gives half of its bytes, and any other call takes effect but its answer is lost.
 FAULTS = ("fail", "outage", "delay", "truncate")
+PHASES = 4
 CAUSE = "the harness cut this call"
 _SYSTEM_CALLS = ("open", "stat", "scandir", "pread", "pwrite", "fsync", "rename", "replace", "unlink", "mkdir", "rmdir")
 
 
 @dataclass
 class Result:
-    calls: int = 0
-    harmed: str | None = None
+    calls: list[int] = field(default_factory=list)
+    harmed: list[str] = field(default_factory=list)
     stops: list[str] = field(default_factory=list)
     ending: dict = field(default_factory=dict)
 
 
 class Sweep:
-    """Runs the job of a `Workshop`, on its disk or in a `Bucket`."""
+    """Runs the job of a `Workshop`, on its disk or in a `Bucket`. `calls` has each phase's number of storage calls.
+
+    A harmed run begins at its harmed phase, from a copy of what the clean run had written by then.
+    """
 
     def __init__(self, shop, bucket=None):
         self._shop, self._bucket = shop, bucket
-        self._eval = shop.data("eval", shop.rows[:3])
-        self.clean = self._run(None, None)
+        self._eval = shop.data("eval", shop.rows[:2])
+        self._before, self.calls = [self._new_root()], []
+        for phase in range(PHASES):
+            self._before.append(self._copy_of(self._before[-1]))
+            self._clean = self._run(self._before[-1], range(phase, phase + 1), None, ())
+            self.calls += self._clean.calls
 
-    def problem(self, fault, number):
-        """What went wrong when that call was harmed, or None; and whether a phase stopped."""
+    def problem(self, fault, phase, numbers):
+        """What went wrong when those calls of a phase were harmed, or None; and whether the phase stopped."""
+        case = f"{fault} {phase} {list(numbers)}"
+        root = self._copy_of(self._before[phase])
         try:
-            result = self._run(fault, number)
+            result = self._run(root, range(phase, PHASES), fault, numbers)
         except Exception as error:
-            return f"{fault} {number}: {type(error).__name__}: {error} {getattr(error, '__notes__', '')}", True
-        differing = [name for name, value in self.clean.ending.items() if result.ending[name] != value]
-        if differing:
-            return f"{fault} {number} ({result.harmed}): {differing} differ", bool(result.stops)
-        if untrue := [message for message in result.stops if CAUSE not in message]:
-            return f"{fault} {number} ({result.harmed}): the message hides the cause: {untrue[0]}", True
-        if result.stops and fault == "delay":
-            return f"{fault} {number} ({result.harmed}): {result.stops[0]}", True
+            return f"{case}: {type(error).__name__}: {error} {getattr(error, '__notes__', '')}", True
+        if not self._bucket:
+            shutil.rmtree(root)
+        if differing := [name for name, value in self._clean.ending.items() if result.ending[name] != value]:
+            return f"{case} {result.harmed}: {differing} differ", bool(result.stops)
+        if untrue := [message for message in result.stops if CAUSE not in message or fault == "delay"]:
+            return f"{case} {result.harmed}: it stopped with: {untrue[0]}", True
         return None, bool(result.stops)
 
-    def _run(self, fault, number):
-        root = self._bucket.url() if self._bucket else str(self._shop.folder / uuid.uuid4().hex[:8])
-        settings = {"run_dir": f"{root}/run", "data.cache": f"{root}/cache", "data.eval": self._eval}
-        settings |= {"train.max_steps": 3, "optimizer.weight_decay": 0, "model.fast_path": False, "data.workers": 1}
+    def _new_root(self):
+        return self._bucket.url() if self._bucket else str(self._shop.folder / uuid.uuid4().hex[:8])
+
+    def _copy_of(self, root):
+        source, copy = Location.of(root), self._new_root()
+        for file in source.files():
+            (Location.of(copy) / file.path.removeprefix(f"{source.path}/")).write_bytes(file.read_bytes())
+        return copy
+
+    def _run(self, root, phases, fault, numbers):
+        settings = {"run_dir": f"{root}/run", "data.cache": f"{root}/cache", "data.eval": self._eval, "data.workers": 1}
+        settings |= {"model.overrides.num_hidden_layers": 1, "model.fast_path": False, "optimizer.weight_decay": 0}
+        settings["train"] = {"max_steps": 3, "batch_size": 2}
         settings["checkpoint"] = {"every_steps": 1, "keep": 1, "retries": 1, "retry_seconds": 0.001}
         environment = self._bucket.environment if self._bucket else {}
         environment = environment | {"XDG_CACHE_HOME": str(self._shop.folder / uuid.uuid4().hex[:8])}
-        return on_ranks(1, _whole_run, load_config(self._shop.file, settings), root, environment, fault, number)[0]
+        config = load_config(self._shop.file, settings)
+        return on_ranks(1, _run_phases, config, root, environment, phases, fault, numbers)[0]
 
 
 class _Injector:
-    def __init__(self, fault, number, result):
-        self._fault, self._number, self._result = fault, number, result
-        self._counter, self.is_down, self.is_off = itertools.count(), False, False
+    """A call that repeats one of the last three on the same file, as in a loop or a retry, is not counted."""
+
+    def __init__(self, fault, numbers, result):
+        self._fault, self._numbers, self._result = fault, numbers, result
+        self._latest, self.calls, self._is_down, self.is_off = deque(maxlen=3), 0, False, False
 
     def harm_for(self, call):
         """Count a call, and return the fault that is due for it."""
         if self.is_off:
             return None
-        self._result.calls = next(self._counter) + 1
-        if self.is_down:
+        if self._is_down:
             return "fail"
-        if self._result.calls != self._number:
+        if call in self._latest:
             return None
-        self._result.harmed = call
-        self.is_down = self._fault == "outage"
+        self._latest.append(call)
+        self.calls += 1
+        if self.calls not in self._numbers:
+            return None
+        self._result.harmed.append(call)
+        self._is_down = self._fault == "outage"
         if self._fault == "delay":
-            return time.sleep(0.25)
+            return time.sleep(0.1)
         return "truncate" if self._fault == "truncate" else "fail"
 
     def into_the_disk(self, root):
@@ -151,11 +176,11 @@ class _Half:
         self._data = b""
 
 
-def _whole_run(world, config, root, environment, fault, number):
+def _run_phases(world, config, root, environment, phases, fault, numbers):
     os.environ.update(environment)
     retries.PATIENCE_SECONDS, retries._BACKOFF, claim.LEASE_SECONDS = 0, lambda _: 0, 0.01
     result, run_dir = Result(), RunDir.of(config.run_dir)
-    injector = _Injector(fault, number, result)
+    injector = _Injector(fault, numbers, result)
     injector.into_the_disk(root) if run_dir.root.is_local else injector.into_s3()
     run_dir = RunDir.of(config.run_dir)
     notice = [2]
@@ -173,19 +198,21 @@ def _whole_run(world, config, root, environment, fault, number):
         notice.clear()
         assert run_attempt(config, world, Notices().listen()) is Outcome.FINISHED
 
-    for phase in (lambda: prepare_share(config), train_until_the_notice, resume, lambda: api.export(config.run_dir)):
+    work = [lambda: prepare_share(config), train_until_the_notice, resume, lambda: api.export(config.run_dir)]
+    for phase in phases:
         try:
-            phase()
+            work[phase]()
         except (RunFailed, OSError) as error:
             result.stops.append(str(error))
             injector.is_off = True
-            phase()
+            work[phase]()
         except Exception as error:
             error.add_note(f"after {result.harmed}")
             raise
-        injector.is_down = False
-    injector.is_off = True
-    result.ending = _ending(run_dir)
+        injector.is_off = True
+    result.calls.append(injector.calls)
+    if phases[-1] == PHASES - 1:
+        result.ending = _ending(run_dir)
     return result
 
 

@@ -143,7 +143,9 @@ def _overridden(config: PreTrainedConfig, folder: Path, overrides: dict[str, Any
 def read_tokenizer(folder: Path, key: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     advice = "Set model.tokenizer to a folder or Hub id that has one."
     try:
-        tokenizer = strictly(partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code), folder)
+        tokenizer = strictly(
+            partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code), folder
+        )
     except StorageError:
         raise
     except Exception as error:  # as for the config, and `tokenizers` raises a bare Exception

@@ -147,7 +147,7 @@ def _top_claim(run: Location) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):  # withdrawn since the listing, or lost with its machine
             claim = file.read_json()
             if isinstance(claim, dict) and all(isinstance(claim.get(name), kind) for name, kind in _FIELDS.items()):
-                return claim
+                return claim | {"attempt": file.name[9:].removesuffix(".json")}
     return None
 
 

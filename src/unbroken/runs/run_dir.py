@@ -121,7 +121,11 @@ class RunDir:
     def status(self) -> Status:
         owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
         recent = Metrics(self.root).recent(_LINES_IN_A_STATUS)
-        return status_from(self.events.summary(), recent, self.newest_step(), owner["host"] if owner else None)
+        events = self.events.summary()
+        host = None
+        if owner and owner["attempt"] != events.latest.get("end", {}).get("attempt"):  # it may have failed to let go
+            host = owner["host"]
+        return status_from(events, recent, self.newest_step(), host)
 
     def record(self, name: str) -> "RunRecord":
         """All that a report shows."""

@@ -4,7 +4,8 @@ import os
 import re
 import socket
 import subprocess
-import time
+
+import tenacity
 
 from unbroken.errors import RunFailed, UserError
 
@@ -15,20 +16,24 @@ class Denied(RunFailed):
     """The site does not allow this user the request."""
 
 
+@tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: type(error) is RunFailed),
+    wait=tenacity.wait_exponential(),
+    stop=tenacity.stop_after_attempt(_TRIES),
+    reraise=True,
+)
 def ask(*command: str) -> str:
     """Run one of Slurm's commands and return its output. A busy controller times out, so it gets a few tries."""
     environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
-    for number in range(_TRIES):
-        time.sleep(2**number - 1)
-        try:
-            answer = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
-        except FileNotFoundError:
-            raise UserError(f"Slurm's {command[0]} is not on the PATH of this node.") from None
-        if answer.returncode == 0:
-            return answer.stdout
-        failure = f"`{' '.join(command)}` failed: {answer.stderr.strip()}"
-        if "permission denied" in answer.stderr.lower():
-            raise Denied(failure)
+    try:
+        answer = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
+    except FileNotFoundError:
+        raise UserError(f"Slurm's {command[0]} is not on the PATH of this node.") from None
+    if answer.returncode == 0:
+        return answer.stdout
+    failure = f"`{' '.join(command)}` failed: {answer.stderr.strip()}"
+    if "permission denied" in answer.stderr.lower():
+        raise Denied(failure)
     raise RunFailed(failure)
 
 
