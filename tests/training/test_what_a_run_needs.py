@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import string
 from functools import partial
 
 import pytest
@@ -51,6 +52,38 @@ def test_damage_to_the_kept_files_falls_back_on_the_base_and_is_mended(shop):
     file.write_text(intact.replace('"silu"', '"relu"'))
     assert_identical(run.train(), shop.run("clean").train())
     assert file.read_text() == intact
+
+
+def _refuse_the_first_step(world):
+    def refuse(*_):
+        raise UserError("a false start")
+
+    before(Stepper, "step", refuse)
+
+
+@pytest.mark.parametrize("adapter", [{}, {"model.lora.r": 2}])
+def test_files_that_a_false_start_has_kept_give_way(shop, adapter):
+    with pytest.raises(UserError, match="a false start"):
+        shop.run().train(patch=_refuse_the_first_step)
+    assert (shop.run().folder / "base_files/manifest.json").exists()
+    other = shutil.copytree(shop.model, shop.folder / "other")
+    (other / "chat_template.jinja").write_text(tiny.CHATML + "{# another #}")
+    run = shop.run(settings={"model.tokenizer": other} | adapter).train(stop_at=2).train()
+    assert (run.folder / "export/chat_template.jinja").read_text() == tiny.CHATML + "{# another #}"
+
+
+def test_all_of_a_tokenizers_files_are_kept(shop):
+    folder = shop.folder / "tokenizer"
+    (folder / "additional_chat_templates").mkdir(parents=True)
+    (folder / "vocab.txt").write_text("".join(f"{letter}@@ 1\n{letter} 1\n" for letter in string.ascii_lowercase))
+    (folder / "bpe.codes").write_text("t h 1\n")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PhobertTokenizer"}')
+    for name in ("chat_template.jinja", "additional_chat_templates/tool_use.jinja"):
+        (folder / name).write_text(tiny.CHATML)
+    run = shop.run(settings={"model.tokenizer": folder}).train(stop_at=2)
+    shutil.rmtree(folder)
+    tokenizer = AutoTokenizer.from_pretrained(run.train().folder / "export")
+    assert (type(tokenizer).__name__, set(tokenizer.chat_template)) == ("PhobertTokenizer", {"default", "tool_use"})
 
 
 def _replace_the_base(base, other, world):
@@ -187,6 +220,32 @@ def test_an_outage_of_the_hub_is_waited_out_and_a_wrong_name_is_not(shop, hub, r
     wrong = {key: value + "s" * (value == repository) for key, value in FROM_THE_HUB.items()}
     with pytest.raises(UserError, match="Check the spelling"):
         shop.run("wrong", wrong).train(patch=hub.connect)
+
+
+def _fetch_weights_in_an_outage(world, url, home):
+    from unbroken.models import files
+
+    _connect(url, home, world)
+    folder = files.locate("lab/model", "model.path").folder
+    files._snapshot = lambda *_: folder  # as huggingface_hub does with any error, once it has some of the files
+    return (files.locate("lab/model", "model.path", weights=True).folder / "model.safetensors").read_bytes()
+
+
+@pytest.mark.slow
+def test_an_outage_does_not_pass_for_a_model_without_weights(shop, hub):
+    weights = (shop.model / "model.safetensors").read_bytes()
+    assert on_ranks(1, _fetch_weights_in_an_outage, hub.url, shop.folder / "hf") == [weights]
+
+
+@pytest.mark.slow
+def test_a_busy_server_does_not_bring_back_outdated_data(shop, hub):
+    settings = {"data.train": f"{hub.url}/datasets/lab/rows/resolve/main/train.jsonl"}
+    rows = (shop.folder / "train.jsonl").read_bytes()
+    hub.commit("lab/rows", {"train.jsonl": b"".join(rows.splitlines(keepends=True)[:8])})
+    shop.run("earlier", settings).train(stop_at=1)
+    hub.commit("lab/rows", {"train.jsonl": rows})
+    hub.troubles = {"lab/rows": [503] * 3}
+    assert_identical(shop.run(settings=settings).train(), shop.run("clean").train())
 
 
 @pytest.mark.slow

@@ -55,15 +55,15 @@ class Source:
             pins.update(used)
             return source
 
-        if not (last_seen := read_sealed(memo)):
+        last_seen = read_sealed(memo)
+        if not last_seen or any(pins.get(name, urls) != urls for name, urls in last_seen["pins"].items()):
             return look()
         try:
-            with without_retries():
+            with without_retries(unless_answered=True):
                 return look()
         except (StorageError, Offline) as error:
             log.warning("%s: using %s as it was last prepared. (%s)", key, config, summarise(error))
-        for name, urls in last_seen["pins"].items():
-            pins.setdefault(name, urls)
+        pins.update(last_seen["pins"])
         return cls(config, [], cache, kind, skips, last_seen)
 
     @cached_property

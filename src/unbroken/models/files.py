@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from unbroken.config.data import local_cache
@@ -18,6 +18,7 @@ from unbroken.storage import Location, StorageError, from_the_hub, is_url, mirro
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _SUBFOLDERS = ["*/*"]
+_WEIGHTS = ["*model*.safetensors", "*model*.bin"]
 # Config fields that transformers takes from any model without declaring them.
 _UNDECLARED_FIELDS = {"tie_word_embeddings", "is_decoder"}
 
@@ -43,19 +44,32 @@ def locate(name: str, key: str, revision: str | None = None, weights: bool = Fal
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"{key}: {name} is not a folder (from {Path.cwd()}). Name a model's folder or its Hub id.")
 
-    def download(patterns: list[str], revision: str | None) -> Path:
-        request = partial(
-            snapshot_download, name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS
-        )
-        refusal = f"{key}: {name} is not a folder, and the Hub did not provide it."
-        return Path(from_the_hub(request, name, refusal))
-
-    folder = download(_SMALL_FILES, revision)
+    refusal = f"{key}: {name} is not a folder, and the Hub did not provide it."
+    folder = from_the_hub(partial(_snapshot, name, revision, _SMALL_FILES), name, refusal)
     if weights:
-        download(["*model*.safetensors"], folder.name)
-        if not any(folder.glob("*.safetensors")):
-            download(["*model*.bin"], folder.name)
+        from_the_hub(partial(_download_weights, name, folder), name, refusal)
     return ModelFiles(folder, revision=folder.name)
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_SUBFOLDERS))
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    """Download weights. `snapshot_download` takes any error for being offline, and returns what the cache has."""
+    _snapshot(name, folder.name, _WEIGHTS[:1])
+    if any(_has_all_weights(folder, pattern) for pattern in _WEIGHTS):
+        return
+    listed = [file.rfilename for file in HfApi().model_info(name, revision=folder.name).siblings or []]
+    by_format = ([file for file in listed if fnmatch(file, pattern) and "/" not in file] for pattern in _WEIGHTS)
+    for file in next(filter(None, by_format), []):
+        hf_hub_download(name, file, revision=folder.name)
+
+
+def _has_all_weights(folder: Path, pattern: str) -> bool:
+    indexes = (read_document(index).get("weight_map", {}) for index in folder.glob(f"{pattern}.index.json"))
+    shards = {shard for index in indexes for shard in index.values()}
+    return any(folder.glob(pattern)) and all((folder / shard).is_file() for shard in shards)
 
 
 def on_this_node(folder: Location, weights: bool) -> Path:
@@ -63,7 +77,7 @@ def on_this_node(folder: Location, weights: bool) -> Path:
     if folder.is_local:
         return Path(folder.path)
     patterns = [*_SMALL_FILES, *(["*.safetensors", "*model*.bin"] if weights else [])]
-    return mirror(folder, _download_folder(), lambda name: any(fnmatch(name, pattern) for pattern in patterns))
+    return mirror(folder, download_folder(), lambda name: any(fnmatch(name, pattern) for pattern in patterns))
 
 
 def is_small_file(name: str) -> bool:
@@ -71,7 +85,7 @@ def is_small_file(name: str) -> bool:
     return any(fnmatch(name, pattern) for pattern in _SMALL_FILES)
 
 
-def _download_folder() -> Path:
+def download_folder() -> Path:
     """Where this node keeps copies of remote models. On many clusters the nodes cannot write to a user's home."""
     folder = local_cache() / "models"
     existing = next(place for place in (folder, *folder.parents) if os.path.lexists(place))

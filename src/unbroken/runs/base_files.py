@@ -7,18 +7,21 @@ exports and starts another stage even if the base has changed or gone, and a new
 import hashlib
 import logging
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
+from transformers.utils import CHAT_TEMPLATE_DIR
 
-from unbroken.models.files import ModelFiles, is_small_file, on_this_node
+from unbroken.data.fingerprint import fingerprint
+from unbroken.models.files import ModelFiles, download_folder, is_small_file
 from unbroken.models.skeleton import stored_buffers
 from unbroken.models.start import BUFFERS, StartingModel
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import BASE_KEYS, KeptBase, Sources
-from unbroken.storage import Location, read_sealed, seal, writing_folder
+from unbroken.storage import Location, download, read_sealed, seal, writing_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,38 +34,45 @@ _LARGEST_FILE = 128 << 20
 class BaseFiles:
     run_dir: RunDir
 
-    def keep(self, sources: Sources, start: StartingModel, identity: dict[str, Any]) -> None:
-        """Store the files if the run trains every weight, unless they are there already."""
+    def keep(self, sources: Sources, start: StartingModel, identity: dict[str, Any], check: Callable[[], None]) -> None:
+        """Store the files if the run trains every weight, unless `check` raises once they have been read.
+
+        Whatever an earlier start has stored gives way, since it may have had other settings and no checkpoint.
+        """
         model = start.skeleton()
         if start.adaptation or not all(parameter.requires_grad for parameter in model.parameters()):
-            return
-        if self.find(identity):
+            if (self._folder / _RECORD).exists():
+                (self._folder / _RECORD).remove()
             return
         weights = start.weights()
         buffers = {n: weights.read(n, 0, b.numel()).view(b.shape).clone() for n, b in stored_buffers(model).items()}
         with writing_folder(self._folder) as draft:
-            _copy_small_files(start.folder, draft.path / "model")
+            vocabularies = set(start.tokenizer.vocab_files_names.values())
+            _copy_small_files(start.folder, draft.path / "model", vocabularies)
             (draft.path / "model" / BUFFERS).write_bytes(save(buffers))
             if start.tokenizer_folder != start.folder:
-                _copy_small_files(start.tokenizer_folder, draft.path / "tokenizer")
-            files = {f"{file.parent.name}/{file.name}": _digest(file) for file in draft.path.glob("*/*")}
+                _copy_small_files(start.tokenizer_folder, draft.path / "tokenizer", vocabularies)
+            copies = sorted(file for file in draft.path.rglob("*") if file.is_file())
+            files = {str(file.relative_to(draft.path)): _digest(file) for file in copies}
             record = {"identity": _of_the_base(identity), "revision": sources.model.revision, "files": files}
             (draft.path / _RECORD).write_bytes(seal(record))
+            check()
 
     def find(self, identity: dict[str, Any]) -> KeptBase | None:
         """Return the files on this node, if they are intact and those of the base with this identity."""
         record = read_sealed(self._folder / _RECORD)
         if not record or record["identity"] != _of_the_base(identity):
             return None
-        parts = {name.partition("/")[0] for name in record["files"]}
-        folders = {part: on_this_node(self._folder / part, weights=True) for part in parts}
+        here = Path(self._folder.path) if self._folder.is_local else download_folder() / fingerprint(record["files"])
         for name, digest in record["files"].items():
-            part, _, file = name.partition("/")
-            if not (folders[part] / file).is_file() or _digest(folders[part] / file) != digest:
+            if not self._folder.is_local and _digest(here / name) != digest and (self._folder / name).exists():
+                download(self._folder / name, Location.of(here / name))
+            if _digest(here / name) != digest:
                 log.warning("Going back to model.path, because %s is damaged.", self._folder / name)
                 return None
-        model = ModelFiles(folders["model"], record["revision"])
-        return KeptBase(model, folders.get("tokenizer", model.folder), record["identity"])
+        has_own_tokenizer = any(name.startswith("tokenizer/") for name in record["files"])
+        tokenizer = here / ("tokenizer" if has_own_tokenizer else "model")
+        return KeptBase(ModelFiles(here / "model", record["revision"]), tokenizer, record["identity"])
 
     @property
     def _folder(self) -> Location:
@@ -73,12 +83,16 @@ def _of_the_base(identity: dict[str, Any]) -> dict[str, Any]:
     return {key: identity.get(key) for key in BASE_KEYS}
 
 
-def _copy_small_files(source: Path, target: Path) -> None:
-    target.mkdir()
-    for file in source.iterdir():
-        if is_small_file(file.name) and file.is_file() and file.stat().st_size <= _LARGEST_FILE:
-            shutil.copyfile(file, target / file.name)
+def _copy_small_files(source: Path, target: Path, vocabularies: set[str]) -> None:
+    for file in (*source.iterdir(), *source.glob(f"{CHAT_TEMPLATE_DIR}/*")):
+        is_small = is_small_file(file.name) and file.is_file() and file.stat().st_size <= _LARGEST_FILE
+        if is_small or file.name in vocabularies:
+            copy = target / file.relative_to(source)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
-def _digest(file: Path) -> str:
+def _digest(file: Path) -> str | None:
+    if not file.is_file():
+        return None
     return hashlib.sha256(Location.of(file).read_bytes()).hexdigest()

@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 60.0
 _LONGEST_RETRY_AFTER = 600.0
 # With jitter, or all ranks would come back at the same moment.
 _BACKOFF = tenacity.wait_random_exponential(multiplier=0.25, max=8)
-_waits = ContextVar("waits", default=True)
+_waits_for: ContextVar[Callable[[BaseException], bool]] = ContextVar("waits_for", default=lambda _: True)
 
 # Each client has its own classes, and none of them need be installed, so they are known by name.
 _TRANSPORTS = ("aiohttp", "httpx", "httpcore", "urllib3")
@@ -124,13 +124,16 @@ def translated(where: object) -> Iterator[None]:
 
 
 @contextmanager
-def without_retries() -> Iterator[None]:
-    """Let requests fail at once, for a caller that can do without them."""
-    token = _waits.set(False)
+def without_retries(unless_answered: bool = False) -> Iterator[None]:
+    """Let requests fail at once, for a caller that can do without them.
+
+    With `unless_answered` that holds only for a server that is out of reach, and not for one that says it is busy.
+    """
+    token = _waits_for.set(lambda error: unless_answered and any(map(_http_status, _with_causes(error))))
     try:
         yield
     finally:
-        _waits.reset(token)
+        _waits_for.reset(token)
 
 
 def can_pass(error: Exception) -> bool:
@@ -182,7 +185,7 @@ def _translation(error: Exception, where: object) -> Exception:
 def _is_worth_retrying(error: BaseException) -> bool:
     if not isinstance(error, Exception) or isinstance(error, StorageError | UserError):  # an inner request gave up
         return False
-    return _waits.get() and diagnose(error) is Trouble.PASSING
+    return _waits_for.get()(error) and diagnose(error) is Trouble.PASSING
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

@@ -164,9 +164,10 @@ class Attempt:
     def _settle_base(self, run: Run) -> None:
         """Keep what a checkpoint lacks of the base, and make sure that the base was not replaced while it loaded."""
         spec = run.spec
+        check = partial(spec.inputs.sources.check, spec.config, spec.identity)
+        check()
         if not spec.inputs.sources.kept:
-            BaseFiles(self._run_dir).keep(spec.inputs.sources, run.start, spec.identity)
-        spec.inputs.sources.check(spec.config, spec.identity)
+            BaseFiles(self._run_dir).keep(spec.inputs.sources, run.start, spec.identity, check)
 
     def _start_services(self, stack: ExitStack, spec: RunSpec) -> Services:
         """Begin the run's records, and start the threads that watch over it."""
