@@ -113,3 +113,11 @@ def test_infinity_in_a_key_of_no_fixed_type_is_saved_as_it_is(shop, key):
     (shop.folder / "saved.yaml").write_text(dump_config(config))
     assert load_config(shop.folder / "saved.yaml") == config
     assert unseal(seal(config.public())) == config.public() == config.model_dump(mode="json")
+
+
+def test_an_evaluation_set_loses_its_credentials_whatever_its_name():
+    link = "https://user:secret@example.com/rows.jsonl"
+    data = {"train": "a.txt", "eval": {"prompts": link}}
+    config = Config.model_validate({"model": {"path": "m"}, "data": data, "run_dir": "r", "eval": {"prompts": [link]}})
+    assert "secret" not in str(config.public()["data"])
+    assert config.public()["eval"]["prompts"] == [link]

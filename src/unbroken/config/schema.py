@@ -26,7 +26,8 @@ from unbroken.config.section import (
 from unbroken.errors import without_secrets
 
 # Keys that hold text. A URL in one of them is content, and a run is rebuilt from it.
-_TEXT_KEYS = ("chat_template", "prompts", "where", "columns", "overrides", "trainable")
+_TEXT_KEYS = (".model.chat_template", ".model.overrides", ".model.trainable", ".eval.prompts")
+_TEXT_KEYS_OF_A_SOURCE = (".where", ".columns")
 
 
 class LoraConfig(Section):
@@ -254,9 +255,11 @@ class Config(Section):
         return self.model_copy(update={"model": self.model.model_copy(update={"revision": revision})})
 
 
-def _without_credentials(value: Any) -> Any:
+def _without_credentials(value: Any, key: str = "") -> Any:
+    if key in _TEXT_KEYS or (isinstance(value, dict) and key.endswith(_TEXT_KEYS_OF_A_SOURCE)):
+        return value
     if isinstance(value, dict):
-        return {key: inner if key in _TEXT_KEYS else _without_credentials(inner) for key, inner in value.items()}
+        return {name: _without_credentials(inner, f"{key}.{name}") for name, inner in value.items()}
     if isinstance(value, list):
-        return list(map(_without_credentials, value))
+        return [_without_credentials(inner, key) for inner in value]
     return without_secrets(value)
