@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 # What every rank raises alike if one does. Any other error is that rank's crash.
 _SHARED_ERRORS = (UserError, RunFailed, Interrupted)
+_WALKED_OUT = "walked out"
 # The watchdog tells a hang from slow work; this is only for a run that has turned it off.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 # NCCL records its latest collectives, and with timing also whether the GPU has started each.
@@ -135,11 +136,17 @@ class World:
             raise failure
         return result
 
+    def walk_out(self, error: Exception) -> None:
+        """Make a rank that waits for this one in `each` raise the error too, in case this one alone has met it."""
+        self.store.set(f"{_WALKED_OUT}/error", pickle.dumps(error).hex())
+
     def _meet(self, meeting: str) -> None:
         self.store.add(meeting, 1)
         arrived = time.monotonic()
         while self.store.add(meeting, 0) < self.size:
             if isinstance(failure := self._failure(meeting), RankError):
+                raise failure
+            if failure := self._failure(_WALKED_OUT):
                 raise failure
             time.sleep(min(0.5, 0.001 + (time.monotonic() - arrived) / 20))  # long waits spare the store
 
@@ -181,7 +188,8 @@ def join(rank: int, size: int, local_rank: int, store: dist.Store) -> Iterator[W
         # FSDP2's mesh and DeepSpeed make groups of their own, and take no timeout for them.
         with torch_internals.default_group_timeout(_COLLECTIVE_TIMEOUT):
             yield world
-    except _SHARED_ERRORS:
+    except _SHARED_ERRORS as error:
+        world.walk_out(error)
         _leave(world)
         raise
     except BaseException:

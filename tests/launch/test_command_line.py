@@ -19,7 +19,7 @@ from tests.support import tiny
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
-from unbroken.errors import RankError
+from unbroken.errors import Outage, RankError
 from unbroken.storage import Location
 
 pytestmark = pytest.mark.slow
@@ -59,7 +59,8 @@ def training(shop, *arguments, command=None):
             assert process.poll() is None, process.stderr.read()
             assert time.monotonic() < deadline
             time.sleep(0.05)
-        yield process, process.children(recursive=True)
+        ranks = process.children()
+        yield process, [*(helper for rank in ranks for helper in rank.children(recursive=True)), *ranks]
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -289,7 +290,8 @@ def _fail_while_preparing(error, world):
 def test_preparation_may_outlast_any_collective_and_its_failure_reaches_every_rank():
     assert on_ranks(3, _outlast_the_collective_timeout) == ["prepared"] * 3
     assert on_ranks(3, partial(_fail_while_preparing, UserError("the cause"))) == [UserError] * 3
-    assert on_ranks(3, partial(_fail_while_preparing, OSError("the cause"))) == [OSError, RankError, RankError]
+    assert on_ranks(3, partial(_fail_while_preparing, KeyError("the cause"))) == [KeyError, RankError, RankError]
+    assert on_ranks(3, partial(_fail_while_preparing, OSError("the cause"))) == [Outage] * 3
 
 
 def test_prepare_shows_counts_and_targets_and_leaves_markup_alone(shop):

@@ -17,11 +17,14 @@ from tests.support.faults import before, scale_loss
 from tests.support.runs import assert_identical
 from unbroken import Outcome, RunFailed, UserError
 from unbroken.data.batches import Batches
+from unbroken.engines.ddp import DdpEngine
 from unbroken.errors import RankError
 from unbroken.launch.restarts import restarting
 from unbroken.models import write
 from unbroken.objectives.causal import Causal
 from unbroken.resilience.notices import Notices
+from unbroken.runs.run_dir import RunDir
+from unbroken.storage import seal
 from unbroken.training.loop import Loop
 from unbroken.training.step import Stepper
 
@@ -217,3 +220,47 @@ def test_a_base_of_nans_is_named_and_leaves_no_skips_behind(shop, steps):
     with pytest.raises(UserError, match=r"was applied.*NaN in the weights of model\.path"):
         shop.run(settings=settings).train(changes={"model.path": broken})
     assert_identical(shop.run(settings=settings).train(), shop.run("clean", settings).train())
+
+
+def _refuse_on_the_leader_alone(world):
+    def refuse(*_, **__):
+        raise UserError("only rank 0 knows")
+
+    if world.is_leader:
+        before(Loop, "_save", refuse)
+
+
+def test_an_error_of_one_rank_reaches_those_that_wait_for_it(shop):
+    with pytest.raises(UserError, match="only rank 0 knows"):
+        shop.run(settings={"train.max_steps": 1}).train("fsdp", 2, patch=_refuse_on_the_leader_alone)
+
+
+def _fail_after_sending_the_last_gradient(world):
+    backward, calls = DdpEngine.backward, itertools.count(1)
+
+    def failing(self, *arguments):
+        backward(self, *arguments)
+        if self._training_module.require_backward_grad_sync and next(calls) == 3:
+            raise ZeroDivisionError
+
+    if world.rank == 1:
+        DdpEngine.backward = failing
+
+
+def test_weights_that_the_next_step_has_changed_are_never_saved_as_the_last_ones(shop):
+    run = shop.run()
+    with pytest.raises((ZeroDivisionError, RuntimeError)):  # the other rank loses its connection
+        run.train("ddp", 2, patch=_fail_after_sending_the_last_gradient)
+    assert run.checkpoints() == []
+
+
+def test_an_evaluation_or_scores_that_are_stored_count_as_work(shop):
+    run_dir = RunDir.of(str(shop.folder / "run"))
+    seen = [run_dir.stored_work(), run_dir.stored_work()]
+    for file in (run_dir.reference_scores / "key/one", run_dir.reference_scores / "key/two"):
+        file.write_bytes(b"")
+        seen.append(run_dir.stored_work())
+    for batches in (1, 2):
+        run_dir.unfinished_evaluation.write_bytes(seal({"batches": batches}))
+        seen.append(run_dir.stored_work())
+    assert [earlier == later for earlier, later in itertools.pairwise(seen)] == [True, False, False, False, False]

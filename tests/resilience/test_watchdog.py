@@ -111,7 +111,7 @@ def test_a_frozen_rank_is_noticed_in_a_wait_that_may_take_any_time(tmp_path):
 def test_a_rank_that_cannot_join_the_others_ends_with_its_stack():
     script = "import time; from unbroken.resilience.watchdog import deadline\nwith deadline(0.2): time.sleep(100)"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert (result.returncode, "Timeout" in result.stderr) == (HUNG, True)
+    assert (result.returncode, 'File "<string>", line 2' in result.stderr) == (HUNG, True)
 
 
 def _timeouts(world):

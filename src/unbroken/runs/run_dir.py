@@ -15,7 +15,7 @@ from unbroken.config.load import config_from
 from unbroken.errors import UserError, summarise, without_secrets
 from unbroken.runs.claim import owning, recent_owner
 from unbroken.runs.control import REQUESTS
-from unbroken.storage import Location, move_folder, sweep_drafts, writable_folder
+from unbroken.storage import Location, move_folder, read_sealed, sweep_drafts, writable_folder
 from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics
 from unbroken.tracking.status import Status, status_from
@@ -58,6 +58,10 @@ class RunDir:
     @property
     def export(self) -> Location:
         return self.root / "export"
+
+    @property
+    def reference_scores(self) -> Location:
+        return self.root / "reference_scores"
 
     @property
     def unfinished_evaluation(self) -> Location:
@@ -107,6 +111,11 @@ class RunDir:
         if records is None or len(records) < at_least:
             return self.events.summary().rollbacks
         return records
+
+    def stored_work(self) -> tuple[object, ...]:
+        """Return a value that changes when an attempt stores anything that the next one goes on from."""
+        scores = sum(len(folder.children()) for folder in self.reference_scores.children() if folder.is_folder())
+        return self.newest_step(), scores, read_sealed(self.unfinished_evaluation)
 
     def is_ruled_out(self, manifest: Manifest) -> bool:
         """Return whether a rollback that came after this checkpoint went back to before it."""

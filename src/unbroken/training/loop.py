@@ -15,7 +15,7 @@ from unbroken.checkpoint.format import RunState, folder_of, read_manifest
 from unbroken.checkpoint.saver import Hooks, Saver
 from unbroken.data.batches import MicroBatch, prefetched
 from unbroken.data.fingerprint import fingerprint
-from unbroken.errors import ClaimLost
+from unbroken.errors import ClaimLost, RankError
 from unbroken.models.flops import Flops
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
@@ -209,8 +209,8 @@ class Loop:
             self._save(background=True, needed=bool(step))
         elif "save_failed" in due or "saving" not in due:
             self.saver.wait()
-        if self.world.is_leader:
-            self.control.answered(due)
+        if due & {SAVE, STOP}:
+            self.world.lead(partial(self.control.answered, due))
         return outcome
 
     @contextmanager
@@ -305,7 +305,7 @@ class Loop:
 
     def _evaluate_late(self) -> None:
         if metrics := self._evaluate():
-            self.recorder.late_evaluation(self.progress.step, metrics)
+            self.world.lead(partial(self.recorder.late_evaluation, self.progress.step, metrics))
 
     def _save(self, background: bool, needed: bool) -> None:
         progress = self.progress
@@ -323,8 +323,11 @@ class Loop:
         self.stored_evaluation.write(manifest, self.evaluation_totals)
 
     def _save_after_error(self, waiting: Callable[[], None]) -> None:
-        self._record_step(None)
-        self.saver.save_alone(self._state(), self.progress.pinned, waiting)
+        with self.stepper.holding_update:  # a rank may have sent its last gradient before it failed
+            if self.stepper.updating.is_set():
+                raise RankError(f"rank {self.world.rank} has begun to change its weights.")
+            self._record_step(None)
+            self.saver.save_alone(self._state(), self.progress.pinned, waiting)
 
     def _state(self) -> RunState:
         return RunState(

@@ -1,6 +1,6 @@
 """Saves the last good step when a rank fails in the next one.
 
-The other ranks are then stuck in a collective. But none can have updated its weights without the failed rank's
+The other ranks are then stuck in a collective. But none can update its weights without the failed rank's last
 gradient, and a save needs no collective. So a thread on each rank writes its shards while the main thread waits.
 """
 

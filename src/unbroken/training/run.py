@@ -215,7 +215,7 @@ def build(
     elif mode == "precompute":
         work = [(train_batches, plan.start, plan.stop)]
         work += [(each, 0, len(each.corpus)) for each in eval_batches.values()]
-        folder = run_dir.root / "reference_scores" / reference_fingerprint(config, spec.identity, dtype)
+        folder = run_dir.reference_scores / reference_fingerprint(config, spec.identity, dtype)
         place = partial(placement.frozen, models[-1])
         views = objective.reference_views
         reference = precompute(

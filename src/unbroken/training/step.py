@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache, partial
 
@@ -145,6 +146,7 @@ class Stepper(Evaluator):
 
     engine: Engine
     updating: threading.Event = field(default_factory=threading.Event)
+    holding_update: AbstractContextManager[object] = field(default_factory=threading.Lock)
 
     def step(
         self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
@@ -162,7 +164,8 @@ class Stepper(Evaluator):
             loss = torch.stack([value / max(1.0, counts()[per]) for value, per in (*terms.loss, *balancing)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
             if is_last:
-                self.updating.set()
+                with self.holding_update:
+                    self.updating.set()
             self.beat()
             tally.add(batch, Terms(terms.loss, terms.metrics | ({"router_loss": balancing[0]} if balancing else {})))
         return Taken(tally, counts(), self.engine.step(lr, loss_scale, norm_limit), lr)

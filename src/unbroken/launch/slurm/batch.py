@@ -94,7 +94,7 @@ class Batch:
         self._job = job
         self._config = config
         self._notices = notices
-        self._saved_before = self._newest_step()
+        self._saved_before = self._stored_work()
 
     def supervise(self, ranks: Ranks) -> int:
         heeded = 0
@@ -168,11 +168,11 @@ class Batch:
         warn(f"{cause} Each rank's output is above, after its number. This is {budget}.")
 
     def _has_saved(self) -> bool:
-        return self._newest_step() != self._saved_before
+        return self._stored_work() != self._saved_before
 
-    def _newest_step(self) -> int | None:
+    def _stored_work(self) -> tuple[object, ...] | None:
         try:
-            return RunDir.of(self._config.run_dir).newest_step()
+            return RunDir.of(self._config.run_dir).stored_work()
         except OSError as error:
             warn(f"Cannot list the run's checkpoints: {summarise(error)}")
             return None
