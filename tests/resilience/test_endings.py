@@ -251,7 +251,7 @@ def test_weights_that_the_next_step_has_changed_are_never_saved_as_the_last_ones
     run = shop.run()
     with pytest.raises((ZeroDivisionError, RuntimeError)):  # the other rank loses its connection
         run.train("ddp", 2, patch=_fail_after_sending_the_last_gradient)
-    assert run.checkpoints() == []
+    assert_identical(run.train("ddp", 2), shop.run("clean").train("ddp", 2))
 
 
 def test_an_evaluation_or_scores_that_are_stored_count_as_work(shop):
