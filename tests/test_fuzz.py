@@ -59,7 +59,8 @@ def test_configs(tmp_path):
             refused += 1
         else:
             (tmp_path / "saved.yaml").write_text(dump_config(config))
-            assert repr(load_config(tmp_path / "saved.yaml")) == repr(config)  # NaN is not equal to itself
+            saved = load_config(tmp_path / "saved.yaml")
+            assert saved.model_dump_json() == config.model_dump_json()  # NaN is not equal to itself
     assert refused > 20
 
 
