@@ -13,7 +13,7 @@ class SimPO(Objective):
 
     def views(self, example, previous):
         prompt, chosen, rejected = example.split()
-        return {MAIN: completions(prompt, chosen, rejected)}
+        return {MAIN: completions(prompt, chosen, rejected, targets=example.completion_targets())}
 
     def terms(self, batch, context):
         pack = batch.packs[MAIN]

@@ -5,7 +5,7 @@ from unbroken.config.data import SourceConfig
 from unbroken.data.dataset import Dataset
 from unbroken.data.prepare import PrepareOptions, prepare
 from unbroken.data.read.find import find_files
-from unbroken.data.render import Rendering
+from unbroken.data.render import ChatRendering, Rendering
 from unbroken.data.source import Source
 from unbroken.storage import Location
 
@@ -16,8 +16,9 @@ def source_of(path, cache, kind="causal", skips=False, **reading):
 
 
 def prepared(file, tokenizer, kind="causal", max_length=256, max_prompt_length=None, mask="replies", **reading):
+    rendering = Rendering(kind, max_length, max_prompt_length, mask, reading.pop("chats", ChatRendering()))
     source = source_of(file, reading.pop("cache", None) or file.parent / ".cache", kind, **reading)
-    return Dataset(prepare(source, tokenizer, Rendering(kind, max_length, max_prompt_length, mask), PrepareOptions()))
+    return Dataset(prepare(source, tokenizer, rendering, PrepareOptions()))
 
 
 def prepared_rows(folder, rows, tokenizer, *arguments, **options):

@@ -75,6 +75,8 @@ class RunState(BaseModel):
     Attributes:
         pins: The commit of each Hub repository, and the files of each Hub dataset, that the run first found.
         chat_template: The text of the template that the config gives, whose file may change.
+        rendering: The version of the rendering that the training data was prepared with, if it holds chats.
+        trains_vocabulary: Whether the embeddings and the head train beside an adapter, so that it learns to stop.
         useful_seconds: The time spent in the steps up to this one.
     """
 
@@ -84,6 +86,8 @@ class RunState(BaseModel):
     identity: dict[str, Any]
     pins: dict[str, list[str]] = {}
     chat_template: str | None = None
+    rendering: int = 1
+    trains_vocabulary: bool = False
     useful_seconds: float | None = None
 
 

@@ -24,9 +24,11 @@ from unbroken.errors import without_secrets
 TRAIN = "data.train"
 EVAL = "data.eval"
 
-Format = Literal["txt", "json", "csv", "parquet", "arrow"]
+Format = Literal["txt", "json", "csv", "parquet", "arrow", "uint16", "uint32", "megatron"]
 Shape = Literal["text", "completion", "alpaca", "messages", "pairs", "unpaired", "token_ids"]
 Mask = Literal["replies", "last_reply", "all"]
+NOT_FOR_THE_TEMPLATE = {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message"}
+NOT_FOR_THE_TEMPLATE |= {"conversation", "conversations", "messages", "return_assistant_tokens_mask"}
 Cell = bool | int | float | str
 
 
@@ -39,7 +41,9 @@ class Reading(Section):
     """How to read rows. Under `data` these apply to every source that does not set its own."""
 
     format: ByContent[Format | None] = None
-    """For a file whose ending does not tell: `txt`, `json`, `csv`, `parquet` or `arrow`."""
+    """For a file whose ending does not tell: `txt`, `json`, `csv`, `parquet` or `arrow`; for token ids
+    `uint16`, `uint32` or `megatron`.
+    """
     encoding: ByContent[Name | None] = None
     """For text that is not Unicode, such as `cp1252`."""
     shape: ByContent[Shape | None] = None
@@ -129,6 +133,10 @@ class DataConfig(Reading):
     """Tokens in a window, or at most in a row."""
     mask: Refused[Mask] = "replies"
     """Or `last_reply`, or `all`."""
+    split_turns: Refused[bool] = False
+    """Train each reply [as inference sees it](data.md#chat-templates), in several examples where that takes them."""
+    chat_template_kwargs: Refused[dict[str, Any]] = Field(default_factory=dict)
+    """Arguments for the chat template, such as `enable_thinking`. A row's own come first."""
     bad_rows: ByContent[Literal["error", "skip"]] = "error"
     """Or `skip`."""
     workers: Free[Count | None] = None
@@ -139,6 +147,13 @@ class DataConfig(Reading):
     """Treat a window of plain text as one sequence."""
     skip: Recorded[list[tuple[Natural, Natural]]] = Field(default_factory=list)
     """[Ranges of positions](fault-tolerance.md#divergence) to pass over."""
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _are_the_templates(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if own := arguments.keys() & NOT_FOR_THE_TEMPLATE:
+            raise ValueError(f"it cannot set {min(own)}")
+        return arguments
 
     @field_validator("skip")
     @classmethod

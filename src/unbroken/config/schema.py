@@ -26,7 +26,7 @@ from unbroken.config.section import (
 from unbroken.errors import without_secrets
 
 # Keys that hold text. A URL in one of them is content, and a run is rebuilt from it.
-_TEXT_KEYS = (".model.chat_template", ".model.overrides", ".model.trainable", ".eval.prompts")
+_TEXT_KEYS = (".model.chat_template", ".model.overrides", ".model.trainable", ".eval.prompts", ".data.chat_template_kwargs")
 _TEXT_KEYS_OF_A_SOURCE = (".where", ".columns")
 
 
@@ -61,6 +61,10 @@ class ModelConfig(Section):
     """A Hub id or folder. Defaults to the adapter's, then the model's."""
     chat_template: ByContent[Name | None] = None
     """A Jinja file, a template's text, or `chatml`."""
+    eos_token: Refused[Name | None] = None
+    """A token that ends replies and documents and stops generation. It is added if it is new."""
+    special_tokens: Refused[list[Name]] = []
+    """Texts that each become one token, such as a template's markers."""
     trust_remote_code: Free[bool] = False
     """Run code from the model's repository."""
     fast_path: Free[bool] = True

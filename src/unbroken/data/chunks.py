@@ -56,7 +56,7 @@ class Rows:
             self.refuse(record, error, stats)
             return None
         stats.shapes[shape] += begins
-        stats.notes.update(f"lose their {what}" for what in lost)
+        stats.note({f"lose their {what}" for what in lost}, record.where)
         stats.firsts.setdefault("document" if isinstance(row, Document) else "row", record.where)
         return row
 
@@ -100,7 +100,7 @@ def tokenise(chunk: list[Record], rows: Rows, renderer: Renderer) -> Chunk:
                 examples += renderer.row(row, notes)
             except UserError as error:
                 rows.refuse(record, error, stats)
-            stats.notes.update(notes)
+            stats.note(notes, record.where)
     return _laid_out([*renderer.documents(documents), *examples], stats)
 
 

@@ -3,12 +3,20 @@
 from typing import Any
 
 from unbroken.config.data import Reading, Shape
+from unbroken.data.synonyms import has_question_and_answer
 from unbroken.errors import UserError, did_you_mean, some_of
 
 ALIASES = {"conversations": "messages", "conversation": "messages", "kto_tag": "label", "functions": "tools"}
 ALIASES |= {"chosen_messages": "chosen", "rejected_messages": "rejected"}
 ALIASES |= {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+ALIASES |= {
+    "contents": "messages",
+    "systeminstruction": "system",
+    "system_instruction": "system",
+    "toolconfig": "tools",
+}
 KNOWN = {"text", "prompt", "completion", "instruction", "input", "output", "system", "history", "chat_template_kwargs"}
+KNOWN |= {"documents", "enable_thinking"}
 KNOWN |= {"input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", *ALIASES, *ALIASES.values()}
 SHAPES: dict[Shape, set[str]] = {
     "text": {"text"},
@@ -31,6 +39,8 @@ def is_complete(names: list[str], reading: Reading) -> bool:
     """Whether these columns are enough to train on."""
     theirs = {normal(name): normal(ours) for ours, name in reading.columns.items()}
     ours = {ALIASES.get(name, name) for name in (theirs.get(name, name) for name in names)}
+    if has_question_and_answer(ours):
+        return True
     return any(columns <= ours for shape, columns in SHAPES.items() if shape != "unpaired")
 
 
@@ -46,6 +56,10 @@ def mapped(row: Columns, reading: Reading) -> Columns:
     found = {normal(name): cell for name, cell in row.items() if cell is not None}
     if len(found) < sum(cell is not None for cell in row.values()):
         raise UserError(f"two columns differ only in their letter case: {some_of(row, 20)}.")
+    if not _holds_messages(found.get("contents", [{}])):  # outside Gemini's format it is any text
+        del found["contents"]
+    if "tools" in found:  # beside them, Gemini's `toolConfig` is only a mode
+        found.pop("toolconfig", None)
     taken = {normal(theirs) for theirs in reading.columns.values()}
     # The longer spelling wins: beside `chosen_messages`, `chosen` is the same answer as bare text.
     columns = {name: cell for name, cell in found.items() if name not in taken and name not in ALIASES}
@@ -56,6 +70,10 @@ def mapped(row: Columns, reading: Reading) -> Columns:
         elif normal(ours) not in ("system", "input", "history", "tools"):
             raise UserError(f"columns names {theirs}, which this row lacks. Columns found: {some_of(row, 20)}.")
     return columns
+
+
+def _holds_messages(cell: Any) -> bool:
+    return isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith("[{") and "parts" in cell)
 
 
 def look_up(row: Any, path: str) -> Any:

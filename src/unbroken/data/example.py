@@ -63,3 +63,8 @@ class Example:
         """The tokens of each part."""
         tokens = self.tokens
         return [tokens[part] for part in self.parts]
+
+    def completion_targets(self) -> list[Flags]:
+        """For each part after the prompt, which tokens are targets. A tool's result inside a completion is none."""
+        targets = self.targets
+        return [targets[part] for part in self.parts[1:]]

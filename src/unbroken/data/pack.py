@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from unbroken.data.example import Ints
+from unbroken.data.example import Flags, Ints
 
 IGNORE = -100
 
@@ -37,11 +37,17 @@ def next_tokens(tokens: Ints, targets: np.ndarray) -> Sequence:
     return Sequence(tokens, np.append(np.where(targets[1:], tokens[1:], IGNORE), IGNORE))
 
 
-def completions(prompt: Ints, *endings: Ints) -> list[Sequence]:
-    """One sequence for each ending, with all its tokens as targets, sharing the prompt."""
+def completions(prompt: Ints, *endings: Ints, targets: list[Flags] | None = None) -> list[Sequence]:
+    """One sequence for each ending, sharing the prompt. Without `targets`, all of an ending's tokens are targets."""
     # The prompt's last token predicts a different target for each ending, so each ending has its own copy of it.
     prefix = prompt[:-1] if len(prompt) > 1 else None
-    return [Sequence(np.concatenate([prompt[-1:], ending[:-1]]), ending, prefix) for ending in endings]
+    labels = list(endings)
+    if targets:
+        labels = [
+            np.where(flags[: len(ending)], ending, IGNORE) for ending, flags in zip(endings, targets, strict=True)
+        ]
+    pairs = zip(endings, labels, strict=True)
+    return [Sequence(np.concatenate([prompt[-1:], ending[:-1]]), own, prefix) for ending, own in pairs]
 
 
 @dataclass(frozen=True)

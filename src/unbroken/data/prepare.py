@@ -31,6 +31,7 @@ from unbroken.storage import Location, seal
 
 log = logging.getLogger(__name__)
 
+CHATS_VERSION = 3
 CHUNK_CHARACTERS = 1 << 18
 CHUNKS_PER_SHARD = 256
 _SECONDS_BETWEEN_LINES = 5.0
@@ -53,15 +54,22 @@ def rendering_version(source: Source) -> int:
 
     So a change never serves stale tokens, and what it leaves alone need not be prepared again.
     """
+    if source.first_rows() != "other":  # earlier versions chose wrong targets under many templates
+        return CHATS_VERSION
     if source.config.encoding:  # version 1 overruled it for a file that began like UTF-8
         return 2
     return 1
 
 
-def address(source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering) -> Location:
+def address(
+    source: Source, tokenizer: PreTrainedTokenizerBase, rendering: Rendering, version: int | None = None
+) -> Location:
     """The folder in the cache for the source's tokens, named by all that they depend on."""
+    version = version or rendering_version(source)
     settings = asdict(rendering) | {"kind": stored_name(rendering.kind)}
-    name = fingerprint(rendering_version(source), source.contents, _behaviour(tokenizer), settings)
+    if version < CHATS_VERSION:
+        del settings["chats"]
+    name = fingerprint(version, source.contents, _behaviour(tokenizer), settings)
     return source.cache / "prepared" / name
 
 

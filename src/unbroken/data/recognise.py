@@ -1,14 +1,16 @@
 """Recognises a row's shape from its columns. It never guesses between two."""
 
+from dataclasses import replace
 from typing import Any
 
 from unbroken.config.data import Reading, Shape
 from unbroken.data.columns import ALIASES, SHAPES, Columns, mapped, normal
 from unbroken.data.example import Kind
-from unbroken.data.messages import preview
+from unbroken.data.messages import is_a_speaker, preview, spells_messages
 from unbroken.data.read.records import Document, check_cells
-from unbroken.data.rows import Row
+from unbroken.data.rows import Conversation, Row
 from unbroken.data.shapes import LABELS, Builder
+from unbroken.data.synonyms import ANSWERS, CONTEXTS, QUESTIONS, as_alpaca, has_question_and_answer
 from unbroken.errors import UserError, some_of
 
 _SUITS: dict[Kind, tuple[Shape, ...]] = {
@@ -21,8 +23,8 @@ _NAMES = {"completion": "prompt and completion", "alpaca": "Alpaca", "token_ids"
 _ACCEPTED = (
     "The shapes accepted are: text; prompt and completion; instruction and output (Alpaca); messages (OpenAI) or "
     "conversations (ShareGPT); chosen and rejected; input, preferred_output and non_preferred_output; label or kto_tag "
-    "beside a prompt and its completion; input_ids. Map other columns with data.columns, as in "
-    "data.columns.prompt=question."
+    "beside a prompt and its completion; question and answer; input_ids. Map other columns with data.columns: "
+    "data.columns.instruction=YOURS data.columns.output=YOURS for a chat, or prompt and completion for plain text."
 )
 # Columns that would belong in the prompt, if they mean what they usually do.
 _UNUSED = {"completion": ("input", "history", "context"), "alpaca": ("context",), "messages": ("context",)}
@@ -42,21 +44,51 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
     if isinstance(value, Document):
         _choose({"text"}, kind, None, {"text": value})
         return "text", value
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = {"messages": value}
     if not isinstance(value, dict):
         raise UserError(f"a row must be a JSON object, not {preview(value)}. {_ACCEPTED}")
     check_cells(value)
     row = mapped(value, reading)
     shapes = _shapes(row, kind)
-    # The columns that a mapping names say which shape is meant.
     named = {ALIASES.get(normal(ours), normal(ours)) for ours in reading.columns}
+    by_synonyms = has_question_and_answer(set(row)) and (not shapes or reading.shape == "alpaca" not in shapes)
+    may_be_plain = by_synonyms and "instruction" not in row
+    if by_synonyms:
+        row = as_alpaca({name: cell for name, cell in row.items() if not _is_overruled(name, named)})
+        shapes = _shapes(row, kind)
+    # The columns that a mapping names say which shape is meant.
     shape = _choose({shape for shape in shapes if SHAPES[shape] & named} or shapes, kind, reading.shape, value)
     if not SHAPES[shape] <= row.keys():
         raise UserError(f"the shape {shape} needs {' and '.join(sorted(SHAPES[shape]))}. {_found(value)}")
+    if shape == "text" and not reading.shape and "text" not in named:
+        _refuse_structure(row)
     lost.update(what for column, what in _MEDIA.items() if row.get(column))
     unused = set(_UNUSED.get(shape, ())) - {normal(theirs.partition(".")[0]) for theirs in reading.columns.values()}
     lost.update(f"column {name}, which their shape does not use" for name in unused if row.get(name))
     sharegpt = shape == "messages" and "conversations" in map(normal, value)
-    return "ShareGPT" if sharegpt else _NAMES.get(shape, shape), getattr(Builder(row, lost), shape)()
+    built = getattr(Builder(row, lost), shape)()
+    if may_be_plain and isinstance(built, Conversation):
+        return "question and answer", replace(built, may_be_plain=True)
+    return "ShareGPT" if sharegpt else _NAMES.get(shape, shape), built
+
+
+def _is_overruled(column: str, mapped_columns: set[str]) -> bool:
+    """Return whether the source's mapping has chosen another column for what this one could be."""
+    rivals = {"instruction": set(QUESTIONS) - {"input"}, "output": set(ANSWERS), "input": set(CONTEXTS)}
+    return any(column != ours and column in rivals.get(ours, ()) for ours in mapped_columns)
+
+
+def _refuse_structure(row: Columns) -> None:
+    """Refuse a row whose text is only one piece of a conversation, or is one written out."""
+    advice = "Save each conversation as one row of messages. To train on the text as it is, set data.shape=text."
+    if is_a_speaker(row.get("role") or row.get("from")) or isinstance(row.get("replies"), list):
+        raise UserError(f"the row is one message of a conversation or a tree of them, and not plain text. {advice}")
+    if isinstance(row["text"], str) and spells_messages(row["text"]):
+        raise UserError("text holds messages written out. Set data.columns.messages=text, or else data.shape=text.")
+    for name, cell in row.items():
+        if isinstance(cell, list) and cell and isinstance(cell[0], dict) and is_a_speaker(cell[0].get("role")):
+            raise UserError(f"{name} holds messages. Set data.columns.messages={name}, or else data.shape=text.")
 
 
 def _shapes(row: Columns, kind: Kind) -> set[Shape]:

@@ -1,29 +1,52 @@
 """Turns recognised rows into stored tokens: the ids that the model would see at inference, and which are targets."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from unbroken.config.data import Mask
-from unbroken.data.chat import ChatTemplate
+from unbroken.data.chat import Chats, ChatTemplate, Stops, Trained, find_stops, only_after, only_the_last_reply
 from unbroken.data.example import CONTINUES_WORD, ID_BITS, OPENS_PART, STORED, TARGET, Kind, Stored
+from unbroken.data.messages import Message
 from unbroken.data.prefix import shared_length
-from unbroken.data.read.records import Document
-from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
+from unbroken.data.read.records import Document, TokenDocument
+from unbroken.data.rows import Conversation, Prompted, TokenIds
 from unbroken.data.shorten import Shortener
 from unbroken.errors import UserError
 
 
 @dataclass(frozen=True)
+class ChatRendering:
+    """The settings that decide what a conversation becomes.
+
+    Attributes:
+        stops: The tokens at which the model stops already. The tokenizer's EOS counts anyway.
+        final_token: A token to train after a conversation's last stop.
+    """
+
+    split_turns: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict)
+    stops: tuple[str, ...] = ()
+    final_token: str | None = None
+
+
+@dataclass(frozen=True)
 class Rendering:
-    """The settings that decide what a row becomes."""
+    """The settings that decide what a row becomes.
+
+    Attributes:
+        chats: What only conversations depend on.
+    """
 
     kind: Kind
     max_length: int
     max_prompt_length: int | None = None
     mask: Mask = "replies"
+    chats: ChatRendering = field(default_factory=ChatRendering)
 
 
 @dataclass(frozen=True)
@@ -45,7 +68,6 @@ class Renderer:
         self._tokenizer = tokenizer
         self._rendering = rendering
         self._special_ids = special_ids(tokenizer)
-        self._chat = ChatTemplate(tokenizer)
         self._shortener = Shortener(rendering.max_length, lambda text: len(self._encode(text)))
         self.opening, self.closing = _special_tokens_around_text(tokenizer)
 
@@ -53,7 +75,11 @@ class Renderer:
         masked = self._rendering.kind == "masked"
         for document in documents:
             whole = document.opens and document.closes
-            if whole and not document.text.strip():
+            if isinstance(document, TokenDocument):
+                stored = self._maskable(document.ids.tolist(), None) if masked else document.ids.astype(STORED) | TARGET
+                if document.opens and not masked:
+                    stored[:1] = stored[:1] & ~TARGET | OPENS_PART
+            elif whole and not document.text.strip():
                 stored = _store([])
             elif masked:
                 encoded = self._tokenizer(document.text, add_special_tokens=False, verbose=False)
@@ -67,31 +93,39 @@ class Renderer:
 
     def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
         """Render a row as one example, or a pair as two unpaired ones. `notes` gathers what the template leaves out."""
-        if not isinstance(row, TokenIds):
-            row = self._shortener.row(row)
+        if isinstance(row, TokenIds):
+            return [self._given_ids(row)]
+        row = self._shortener.row(row)
         if _has_empty_reply(row):
             notes.add("have an empty reply, which teaches the model to say nothing")
+        if isinstance(row, Conversation) and row.may_be_plain and not self._tokenizer.chat_template:
+            *asked, answer = (message["content"] for message in row.messages)
+            row = Prompted("\n\n".join(asked) + "\n", (answer,))
         if isinstance(row, Conversation):
-            (messages,) = self._chat.fitted([row.messages], row.template_arguments, notes)
-            return [self._cut(self._conversation(replace(row, messages=messages)))]
-        if isinstance(row, Prompted) and isinstance(row.prompt, list):
-            chats = [[*row.prompt, *reply] for reply in row.completions if isinstance(reply, list)]
-            chats = self._chat.fitted(chats, row.template_arguments, notes)
-            cut = len(row.prompt)
-            row = replace(row, prompt=chats[0][:cut], completions=tuple(chat[cut:] for chat in chats))
-        if isinstance(row, TokenIds):
-            if max(row.ids, default=0) > ID_BITS:
-                raise UserError(f"{max(row.ids)} is too large to be a token id.")
-            if self._rendering.kind == "masked":
-                return [self._cut(self._maskable(row.ids, None))]
-            return [self._cut(_store(row.ids) | TARGET * np.array(row.targets, dtype=STORED))]
+            return self._conversation(row.messages, row.template_arguments, notes, as_prompted=False)
+        if self._rendering.kind == "causal" and not isinstance(row.prompt, str):
+            return self._conversation(_chats_of(row)[0], row.template_arguments, notes, as_prompted=True)
+        wholes = self._wholes(row, notes)
         if self._rendering.kind == "causal":
-            prompt, (completion,) = self._split(row, row.completions)
-            return [self._cut(np.concatenate([_store(prompt), _store(completion) | TARGET]))]
+            return [self._cut(wholes[0])]
         if self._rendering.kind == "pairs":
-            return [self._branched(row, row.completions, label=False)]
+            return [self._branched(wholes, label=False)]
         labels = (True, False) if row.label is None else (row.label,)
-        return [self._branched(row, (text,), label) for text, label in zip(row.completions, labels, strict=True)]
+        return [self._branched([whole], label) for whole, label in zip(wholes, labels, strict=True)]
+
+    @cached_property
+    def _chats(self) -> Chats:
+        template = ChatTemplate(self._tokenizer)
+        settings = self._rendering.chats
+        stops = stops_of(self._tokenizer, settings.stops)
+        return Chats(template, stops, self._rendering.max_length, settings.final_token)
+
+    def _given_ids(self, row: TokenIds) -> Rendered:
+        if max(row.ids, default=0) > ID_BITS:
+            raise UserError(f"{max(row.ids)} is too large to be a token id.")
+        if self._rendering.kind == "masked":
+            return self._cut(self._maskable(row.ids, None))
+        return self._cut(_store(row.ids) | TARGET * np.array(row.targets, dtype=STORED))
 
     def _cut(self, stored: Stored) -> Rendered:
         if self._rendering.kind == "causal":
@@ -100,52 +134,70 @@ class Renderer:
             stored[:1] &= ~TARGET  # nothing precedes the first token to predict it from
         return Rendered(stored[: self._rendering.max_length], len(stored), len(stored) > self._rendering.max_length)
 
-    def _conversation(self, conversation: Conversation) -> Stored:
-        text, spans = self._chat.replies(conversation, only_last=self._rendering.mask == "last_reply")
-        fast = self._tokenizer.is_fast
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=fast, verbose=False)
-        stored = _store(encoded["input_ids"])
-        offsets = np.array(encoded["offset_mapping"] if fast else []).reshape(-1, 2)
-        for start, stop in spans:
-            if fast:
-                first = int(np.searchsorted(offsets[:, 1], start, "right"))
-                last = int(np.searchsorted(offsets[:, 0], stop))
-            else:
-                first = len(self._encode(text[:start]))
-                last = len(self._encode(text[:stop]))
-            stored[first:last] |= TARGET
-            if last >= self._rendering.max_length:  # finding a reply takes a rendering of all before it
-                break
+    def _conversation(
+        self, chat: list[Message], arguments: dict[str, Any], notes: set[str], as_prompted: bool
+    ) -> list[Rendered]:
+        arguments = self._arguments(arguments)
+        if self._rendering.mask == "last_reply":
+            chat = only_the_last_reply(chat)
+        pieces = []
+        if self._rendering.chats.split_turns and self._rendering.mask != "all":
+            pieces = list(self._chats.by_turns(chat, arguments, notes))[::-1]
+        pieces = pieces or [self._chats.whole(chat, arguments, notes, as_prompted)]
+        return [self._cut(self._with_targets(piece)) for piece in pieces]
+
+    def _arguments(self, own: dict[str, Any]) -> dict[str, Any]:
+        return self._rendering.chats.arguments | {name: value for name, value in own.items() if value is not None}
+
+    def _with_targets(self, trained: Trained) -> Stored:
+        text = trained.text
+        if not self._tokenizer.is_fast:
+            stored = _store(self._encode(text))
+            for start, stop in trained.spans:
+                first = shared_length(self._encode(text[:start]), (stored & ID_BITS).tolist())
+                stored[first : len(self._encode(text[:stop]))] |= TARGET
+            return stored
+        encoded = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+        stored = _store(encoded.ids)
+        offsets = np.array(encoded.offsets).reshape(-1, 2)
+        for start, stop in trained.spans:
+            stored[np.searchsorted(offsets[:, 1], start, "right") : np.searchsorted(offsets[:, 0], stop)] |= TARGET
         return stored
 
-    def _branched(self, row: Prompted, texts: tuple[Text, ...], label: bool) -> Rendered:
+    def _wholes(self, row: Prompted, notes: set[str]) -> list[Stored]:
+        """The prompt tokenised together with each completion, up to that completion's last target."""
+        if isinstance(row.prompt, str):
+            prompt = self._opened(self._encode(row.prompt))
+            texts = [self._closed(self._opened(self._encode(f"{row.prompt}{text}"))) for text in row.completions]
+            # A completion starts where its tokens depart from the prompt's own, and in a pair where either's do.
+            together = self._rendering.kind == "pairs"
+            wholes = list(map(_store, texts))
+            for whole, text in zip(wholes, texts, strict=True):
+                whole[shared_length(prompt, *(texts if together else [text])) :] |= TARGET
+            return wholes
+        arguments = self._arguments(row.template_arguments)
+        wholes = [self._with_targets(self._chats.whole(chat, arguments, notes, True)) for chat in _chats_of(row)]
+        return [whole[: len(np.trim_zeros(whole & TARGET, "b")) or None] for whole in wholes]
+
+    def _branched(self, wholes: list[Stored], label: bool) -> Rendered:
         """The prompt once, then each completion as a part of its own."""
         max_length = self._rendering.max_length
-        whole_prompt, completions = self._split(row, texts)
+        first_target = min(int(np.argmax(np.append(whole & TARGET, TARGET))) for whole in wholes)
+        shared = shared_length(*(whole[:first_target].tolist() for whole in wholes))
+        whole_prompt = wholes[0][:shared].tolist()
+        completions = [whole[shared:] for whole in wholes]
         prompt = whole_prompt[-(self._rendering.max_prompt_length or 0) :] or self._empty_prompt()
         room = max_length - len(prompt)
         truncated = len(prompt) < len(whole_prompt) or any(len(completion) > room for completion in completions)
         length = len(whole_prompt) + max(map(len, completions))
-        if room <= 0 or not all(completions):
+        if room <= 0 or not all((completion[:room] & TARGET).any() for completion in completions):
             return Rendered(_store([]), length, truncated)
         # An unpaired completion also follows another example's prompt, which may leave it more room than its own.
         kept = max_length - 1 if self._rendering.kind == "unpaired" else room
-        parts = [_store(completion[:kept]) | TARGET for completion in completions]
+        parts = [completion[:kept].copy() for completion in completions]
         for part in parts:
             part[0] |= OPENS_PART
         return Rendered(np.concatenate([_store(prompt), *parts]), length, truncated, label)
-
-    def _split(self, row: Prompted, completions: tuple[Text, ...]) -> tuple[list[int], list[list[int]]]:
-        """Tokenise the prompt together with each completion; the prompt ends where any of them departs from it."""
-        if isinstance(row.prompt, str):
-            prompt = self._opened(self._encode(row.prompt))
-            wholes = [self._closed(self._opened(self._encode(f"{row.prompt}{text}"))) for text in completions]
-        else:
-            prompt = self._encode(self._chat.render(row.prompt, row.template_arguments, generation_prompt=True))
-            chats = [[*row.prompt, *messages] for messages in completions if isinstance(messages, list)]
-            wholes = [self._encode(self._chat.render(chat, row.template_arguments)) for chat in chats]
-        length = shared_length(prompt, *wholes)
-        return prompt[:length], [whole[length:] for whole in wholes]
 
     def _maskable(self, ids: list[int], words: list[int] | None) -> Stored:
         stored = _store(ids)
@@ -178,9 +230,19 @@ class Renderer:
         return [mark]
 
 
-def _has_empty_reply(row: Conversation | Prompted | TokenIds) -> bool:
-    if isinstance(row, TokenIds):
-        return False
+def stops_of(tokenizer: PreTrainedTokenizerBase, declared: tuple[str, ...]) -> Stops:
+    """The tokens that end a reply under the tokenizer's template, beside those at which the model stops already."""
+    return find_stops(ChatTemplate(tokenizer), tuple(dict.fromkeys(filter(None, (tokenizer.eos_token, *declared)))))
+
+
+def _chats_of(row: Prompted) -> list[list[Message]]:
+    """The prompt's messages followed by each completion's, which alone are trained."""
+    assert isinstance(row.prompt, list)
+    completions = [completion for completion in row.completions if isinstance(completion, list)]
+    return [only_after([*row.prompt, *completion], len(row.prompt)) for completion in completions]
+
+
+def _has_empty_reply(row: Conversation | Prompted) -> bool:
     replies = [row.messages] if isinstance(row, Conversation) else row.completions
     return any(
         not reply.strip()

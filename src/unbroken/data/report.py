@@ -35,7 +35,10 @@ def summary(dataset: Dataset) -> str:
 
 
 def warnings(stats: DatasetStats) -> list[str]:
-    found = [f"{rows:,} rows {note}." for note, rows in stats.notes.most_common()]
+    found = []
+    for note, rows in stats.notes.most_common():
+        example = f" The first is {stats.firsts[note]}." if note in stats.firsts else ""
+        found.append(f"{rows:,} rows {note}.{example}")
     if "bad" in stats.firsts:
         return [*found, f"The first bad row is {stats.firsts['bad']}"]
     return found

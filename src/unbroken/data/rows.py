@@ -11,8 +11,11 @@ Text = str | list[Message]
 
 @dataclass(frozen=True)
 class Conversation:
+    """Messages. If they are only a question and its answer, a model with no chat template takes them as plain text."""
+
     messages: list[Message]
     template_arguments: dict[str, Any] = field(default_factory=dict)
+    may_be_plain: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from unbroken.config.data import NOT_FOR_THE_TEMPLATE
 from unbroken.data.columns import KNOWN, Columns, normal
-from unbroken.data.messages import Message, messages_of, preview, spells_messages, structured, tools_of
+from unbroken.data.messages import Message, messages_of, preview, spells_messages, structured, system_text, tools_of
 from unbroken.data.prefix import shared_length
 from unbroken.data.read.records import Document
 from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
 from unbroken.errors import UserError
 
 _MASKS = ("attention_mask", "completion_mask", "assistant_masks")
-_NOT_THE_ROWS = {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "conversation"}
 _PROMPT_LIKE = re.compile("question|query|context|problem|task|request|prompt|instruction|human|user")
 LABELS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 
@@ -134,14 +134,18 @@ class Builder:
         if not self.row.get("system") or (messages[0]["role"] == "system" and messages[0]["content"]):
             return messages
         messages = messages[messages[0]["role"] == "system" :]
-        return [{"role": "system", "content": self._string("system")}, *messages]
+        return [{"role": "system", "content": system_text(self.row["system"])}, *messages]
 
     def _arguments(self) -> dict[str, Any]:
         arguments = structured(self.row.get("chat_template_kwargs") or {}, "chat_template_kwargs")
         if not isinstance(arguments, dict):
             raise UserError(f"chat_template_kwargs must be an object, not {preview(arguments)}.")
-        if own := arguments.keys() & _NOT_THE_ROWS:
+        if own := arguments.keys() & NOT_FOR_THE_TEMPLATE:
             raise UserError(f"chat_template_kwargs cannot set {min(own)}.")
+        if documents := self.row.get("documents"):
+            arguments = arguments | {"documents": _documents(documents)}
+        if (thinks := LABELS.get(normal(self.row.get("enable_thinking")))) is not None:
+            arguments = arguments | {"enable_thinking": thinks}
         request = self.row["input"] if isinstance(self.row.get("input"), dict) else {}
         return arguments | {"tools": tools_of(self.row.get("tools") or request.get("tools") or arguments.get("tools"))}
 
@@ -153,6 +157,17 @@ class Builder:
         return self._string(column)
 
     def _string(self, column: str) -> str:
-        if not isinstance(cell := self.row.get(column), str):
+        cell = self.row.get(column)
+        if column == "output" and type(cell) in (int, float):  # a table would hold it as text
+            return str(cell)
+        if not isinstance(cell, str):
             raise UserError(f"{column} must be a string, not {preview(cell)}.")
         return cell
+
+
+def _documents(cell: Any) -> list[dict[str, Any]]:
+    is_one_text = isinstance(cell, str) and not cell.lstrip().startswith(("[", "{"))
+    listed = [cell] if is_one_text else structured(cell, "documents")
+    if not isinstance(listed, list):
+        listed = [listed]
+    return [document if isinstance(document, dict) else {"text": str(document)} for document in listed]

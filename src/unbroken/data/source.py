@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, Literal, get_args
 
 from unbroken.compat import stored_name
 from unbroken.config.data import Reading, SourceConfig
@@ -22,6 +22,8 @@ from unbroken.errors import Offline, StorageError, UserError, summarise
 from unbroken.storage import Location, in_parallel, read_sealed, remembered, seal, without_retries
 
 log = logging.getLogger(__name__)
+
+FirstRows = Literal["chats", "questions", "other"]
 
 UNIT_BYTES = 1 << 27
 _FILES_TO_PEEK_AT = 32
@@ -49,7 +51,7 @@ class Source:
             own_pins = dict(pins)
             source = cls(config, find_files(config, key, own_pins), cache, kind, skips)
             used = {name: urls for name, urls in own_pins.items() if name.startswith(f"{key} ")}
-            seen = {"contents": source.contents, "conversations": source.holds_conversations(), "pins": used}
+            seen = {"contents": source.contents, "first_rows": source.first_rows(), "pins": used}
             if seen != last_seen:
                 memo.write_bytes(seal(seen))
             pins.update(used)
@@ -83,18 +85,18 @@ class Source:
     def rows(self) -> Rows:
         return Rows(self.config, self.kind, self.skips_bad_rows)
 
-    def holds_conversations(self) -> bool:
-        """Whether any of its first files begins with messages, and so needs a chat template."""
+    def first_rows(self) -> FirstRows:
+        """What its first files begin with, which decides whether it needs a chat template."""
         if self.last_seen:
-            return self.last_seen["conversations"]
+            return self.last_seen["first_rows"]
 
-        def peek() -> bool:
+        def peek() -> FirstRows:
             first_files = self.files[:_FILES_TO_PEEK_AT]
-            found = any(map(self._begins_with_messages, first_files))
+            found = set(map(self._first_row, first_files))
             self.check_unchanged(first_files)
-            return found
+            return next(kind for kind in get_args(FirstRows) if kind in {*found, "other"})
 
-        return remembered(self.cache / "hashes" / f"{self.contents}.chats", peek)
+        return remembered(self.cache / "hashes" / f"{self.contents}.first", peek)
 
     def units(self) -> list[list[File]]:
         if self.last_seen:
@@ -123,7 +125,11 @@ class Source:
         """Each file's stamp, from before any was read."""
         return dict(zip(self.files, in_parallel(lambda file: stamp_of(file.place), self.files), strict=True))
 
-    def _begins_with_messages(self, file: File) -> bool:
+    def _first_row(self, file: File) -> FirstRows:
         rows = (self.rows.of(record, DatasetStats()) for record in read_records(file, self.config))
         first = next((row for row in rows if row is not None), None)
-        return isinstance(first, Conversation) or (isinstance(first, Prompted) and not isinstance(first.prompt, str))
+        if isinstance(first, Conversation):
+            return "questions" if first.may_be_plain else "chats"
+        if isinstance(first, Prompted) and not isinstance(first.prompt, str):
+            return "chats"
+        return "other"

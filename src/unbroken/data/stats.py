@@ -19,7 +19,8 @@ class DatasetStats:
         notes: Rows, by what was left out of them or rewritten.
         lengths: Examples, by their length before truncation rounded up to a power of two.
         values: For each filtered column, rows by their value.
-        firsts: Where the first document and the first other row lie, and what was wrong with the first bad row.
+        firsts: Where the first document and the first other row lie, what was wrong with the first bad row,
+            and where each note first applied.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -45,6 +46,11 @@ class DatasetStats:
         for kind, where in other.firsts.items():
             self.firsts.setdefault(kind, where)
         self.largest_id = max(self.largest_id, other.largest_id)
+
+    def note(self, notes: set[str], where: str) -> None:
+        for note in sorted(notes):
+            self.notes[note] += 1
+            self.firsts.setdefault(note, where)
 
     def saw(self, column: str, value: str, wanted: dict[str, list[str]], rows: int = 1) -> None:
         seen = self.values[column]

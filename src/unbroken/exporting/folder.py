@@ -93,5 +93,6 @@ def _write_adapter(
     def write_own_files() -> None:
         adaptation.write(weights, folder, dtype, base, revision)
         start.write_tokenizer(folder)
+        start.write_generation_config(folder)
 
     world.lead(write_own_files)

@@ -167,6 +167,8 @@ def read_tokenizer(folder: Path, key: str, trust_remote_code: bool) -> PreTraine
     # Given only a config.json, transformers makes up a tokenizer that knows nothing but its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise UserError(f"{key}: {folder} has no tokenizer files. {advice}")
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():  # a processor's
+        tokenizer.chat_template = read_document(file).get("chat_template")
     return tokenizer
 
 

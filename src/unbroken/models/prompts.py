@@ -1,16 +1,24 @@
 """A user's prompt as the tokens that the model is given."""
 
+from typing import Any
+
 from transformers import PreTrainedTokenizerBase
 
 from unbroken.data.chat import ChatTemplate
 from unbroken.errors import UserError
 
 
-def prompt_tokens(tokenizer: PreTrainedTokenizerBase, text: str, chat: bool, system: str | None = None) -> list[int]:
+def prompt_tokens(
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    chat: bool,
+    system: str | None = None,
+    template_arguments: dict[str, Any] | None = None,
+) -> list[int]:
     """Tokenise a prompt to be continued: as the user's turn of a chat, or as text with nothing to end it."""
     if chat:
         messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
-        text = ChatTemplate(tokenizer).render(messages, {}, generation_prompt=True)
+        text = ChatTemplate(tokenizer).render(messages, template_arguments or {}, generation_prompt=True)
         return list(tokenizer(text, add_special_tokens=False)["input_ids"])
     tokens = list(tokenizer(text)["input_ids"])
     if tokens[-1:] == [tokenizer.eos_token_id]:

@@ -1,5 +1,6 @@
 """The model that a run starts from: its tokenizer, its architecture, what trains, and its first weights."""
 
+import copy
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,16 +11,19 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from unbroken.config.schema import ModelConfig
+from unbroken.data.chat import Stops
+from unbroken.data.render import stops_of
 from unbroken.distributed import World
 from unbroken.errors import UserError
 from unbroken.models.base_weights import BaseWeights
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
 from unbroken.models.recipe import Recipe
 from unbroken.models.skeleton import Architecture, vocabulary_tensors
+from unbroken.models.stopping import has_untrained_rows, saved_eos_ids
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.transforms import transform
-from unbroken.models.vocabulary import Vocabulary, compare_vocabularies, give_chat_template
-from unbroken.models.write import write_companions, write_model
+from unbroken.models.vocabulary import Vocabulary, add_special_tokens, compare_vocabularies, give_chat_template
+from unbroken.models.write import copy_custom_code, write_generation_config, write_model
 from unbroken.shards import TensorSource
 from unbroken.storage import Draft, strictly
 
@@ -39,6 +43,7 @@ class StartingModel:
         conversations: Whether the data needs a chat template.
         key: The config key that names `folder`, for errors.
         has_only_buffers: Whether `folder` holds no parameters, because a checkpoint has them all.
+        trains_vocabulary: Whether the embeddings and the head train beside an adapter, even with no new token.
     """
 
     config: ModelConfig
@@ -50,12 +55,14 @@ class StartingModel:
     seed: int
     key: str = "model.path"
     has_only_buffers: bool = False
+    trains_vocabulary: bool = False
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         key = "model.tokenizer" if self.config.tokenizer else "model.path"
         tokenizer = read_tokenizer(self.tokenizer_folder, key, self.config.trust_remote_code)
         give_chat_template(tokenizer, self.config.chat_template, needed=self.conversations)
+        add_special_tokens(tokenizer, self.config.special_tokens, self.config.eos_token)
         return tokenizer
 
     @property
@@ -96,7 +103,44 @@ class StartingModel:
 
         # The adapter must carry embeddings that differ from the base's, so they may as well train.
         changed = self.vocabulary.has_new_tokens or self.vocabulary.origins is not None
-        return Adaptation(self.architecture, self.config.lora, self.adapter_folder, train_vocabulary=changed)
+        return Adaptation(self.architecture, self.config.lora, self.adapter_folder, changed or self.trains_vocabulary)
+
+    @cached_property
+    def saved_stops(self) -> tuple[str, ...]:
+        """The tokens at which the saved model stops, as far as the run's tokenizer has them."""
+        ids = saved_eos_ids(self.folder, self.saved_as.config)
+        if (origins := self.vocabulary.origins) is not None:
+            ids = [int(new) for old in ids for new in (origins == old).nonzero()]
+        return tuple(filter(None, self.tokenizer.convert_ids_to_tokens(ids)))
+
+    @cached_property
+    def stops(self) -> Stops:
+        """The tokens that stop the trained model's generation."""
+        if self.conversations:
+            return stops_of(self.tokenizer, self.saved_stops)
+        return Stops(self.tokenizer.eos_token, None, self.saved_stops)
+
+    @property
+    def eos_ids(self) -> list[int]:
+        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*self.saved_stops, *self.stops.all])))
+
+    @property
+    def final_token(self) -> str | None:
+        """The base's own stop, which an adapter must learn to follow a reply with if that ends in another.
+
+        peft and the servers take the generation config from the base, and so know no other.
+        """
+        has_an_adapter = self.config.lora or self.adapter_folder
+        if not (self.conversations and has_an_adapter) or self.stops.after_text in self.saved_stops:
+            return None
+        return next(iter(self.saved_stops), None)
+
+    def cannot_learn_to_stop(self) -> bool:
+        """Return whether a new adapter alone could not make the model produce the token that ends a reply."""
+        if not (self.conversations and self.config.lora and self.stops.after_text) or self.vocabulary.has_new_tokens:
+            return False
+        ids = self.tokenizer.convert_tokens_to_ids([self.stops.after_text])
+        return has_untrained_rows(self.architecture.skeleton(), self.base_weights(), self.tokenizer, ids)
 
     def skeleton(self) -> PreTrainedModel:
         """The model as it trains, with `requires_grad` set."""
@@ -151,7 +195,19 @@ class StartingModel:
         self._write_whole(self.architecture, self.base_weights(), folder, dtype, world)
 
     def write_tokenizer(self, folder: Draft) -> None:
-        strictly(lambda: self.tokenizer.save_pretrained(folder.path), folder.path)
+        """Write the tokenizer, with the token that ends trained replies as its EOS."""
+        tokenizer = self.tokenizer
+        if self.stops.after_text not in (None, tokenizer.eos_token):
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.eos_token = self.stops.after_text
+        strictly(lambda: tokenizer.save_pretrained(folder.path), folder.path)
+
+    def write_generation_config(self, folder: Draft) -> None:
+        token_ids = dict(self.vocabulary.token_ids)
+        if self.conversations or "eos_token_id" in token_ids:
+            ids = self.eos_ids
+            token_ids["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
+        write_generation_config(self.architecture.skeleton(), self.folder, folder.path, token_ids)
 
     def _write_whole(
         self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World
@@ -159,5 +215,6 @@ class StartingModel:
         model = architecture.skeleton()
         write_model(model, weights, folder, dtype, world.rank, world.size)
         if world.is_leader:
-            write_companions(model, self.folder, folder.path, self.vocabulary.token_ids)
+            copy_custom_code(model, self.folder, folder.path)
+            self.write_generation_config(folder)
             self.write_tokenizer(folder)

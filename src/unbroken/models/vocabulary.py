@@ -41,6 +41,13 @@ def give_chat_template(tokenizer: PreTrainedTokenizerBase, supplied: str | None,
             raise UserError(f"model.chat_template: {supplied} is not chatml, a template or a readable file.") from error
 
 
+def add_special_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[str], eos_token: str | None) -> None:
+    if tokens:
+        tokenizer.add_tokens(tokens, special_tokens=True)
+    if eos_token:
+        tokenizer.add_special_tokens({"eos_token": eos_token})
+
+
 @dataclass(frozen=True)
 class Vocabulary:
     """How the run's tokens relate to those that the model was saved with.

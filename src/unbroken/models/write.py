@@ -92,11 +92,14 @@ def _write_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> N
     strictly(lambda: config.save_pretrained(folder), folder)
 
 
-def write_companions(model: PreTrainedModel, original: Path, folder: Path, token_ids: dict[str, Any]) -> None:
-    """The generation settings, with `token_ids` in place of the original's, and a custom architecture's code."""
+def copy_custom_code(model: PreTrainedModel, original: Path, folder: Path) -> None:
     if hasattr(model.config, "auto_map"):
         for file in original.glob("*.py"):
             (folder / file.name).write_bytes(file.read_bytes())
+
+
+def write_generation_config(model: PreTrainedModel, original: Path, folder: Path, token_ids: dict[str, Any]) -> None:
+    """Write the original's generation settings, with `token_ids` in place of its own."""
     if model.can_generate():
         # As plain JSON: transformers refuses to save settings that many published models have.
         file = original / "generation_config.json"

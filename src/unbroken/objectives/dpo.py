@@ -18,7 +18,7 @@ class Dpo(Objective):
     config: DpoConfig
 
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
-        return {MAIN: completions(*example.split())}
+        return {MAIN: completions(*example.split(), targets=example.completion_targets())}
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
         owners = batch.packs[MAIN].owners

@@ -49,7 +49,10 @@ class Kto(Objective):
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
         prompt, completion = example.split()
         endings = [completion, previous.split()[1]] if previous else [completion]
-        both = completions(prompt, *(ending[: self.job.max_length - len(prompt)] for ending in endings))
+        targets = [*example.completion_targets(), *(previous.completion_targets() if previous else ())]
+        both = completions(
+            prompt, *(ending[: self.job.max_length - len(prompt)] for ending in endings), targets=targets
+        )
         # The reference takes the prompt once for both. The policy cannot: its loss needs the whole batch's KL first.
         return {MAIN: both[:1], BOTH: both} | ({MISMATCHED: both[1:]} if previous else {})
 

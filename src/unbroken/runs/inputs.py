@@ -1,7 +1,8 @@
 """Fetches the model and prepares the data: the slow part of a first start."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,9 @@ from unbroken.data import report
 from unbroken.data.columns import check_mapping
 from unbroken.data.corpus import Corpus, Holdout
 from unbroken.data.dataset import DamagedData, Dataset, shard_file
-from unbroken.data.prepare import PrepareOptions, address, is_prepared, prepare, prepare_again
+from unbroken.data.prepare import CHATS_VERSION, PrepareOptions, address, is_prepared, prepare, prepare_again
 from unbroken.data.read.find import Pins
-from unbroken.data.render import Rendering
+from unbroken.data.render import ChatRendering, Rendering
 from unbroken.data.source import Source
 from unbroken.errors import UserError
 from unbroken.models.skeleton import position_limit
@@ -42,6 +43,7 @@ class Inputs:
     sources: Sources
     data: dict[str, list[Location]]
     pins: Pins
+    rendering: int = CHATS_VERSION
 
     def corpora(self, config: Config) -> dict[str, Corpus]:
         """Open the data by config key: what to train on, and then each set to evaluate on."""
@@ -58,7 +60,7 @@ class Inputs:
         folder = self.data[key][source_number]
         warn(f"{key}: {shard_file(folder, unit, number, '*')} is missing or damaged, so it is being prepared again.")
         start = self.sources.starting_model(config)
-        rendering = _rendering(config)
+        rendering = _rendering(config, start)
         try:
             source = _find_source(
                 config, key, config.data.sources()[key][source_number], dict(self.pins), folder.parent.parent
@@ -89,18 +91,29 @@ def gather_inputs(
     if pins is None:
         pins = run_dir.pins()
     raw = _find_data(config, pins)
-    conversations = any(source.holds_conversations() for source in raw[TRAIN])
+    first_rows = {source.first_rows() for source in raw[TRAIN]}
+    conversations = "chats" in first_rows
     sources = located or locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations)
+    if "questions" in first_rows and sources.starting_model(config).tokenizer.chat_template:
+        sources = replace(sources, conversations=True)
     start = sources.starting_model(config)
     objective = build_objective(config, start)
-    rendering = _rendering(config)
+    rendering = _rendering(config, start)
     for model in sources.models(config):
         _check_length(config, model)
 
-    folders = {key: [prepare(source, start.tokenizer, rendering, options) for source in raw[key]] for key in raw}
+    earlier = _as_first_prepared(config, raw[TRAIN], start, rendering, run_dir) if conversations else None
+    folders: dict[str, Sequence[Location | None]] = {}
+    for key, listed in raw.items():
+        if key == TRAIN and earlier:
+            folders[key] = earlier
+        else:
+            folders[key] = [prepare(source, start.tokenizer, rendering, options) for source in listed]
     if not all(map(all, folders.values())):
         raise PartlyPrepared
     inputs = Inputs(sources, {key: list(filter(None, listed)) for key, listed in folders.items()}, pins)
+    if earlier:
+        inputs = replace(inputs, rendering=1)
     for key, corpus in inputs.corpora(config).items():
         for source, dataset in zip(raw.get(key, []), corpus.datasets, strict=False):
             _check_dataset(key, source, dataset, config, start)
@@ -170,10 +183,31 @@ def _find_source(config: Config, key: str, source: SourceConfig, pins: Pins, cac
     return Source.find(source, key, pins, cache, kind, config.data.bad_rows == "skip")
 
 
-def _rendering(config: Config) -> Rendering:
+def _as_first_prepared(
+    config: Config, sources: list[Source], start: StartingModel, rendering: Rendering, run_dir: RunDir
+) -> list[Location] | None:
+    """Return the folders that a run began on, if the first release prepared its chats and the cache still has them."""
+    checkpoint = run_dir.latest()
+    if not checkpoint or checkpoint.manifest.rendering >= CHATS_VERSION:
+        return None
+    folders = [address(source, start.tokenizer, rendering, version=1) for source in sources]
+    if not all(map(is_prepared, folders)):
+        return None
+    log.warning(
+        "%s: going on with the targets that an earlier release chose, which were wrong under some chat templates. "
+        "To compare, run `unbroken prepare` with another run_dir.",
+        TRAIN,
+    )
+    return folders
+
+
+def _rendering(config: Config, start: StartingModel) -> Rendering:
     kind = objective_class(config.objective.name).kind
     longest_prompt = getattr(config.objective, "max_prompt_length", None)
-    return Rendering(kind, config.data.max_length, longest_prompt, config.data.mask)
+    chats = ChatRendering(
+        config.data.split_turns, config.data.chat_template_kwargs, start.saved_stops, start.final_token
+    )
+    return Rendering(kind, config.data.max_length, longest_prompt, config.data.mask, chats)
 
 
 def _check_length(config: Config, start: StartingModel) -> None:

@@ -13,9 +13,11 @@ from unbroken.config.documents import flatten
 from unbroken.config.explain import sections_in
 from unbroken.config.section import OnResume, declared
 from unbroken.data.fingerprint import fingerprint
+from unbroken.data.prepare import CHATS_VERSION
 from unbroken.errors import UserError, without_secrets
 from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs
+from unbroken.runs.sources import CONVERSATIONS
 
 
 def on_resume(key: str) -> OnResume:
@@ -42,6 +44,9 @@ def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -
     """Fingerprint all that the reference's scores depend on. `held` is the run's `identity`."""
     settings = {key: value for key, value in flatten(config.public()) if on_resume(key) is OnResume.REFUSED}
     del settings["optimizer.name"]
+    for key in ("data.split_turns", "model.eos_token", "model.special_tokens"):  # so that stored scores stay found
+        if not settings[key]:
+            del settings[key]
     return fingerprint(settings, held, str(dtype))
 
 
@@ -52,6 +57,13 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
     ]
     earlier = checkpoint.manifest.identity
     changes += [f"{key} no longer holds what it did" for key, value in (now or {}).items() if earlier.get(key) != value]
+    was_rendered_otherwise = earlier.get(CONVERSATIONS) and checkpoint.manifest.rendering < CHATS_VERSION
+    if now and was_rendered_otherwise and earlier[TRAIN] != now[TRAIN]:
+        raise UserError(
+            f"Cannot continue {config.run_dir}: an earlier release prepared its chats, and unless they have changed, "
+            "it chose other targets, some of which may have been wrong. Name the data.cache that still holds that "
+            f"data, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
+        )
     if changes:
         raise UserError(
             f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {'; '.join(changes)}. "

@@ -47,6 +47,7 @@ class Sources:
     reference: ModelFiles | None
     conversations: bool
     kept: KeptBase | None = None
+    trains_vocabulary: bool = False
     _models: dict[str, StartingModel] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,7 +62,9 @@ class Sources:
         """The reference, if it is not the starting model. It is fitted to the policy's tokenizer in the same way."""
         if not self.reference:
             return None
-        shared = config.model.model_dump(include={"tokenizer", "chat_template", "trust_remote_code"})
+        shared = config.model.model_dump(
+            include={"tokenizer", "chat_template", "eos_token", "special_tokens", "trust_remote_code"}
+        )
         model = ModelConfig(path=str(self.reference.folder), **shared)
         return self._model(config, model, self.reference.folder, None, "objective.reference")
 
@@ -111,7 +114,9 @@ class Sources:
         masked = objective_class(config.objective.name).kind == "masked"
         has_only_buffers = self.kept is not None and key == "model.path"
         arguments = (model, folder, self.tokenizer, adapter, masked, self.conversations, config.seed, key)
-        return self._models.setdefault(repr(arguments), StartingModel(*arguments, has_only_buffers))
+        return self._models.setdefault(
+            repr(arguments), StartingModel(*arguments, has_only_buffers, self.trains_vocabulary)
+        )
 
 
 def locate_sources(

@@ -67,7 +67,7 @@ class Loop:
         self.config = config
         self.world = world
         self.run_dir = run_dir
-        self.pins = run.spec.inputs.pins
+        self.inputs = run.spec.inputs
         self.chat_template = run.start.supplied_template
         self.identity = run.spec.identity
         self.plan = run.plan
@@ -90,7 +90,9 @@ class Loop:
         flops = Flops(run.start.skeleton(), causal=not run.start.masked)
         self.meter = Meter(flops, world, config.tracking.peak_tflops, run_dir.root)
         self.stepper = Stepper(run.engine, run.objective, run.reference, world, self.watchdog.beat, self.meter.count)
-        self.sampler = Sampler(run.engine, run.objective, config.eval, run.start.conversations, world)
+        self.sampler = Sampler(
+            run.engine, run.objective, config.eval, run.start, config.data.chat_template_kwargs, world
+        )
         self.profiler = Profiler(config.tracking.profile_steps if world.is_leader else None, run_dir.root / "profiles")
         # A shard's file is nothing until a manifest names it, so hundreds of ranks need not each check the claim.
         checkpoints = run_dir.checkpoints.guarded(None)
@@ -335,8 +337,10 @@ class Loop:
             progress=asdict(self.progress),
             config=self.config.public(),
             identity=self.identity,
-            pins=self.pins,
+            pins=self.inputs.pins,
             chat_template=self.chat_template,
+            rendering=self.inputs.rendering,
+            trains_vocabulary=self.inputs.sources.trains_vocabulary,
             useful_seconds=self.recorder.useful_seconds,
         )
 

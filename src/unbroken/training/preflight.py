@@ -9,6 +9,7 @@ from unbroken.data.prepare import PrepareOptions
 from unbroken.data.read.find import Pins, pin_name
 from unbroken.exporting import hub, registry
 from unbroken.models.unused import unused_parameters
+from unbroken.objectives import objective_class
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.chain import ModelFinder
 from unbroken.runs.inputs import log_data
@@ -48,6 +49,8 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
         sources = _without_the_base(config, checkpoint, run_dir, pins)
 
     spec = resolve(config, options, weights=True, sources=sources, run_dir=run_dir)
+    if _trains_vocabulary(spec, checkpoint):
+        spec = replace(spec, inputs=replace(spec.inputs, sources=replace(spec.inputs.sources, trains_vocabulary=True)))
     spec = replace(spec, identity=identity(spec.config, spec.inputs))
     registry.check_base(spec.config, spec.identity["model.path"])
     if checkpoint:
@@ -59,6 +62,17 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
     if reason := spec.plain_path_reason:
         log.info("The model takes the plain path, one padded forward for each micro-batch: %s.", reason)
     return spec
+
+
+def _trains_vocabulary(spec: RunSpec, checkpoint: Checkpoint | None) -> bool:
+    """Return whether the embeddings and the head must train beside the adapter. A run keeps its first answer."""
+    if checkpoint:
+        return checkpoint.manifest.trains_vocabulary
+    start = spec.models()[0]
+    if objective_class(spec.config.objective.name).kind != "causal" or not start.cannot_learn_to_stop():
+        return False
+    log.info("The base never learnt %s, so its embeddings and head train beside the adapter.", start.stops.after_text)
+    return True
 
 
 def _without_the_base(config: Config, checkpoint: Checkpoint, run_dir: RunDir, pins: Pins) -> Sources | None:

@@ -1,6 +1,7 @@
 """A look at what the model does, while it trains. Every rank runs the same forwards, so it works under sharding."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +14,32 @@ from unbroken.engines import Frozen
 from unbroken.errors import UserError
 from unbroken.models.prompts import masked_tokens, prompt_tokens
 from unbroken.models.scorer import Scores
+from unbroken.models.start import StartingModel
 from unbroken.objectives import MAIN, Objective
 from unbroken.runs.recorder import Table
 
 
 class Sampler:
-    def __init__(self, model: Frozen, objective: Objective, config: EvalConfig, chat: bool, world: World) -> None:
+    def __init__(
+        self,
+        model: Frozen,
+        objective: Objective,
+        config: EvalConfig,
+        start: StartingModel,
+        template_arguments: dict[str, Any],
+        world: World,
+    ) -> None:
         self._model = model
         self._objective = objective
         self._config = config
+        self._start = start
         self._world = world
         self._tokenizer = objective.job.tokenizer
         self._masked = objective.kind == "masked"
         self._prompts = [
-            masked_tokens(self._tokenizer, text)[0] if self._masked else prompt_tokens(self._tokenizer, text, chat)
+            masked_tokens(self._tokenizer, text)[0]
+            if self._masked
+            else prompt_tokens(self._tokenizer, text, start.conversations, None, template_arguments)
             for text in config.prompts
         ]
         if any(len(tokens) >= objective.job.max_length for tokens in self._prompts):
@@ -72,8 +85,7 @@ class Sampler:
         rows = [list(tokens) for tokens in self._prompts]
         job = self._objective.job
         growing = rows
-        declared = getattr(self._model.scorer.model.config, "eos_token_id", None)
-        stops = [self._tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        stops = self._start.eos_ids
         for _ in range(self._config.max_new_tokens):
             asked = [Sequence(np.array(row), np.array([IGNORE] * (len(row) - 1) + [0])) for row in growing or rows[:1]]
             for row, token in zip(growing, self._score(asked).predictions.tolist(), strict=False):

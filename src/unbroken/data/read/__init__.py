@@ -9,11 +9,13 @@ from unbroken.data.read.json_rows import read_json
 from unbroken.data.read.records import Record
 from unbroken.data.read.tables import read_table
 from unbroken.data.read.text import read_text
+from unbroken.data.read.token_files import read_megatron, read_stream
 from unbroken.errors import UserError, summarise
 from unbroken.storage import StorageError
 from unbroken.storage.retries import is_a_failed_transfer
 
 _READERS = {"txt": read_text, "json": read_json, "csv": read_table, "parquet": read_parquet, "arrow": read_arrow}
+_READERS |= {"uint16": read_stream, "uint32": read_stream, "megatron": read_megatron}
 
 
 def read_records(file: File, reading: Reading) -> Iterator[Record]:

@@ -39,6 +39,14 @@ class File:
 
     @classmethod
     def at(cls, place: Location, source: SourceConfig, key: str) -> Self:
+        if not source.format and place.name.lower().endswith((".bin", ".idx")):
+            place = place.parent / f"{place.name[:-4]}.bin" if place.name.endswith(".idx") else place
+            if megatron_index(place).exists():
+                return cls(place, "megatron")
+            raise UserError(
+                f"{key}: {place} has no .idx beside it to say how wide its token ids are. Set data.format=uint16, "
+                "as nanoGPT writes them, or data.format=uint32."
+            )
         if not (found := source.format or format_of(place.name)):
             raise UserError(
                 f"{key}: cannot read {place}: the known endings are {', '.join(_FORMATS)}, also with .gz or .zst. "
@@ -70,6 +78,10 @@ class File:
             if not encoding or unicode in _WITH_A_MARK:
                 encoding = unicode
             yield io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+
+
+def megatron_index(tokens: Location) -> Location:
+    return tokens.parent / f"{tokens.name.rpartition('.')[0]}.idx"
 
 
 def format_of(name: str) -> Format | None:
@@ -105,10 +117,12 @@ def files_named(name: str, source: SourceConfig, key: str) -> list[Location]:
         return [place / entry["filename"] for entry in (place / "state.json").read_json()["_data_files"]]
     visible = [file for file in place.files() if "/." not in file.path.removeprefix(place.path)]
     others = [file for file in visible if not _NOT_DATA.fullmatch(file.name)]
-    known = [file for file in others if source.format or format_of(file.name)]
+    indexed = {file.path.removesuffix(".idx") + ".bin" for file in others if file.name.endswith(".idx")}
+    others = [file for file in others if not file.name.endswith(".idx")]
+    known = [file for file in others if source.format or format_of(file.name) or file.path in indexed]
     if not known:
         raise UserError(f"{key}: the folder {name} holds no file ending in {', '.join(_FORMATS)}.")
-    if passed_over := [file.name for file in others if not (source.format or format_of(file.name))]:
+    if passed_over := [file.name for file in sorted(set(others) - set(known), key=str)]:
         log.warning("%s: passing over %s in %s, for their endings.", key, some_of(passed_over), name)
     held_out = [file.name for file in known if _HELD_OUT.search(file.path.removeprefix(place.path))]
     if held_out and key == TRAIN:

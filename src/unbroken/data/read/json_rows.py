@@ -15,6 +15,9 @@ _STRETCH = 1 << 16
 # Files joined with `cat` keep their byte-order marks.
 _BLANK = " \t\r\n\ufeff\x1a"
 _NOT_BLANK = re.compile(f"[^{_BLANK}]")
+_LIST_OF_MESSAGES = re.compile(
+    r'\[\s*\{\s*"(role|from|content|value)"\s*:(?!.*"(message_id|parent_id)")', re.IGNORECASE
+)
 # The most that can follow the place of an error whose only cause is that the text stops there: `-Infinit`, `\ud83d\ud`.
 _LONGEST_TOKEN = 12
 
@@ -24,7 +27,9 @@ def read_json(file: File, reading: Reading) -> Iterator[Record]:
         first = text.read(_STRETCH).lstrip(_BLANK).partition("\n")[0].rstrip()
     by_lines = ".jsonl" in file.place.name.lower() or ".ndjson" in file.place.name.lower() or first.endswith("}")
     with file.text(reading.encoding) as text:
-        if by_lines and not first.startswith("[") and first != "{":
+        if (_LIST_OF_MESSAGES.match(first) and (by_lines or first.endswith("]"))) or (
+            by_lines and not first.startswith("[") and first != "{"
+        ):  # each line is a conversation
             yield from _lines(text, str(file))
         else:
             yield from _Values(text, str(file)).rows()

@@ -2,8 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from unbroken.errors import UserError
 
@@ -32,6 +35,13 @@ class Document:
     text: str
     opens: bool = True
     closes: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class TokenDocument(Document):
+    """A piece of a document that is token ids already, and has no text."""
+
+    ids: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 class JsonLine(str):

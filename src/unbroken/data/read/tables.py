@@ -11,6 +11,7 @@ from unbroken.data.columns import KNOWN, is_complete, normal
 from unbroken.data.read import records
 from unbroken.data.read.files import File
 from unbroken.data.read.records import TOO_LONG, Record, Unreadable
+from unbroken.data.synonyms import SYNONYMS
 from unbroken.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def read_table(file: File, reading: Reading) -> Iterator[Record]:
 
 def _header(top: list[str], reading: Reading, tabs: bool) -> tuple[int, str, list[str]]:
     """The lines above it, its delimiter and its names."""
-    known = KNOWN | {normal(name) for name in (*reading.columns.values(), *reading.where)}
+    known = KNOWN | SYNONYMS | {normal(name) for name in (*reading.columns.values(), *reading.where)}
     candidates = [
         (above, delimiter, [normal(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])])
         for above, line in enumerate(top)

@@ -1,0 +1,171 @@
+"""Finds each reply in a rendered conversation.
+
+A reply starts where the template's generation prompt ends, and runs through its own text to the first token that
+stops generation. It never reaches anything that the model was given.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from unbroken.data.chat.spellings import thought_and_answer
+from unbroken.data.chat.template import Arguments, ChatTemplate, Rendition, Unrenderable
+from unbroken.data.messages import Message
+from unbroken.data.prefix import shared_length
+
+REASONING = "reasoning"
+TEXT = "text"
+CALLS = "tool calls"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The characters of one reply.
+
+    Attributes:
+        stops: Whether they end in a token that stops generation.
+        missing: The kinds of its content that are not among them.
+        prompt: What inference would put before the reply, if it can stand in the place of the text before `start`.
+    """
+
+    turn: int
+    start: int
+    stop: int
+    stops: bool
+    missing: frozenset[str]
+    prompt: str | None
+
+
+@dataclass(frozen=True)
+class Replies:
+    """The replies of one conversation. `stop_tokens` matches the tokens that stop generation."""
+
+    template: ChatTemplate
+    stop_tokens: re.Pattern[str]
+    messages: list[Message]
+    arguments: Arguments
+    whole: Rendition
+
+    def at(self, turn: int) -> Reply:
+        text = self.whole.text
+        start, prompt = self._start(turn)
+        bound = self._bound(turn, start)
+        first = bound
+        last = start
+        missing = set()
+        places: dict[str, int] = {}
+        for kind, piece in _pieces(self.messages[turn]):
+            # Reasoning comes first, but text may come before or after calls.
+            after = places.get(kind, places.get(REASONING, start))
+            if (place := text.find(piece, after, bound)) < 0:
+                missing.add(kind)
+                continue
+            places[kind] = place + len(piece)
+            first = min(first, place)
+            last = max(last, place + len(piece))
+        stop_token = self.stop_tokens.search(text, last, bound)
+        stop = stop_token.end() if stop_token else self._end_without_a_stop(turn, last, bound)
+        if _has_calls_in_pythons_notation(self.messages[turn], text[start:stop]):
+            missing.add(CALLS)
+        tagged = self._tagged_start(start, stop, first)
+        return Reply(turn, tagged, stop, bool(stop_token), frozenset(missing), prompt if tagged == start else None)
+
+    def _start(self, turn: int) -> tuple[int, str | None]:
+        """Where the reply starts, and its prompt if the text has all of that prompt's last part."""
+        text = self.whole.text
+        earlier = self.messages[:turn]
+        try:
+            prompt = self.template.render(earlier, self.arguments, generation_prompt=True)
+        except Unrenderable:  # as some do until a user has spoken
+            return self._own_first_piece(turn), None
+        if text.startswith(prompt):
+            return len(prompt), prompt
+        # The template rewrites earlier turns as a conversation grows. So compare from the last place that both have.
+        in_prompt, in_text = self._last_common_place(turn, prompt)
+        header = prompt[in_prompt:]
+        shared = shared_length(header, text[in_text : in_text + len(header)])
+        if shared == len(header):
+            return in_text + shared, prompt
+        while shared and not (header[shared - 1].isspace() or header[shared - 1] in ">]"):  # not within a marker
+            shared -= 1
+        return in_text + shared, None
+
+    def _last_common_place(self, turn: int, prompt: str) -> tuple[int, int]:
+        if turn > 1 and self.messages[turn - 1]["role"] == "assistant":
+            ends = [token.end() for token in self.stop_tokens.finditer(prompt)]
+            return max(ends, default=len(prompt)), self.at(turn - 1).stop
+        in_text = {given.turn: given.stop for given in self.whole.given}
+        for given in reversed(self.template.prompt(self.messages[:turn], self.arguments, prompt).given):
+            if given.turn in in_text:
+                return given.stop, in_text[given.turn]
+        return 0, 0
+
+    def _own_first_piece(self, turn: int) -> int:
+        after = max((given.stop for given in self.whole.given if given.turn == turn - 1), default=0)
+        places = [self.whole.text.find(piece, after) for _, piece in _pieces(self.messages[turn])]
+        return min((place for place in places if place >= 0), default=after)
+
+    def _bound(self, turn: int, start: int) -> int:
+        """Where the next thing begins that must not be a target."""
+        text = self.whole.text
+        bound = min((given.start for given in self.whole.given if given.stop > start), default=len(text))
+        for following in self.messages[turn + 1 : turn + 2]:
+            if following["role"] == "assistant" and not is_trained(following):
+                own = max(
+                    (text.find(piece, start, bound) + len(piece) for _, piece in _pieces(self.messages[turn])),
+                    default=start,
+                )
+                places = [text.find(piece, own, bound) for _, piece in _pieces(following)]
+                bound = min([bound, *(place for place in places if place >= 0)])
+        return max(start, bound)
+
+    def _end_without_a_stop(self, turn: int, last: int, bound: int) -> int:
+        text = self.whole.text
+        if turn == len(self.messages) - 1 and bound == len(text):
+            return max(last, len(text.rstrip()))
+        marker = self.template.markers.search(text, last, bound)
+        if marker and (self.messages[turn].get("tool_calls") or not text[last : marker.start()].strip()):
+            return marker.end()
+        return last
+
+    def _tagged_start(self, start: int, stop: int, first_piece: int) -> int:
+        """Follow the template's own generation tags, as far as they take in nothing given and all of the reply."""
+        tagged = min((begin for begin, end in self.whole.generated if begin < stop and end > start), default=start)
+        given_until = max((given.stop for given in self.whole.given if given.stop <= start), default=0)
+        if given_until <= tagged <= first_piece:
+            return tagged
+        return start
+
+
+def is_trained(message: Message) -> bool:
+    """Return whether a message is a target. OpenAI's format gives a reply that is only context a weight of 0."""
+    return message["role"] == "assistant" and float(message.get("weight", 1)) > 0
+
+
+def _pieces(message: Message) -> Iterator[tuple[str, str]]:
+    """The texts that any rendering of a reply must hold, by their kind."""
+    reasoning, answer = thought_and_answer(message)
+    if reasoning:
+        yield REASONING, reasoning
+    if answer:
+        yield TEXT, answer
+    for call in message.get("tool_calls") or []:
+        yield CALLS, call["function"]["name"]
+        if word := _a_plain_value(call["function"]["arguments"]):
+            yield CALLS, word
+
+
+def _a_plain_value(arguments: Any) -> str | None:
+    """The first argument's value that no notation would write differently."""
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    values = arguments.values() if isinstance(arguments, dict) else ()
+    return next((value for value in values if isinstance(value, str) and value.isascii() and value.isalnum()), None)
+
+
+def _has_calls_in_pythons_notation(message: Message, text: str) -> bool:
+    """A template that expects the arguments as text prints a dictionary with single quotes, which is not JSON."""
+    arguments = (call["function"]["arguments"] for call in message.get("tool_calls") or [])
+    return any(isinstance(each, dict) and each and repr(each) in text for each in arguments)

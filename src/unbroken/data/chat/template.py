@@ -1,0 +1,176 @@
+"""Renders messages with a tokenizer's chat template, and finds in the result what the model was given."""
+
+import json
+import re
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jinja2
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from unbroken.data.messages import Message
+from unbroken.errors import UserError, summarise
+
+Arguments = dict[str, Any]
+
+# A reply holds this in place of `</think>` to get its reasoning past a template that would cut it off.
+HIDDEN_END_OF_THOUGHT = "\ue003\ue003"
+# Private-use characters around a message's number.
+_OPENS = "\ue000"
+_CLOSES = "\ue001"
+_MARK = re.compile(f"([{_OPENS}{_CLOSES}])(\\d+)\ue002")
+_GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
+# Some templates write today's date, which would make the tokens depend on the day that they were prepared.
+_FIELDS = "".join(f" | replace('%{code}', '{date(2026, 1, 1):%{code}}')" for code in ("-d", *"aAbBdeHImMSyY"))
+_TIMELESS = "{% macro strftime_now(format) %}{{ format" + _FIELDS + " }}{% endmacro %}"
+
+
+class Unrenderable(UserError):
+    """The template raises an error for these messages."""
+
+
+class Given(NamedTuple):
+    """Where the content of a message that is no reply lies in a rendering."""
+
+    turn: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Rendition:
+    """Some messages as text.
+
+    Attributes:
+        given: The contents of users, system prompts and tools' results, in the text's order.
+        generated: The spans inside the template's own generation tags, if it has any.
+    """
+
+    text: str
+    given: list[Given]
+    generated: list[tuple[int, int]]
+
+
+class ChatTemplate:
+    """A tokenizer's template. `markers` matches any of the tokenizer's added tokens."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._special_tokens = dict(tokenizer.special_tokens_map)
+        self.markers = any_of({*tokenizer.all_special_tokens, *tokenizer.get_added_vocab()})
+
+    @property
+    def knows_reasoning(self) -> bool:
+        return "think" in str(self._tokenizer.chat_template)
+
+    def render(self, messages: list[Message], arguments: Arguments, generation_prompt: bool = False) -> str:
+        return self._render(messages, arguments, generation_prompt, self._takes_only_parts)[0]
+
+    def rendition(self, messages: list[Message], arguments: Arguments) -> Rendition:
+        """Render a whole conversation. A second rendering, with marks around what is given, shows where that lies."""
+        text, generated = self._render(messages, arguments, False, self._takes_only_parts)
+        try:
+            unmarked, given = _without_marks(self.render(_marked(messages), arguments))
+        except Unrenderable:
+            return Rendition(text, _searched(text, messages), generated)
+        if unmarked != text:  # the template looks into the contents, and the marks have misled it
+            given = _searched(text, messages)
+        return Rendition(text, given, generated)
+
+    def prompt(self, messages: list[Message], arguments: Arguments, text: str) -> Rendition:
+        """Find what is given in `text`, which is the messages' rendering with a generation prompt."""
+        try:
+            unmarked, given = _without_marks(self.render(_marked(messages), arguments, generation_prompt=True))
+        except Unrenderable:
+            return Rendition(text, _searched(text, messages), [])
+        return Rendition(text, given if unmarked == text else _searched(text, messages), [])
+
+    @cached_property
+    def _takes_only_parts(self) -> bool:
+        probe = [{"role": "user", "content": "Q7Q"}, {"role": "assistant", "content": "A7A"}]
+
+        def shows_both(in_parts: bool) -> bool:
+            try:
+                text = self._render(probe, {}, False, in_parts)[0]
+            except Unrenderable:
+                return False
+            return "Q7Q" in text and "A7A" in text
+
+        return not shows_both(in_parts=False) and shows_both(in_parts=True)
+
+    def _render(
+        self, messages: list[Message], arguments: Arguments, generation_prompt: bool, in_parts: bool
+    ) -> tuple[str, list[tuple[int, int]]]:
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                "this row needs a chat template, and the tokenizer has none. Set model.chat_template: chatml."
+            )
+        if in_parts:
+            messages = [
+                message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages
+            ]
+        try:
+            source = self._tokenizer.get_chat_template(tools=arguments.get("tools"))
+            (text,), spans = render_jinja_template(
+                [messages],
+                chat_template=_TIMELESS + source if "strftime_now" in source else source,
+                add_generation_prompt=generation_prompt,
+                return_assistant_tokens_mask=not generation_prompt and bool(_GENERATION_TAG.search(source)),
+                **self._special_tokens | arguments,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise Unrenderable(f"the chat template cannot render this row: {summarise(error)}") from error
+        if HIDDEN_END_OF_THOUGHT in text:
+            return text.replace(HIDDEN_END_OF_THOUGHT, "</think>"), []
+        return text, spans[0] if spans else []
+
+
+def any_of(texts: set[str]) -> re.Pattern[str]:
+    """A pattern for any of the texts that is not blank, the longest first."""
+    longest_first = sorted((text for text in texts if text.strip()), key=lambda text: (-len(text), text))
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _marked(messages: list[Message]) -> list[Message]:
+    """Put marks around each content that is given, inside its blanks, which a template may trim."""
+    marked = []
+    for turn, message in enumerate(messages):
+        content = message["content"] or ""
+        if message["role"] != "assistant" and (core := content.strip()):
+            message = message | {
+                "content": content.replace(core, f"{_OPENS}{turn}\ue002{core}{_CLOSES}{turn}\ue002", 1)
+            }
+        marked.append(message)
+    return marked
+
+
+def _without_marks(text: str) -> tuple[str, list[Given]]:
+    given = []
+    starts = {}
+    removed = 0
+    for mark in _MARK.finditer(text):
+        place = mark.start() - removed
+        removed += len(mark[0])
+        if mark[1] == _OPENS:
+            starts[mark[2]] = place
+        else:
+            given.append(Given(int(mark[2]), starts.pop(mark[2], place), place))
+    return _MARK.sub("", text), given
+
+
+def _searched(text: str, messages: list[Message]) -> list[Given]:
+    """Find the contents one after the other, as they are or as JSON writes them."""
+    given = []
+    place = 0
+    for turn, message in enumerate(messages):
+        core = (message["content"] or "").strip()
+        spellings = (core, json.dumps(core, ensure_ascii=False)[1:-1]) if core else ()
+        if found := next((spelling for spelling in spellings if text.find(spelling, place) >= 0), None):
+            start = text.find(found, place)
+            place = start + len(found)
+            if message["role"] != "assistant":
+                given.append(Given(turn, start, place))
+    return given
