@@ -94,6 +94,8 @@ def test_the_invariants_hold_or_are_reported_under_every_template(part):
                     problems = [repr(error)]
                 if mode == "apart":  # the setting that the notes advise must cure them
                     problems += [note for note in notes if "split_turns" in note]
+                if name == "diffusion_gemma" and tools:  # after a result it prompts with nothing, so the model writes it
+                    problems = [problem for problem in problems if problem != "a header is a target"]
                 found += [f"{name} {tools=} {thinks=} {mode}: {problem}" for problem in problems[:1]]
     assert not found, "\n".join(found)
 

@@ -30,8 +30,8 @@ _FIRST_KEY = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|parts)["'
 _PARTS_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](text|type|parts|role)["']\s*:""")
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 _SAID = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""", re.IGNORECASE)
-# What other tools mark a reply with to leave it untrained.
-_UNTRAINED = {"masked": "true", "train": "false", "training": "false", "loss_mask": "0", "loss": "false"}
+# What other tools set to false to leave a reply untrained.
+_TRAINS = ("train", "training", "loss_mask", "loss")
 
 
 def messages_of(cell: Any, column: str, lost: set[str]) -> list[Message]:
@@ -148,10 +148,8 @@ def _messages_in(original: dict[str, Any], name: str, lost: set[str]) -> list[Me
         message["thinking"] = message["reasoning_content"]  # templates differ in what they call it
     if normal(message.get("weight", 1)) not in ("0", "1", "0.0", "1.0"):
         raise UserError(f"{name} has the weight {preview(message['weight'])}, but only 0 and 1 have a meaning.")
-    if any(normal(message.get(key)) == value for key, value in _UNTRAINED.items()) or normal(message.get("loss")) in (
-        "0",
-        "0.0",
-    ):
+    is_switched_off = any(normal(message.get(key)) in ("false", "0", "0.0") for key in _TRAINS)
+    if is_switched_off or normal(message.get("masked")) == "true":
         message["weight"] = 0
     results = message.pop("results", [])
     if results and not content.strip():

@@ -52,7 +52,8 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
     row = mapped(value, reading)
     shapes = _shapes(row, kind)
     named = {ALIASES.get(normal(ours), normal(ours)) for ours in reading.columns}
-    by_synonyms = has_question_and_answer(set(row)) and (not shapes or reading.shape == "alpaca" not in shapes)
+    is_asked_for = reading.shape == "alpaca" and "alpaca" not in shapes
+    by_synonyms = has_question_and_answer(set(row)) and (not shapes or is_asked_for)
     may_be_plain = by_synonyms and "instruction" not in row
     if by_synonyms:
         row = as_alpaca({name: cell for name, cell in row.items() if not _is_overruled(name, named)})

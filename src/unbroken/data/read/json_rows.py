@@ -26,10 +26,10 @@ def read_json(file: File, reading: Reading) -> Iterator[Record]:
     with file.text(reading.encoding) as text:
         first = text.read(_STRETCH).lstrip(_BLANK).partition("\n")[0].rstrip()
     by_lines = ".jsonl" in file.place.name.lower() or ".ndjson" in file.place.name.lower() or first.endswith("}")
+    has_a_conversation_a_line = _LIST_OF_MESSAGES.match(first) and (by_lines or first.endswith("]"))
+    has_an_object_a_line = by_lines and not first.startswith("[") and first != "{"
     with file.text(reading.encoding) as text:
-        if (_LIST_OF_MESSAGES.match(first) and (by_lines or first.endswith("]"))) or (
-            by_lines and not first.startswith("[") and first != "{"
-        ):  # each line is a conversation
+        if has_a_conversation_a_line or has_an_object_a_line:
             yield from _lines(text, str(file))
         else:
             yield from _Values(text, str(file)).rows()
