@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.data.test_file_kinds import PROVIDERS
 from tests.data.test_shapes import ALPACA, SHARED, TALK, calling, in_parts
 from tests.support.prepared import chat
 from unbroken import UserError, load_config
@@ -107,6 +108,7 @@ def test_rows(tokenizer, kind):
     ]
     originals += [{"input": {"messages": TALK[:2]}, "preferred_output": TALK[2:3], "non_preferred_output": TALK[4:]}]
     originals += [{"prompt": chat("a"), "completion": "b", "label": 1, "chat_template_kwargs": {"a": 1}}]
+    originals += [*PROVIDERS.values(), {"question": "a", "answer": "b", "documents": [{"text": "c"}]}]
     rows, renderer = Rows(Reading(), kind, skips_bad_rows=True), Renderer(tokenizer, Rendering(kind, 64))
     counts = [tokenise([Record("here", row, 1)], rows, renderer).stats.counts for row in mutations(originals)]
     assert sum(count["bad"] for count in counts) > 20

@@ -38,7 +38,9 @@ def conversation(rng, tools, thinks):
         messages.append({"role": "user", "content": word("GIVEN")})
         for _ in range(rng.randint(1, 2) if tools else 0):
             ids = [f"call_{next(numbers)}" for _ in range(rng.choice([1, 1, 2]))]
-            calls = [{"id": id_, "function": {"name": "tide", "arguments": {"port": f"ARG{next(numbers)}x"}}} for id_ in ids]
+            calls = [
+                {"id": id_, "function": {"name": "tide", "arguments": {"port": f"ARG{next(numbers)}x"}}} for id_ in ids
+            ]
             messages.append(reply("", tool_calls=calls))
             messages += [{"role": "tool", "tool_call_id": id_, "content": word("GIVEN")} for id_ in ids]
         messages.append(reply(word("SAID")))
@@ -75,7 +77,9 @@ def test_the_invariants_hold_or_are_reported_under_every_template(part):
     for name, template in list(TEMPLATES.items())[part::4]:
         tokenizer, rng = tokenizer_for(template), random.Random(name)
         stops = stops_of(tokenizer, ()).all
-        together, apart = (Renderer(tokenizer, Rendering("causal", 10**5, chats=ChatRendering(s))) for s in (False, True))
+        together, apart = (
+            Renderer(tokenizer, Rendering("causal", 10**5, chats=ChatRendering(s))) for s in (False, True)
+        )
         pairs = Renderer(tokenizer, Rendering("unpaired", 10**5))
         for tools, thinks in itertools.product((False, True), (None, "field", "inline")):
             messages = messages_of(conversation(rng, tools, thinks), "messages", set())
@@ -94,7 +98,9 @@ def test_the_invariants_hold_or_are_reported_under_every_template(part):
                     problems = [repr(error)]
                 if mode == "apart":  # the setting that the notes advise must cure them
                     problems += [note for note in notes if "split_turns" in note]
-                if name == "diffusion_gemma" and tools:  # after a result it prompts with nothing, so the model writes it
+                if (
+                    name == "diffusion_gemma" and tools
+                ):  # after a result it prompts with nothing, so the model writes it
                     problems = [problem for problem in problems if problem != "a header is a target"]
                 found += [f"{name} {tools=} {thinks=} {mode}: {problem}" for problem in problems[:1]]
     assert not found, "\n".join(found)
@@ -158,7 +164,9 @@ def test_dropped_reasoning_is_counted_and_shown_and_the_advised_setting_trains_i
     found, dataset, _ = trained(tmp_path, "last_thought", {"messages": THOUGHTS})
     assert found == ["1<|end|><think>So 2</think>2<|end|>"]
     (warning,) = warnings(dataset.stats)
-    assert re.match(r"1 rows lose the reasoning of earlier.*split_turns=true.*The first is .*rows.jsonl, line 1", warning)
+    assert re.match(
+        r"1 rows lose the reasoning of earlier.*split_turns=true.*The first is .*rows.jsonl, line 1", warning
+    )
     found, dataset, tokenizer = trained(tmp_path, "last_thought", {"messages": THOUGHTS}, chats=ChatRendering(True))
     assert (found, dataset.stats.notes) == ([f"<think>So {n}</think>{n}<|end|>" for n in (1, 2)], {})
     prompt = tokenizer.apply_chat_template(THOUGHTS[:3], add_generation_prompt=True)["input_ids"]
@@ -171,7 +179,9 @@ def test_turns_stay_in_one_example_where_splitting_would_change_nothing(tmp_path
 
 @pytest.mark.parametrize(("quirk", "stop"), [("system_last", "<|end|>"), ("role_stops", "<|user|>")])
 def test_a_pair_trains_its_answers_alone_after_the_prompt_of_inference(tmp_path, quirk, stop):
-    _, dataset, tokenizer = trained(tmp_path, quirk, {"prompt": BRIEF, "chosen": "Black.", "rejected": "Pink."}, "pairs")
+    _, dataset, tokenizer = trained(
+        tmp_path, quirk, {"prompt": BRIEF, "chosen": "Black.", "rejected": "Pink."}, "pairs"
+    )
     prompt = tokenizer.apply_chat_template(BRIEF, add_generation_prompt=True, tokenize=False)
     assert list(map(tokenizer.decode, dataset.read(0).split())) == [prompt, f"Black.{stop}", f"Pink.{stop}"]
 

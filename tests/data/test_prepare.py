@@ -131,7 +131,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, tokenizer, na
         (b'{"prompt": "caf\xe9", "completion": "a"}', "not UTF-8"),
         (b'{"prompt": "\\ud83d", "completion": "a"}', "half of a character"),
         (b'{"prompt": 7, "completion": "a"}', "prompt must be"),
-        (b'{"messages": [{"role": "bot", "content": "a"}]}', "needs a role"),
+        (b'{"messages": [{"role": "narrator", "content": "a"}]}', "needs a role"),
         (b'{"input_ids": [1, -2]}', "token ids"),
         (b'{"input_ids": [1, 2], "labels": [2, 3]}', "do not shift"),
         (b'{"text": "a"}', "cannot share a source"),

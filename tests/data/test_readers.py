@@ -221,7 +221,7 @@ def test_a_table_holds_messages_as_json_or_as_pandas_writes_them(tmp_path, token
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: .* must end with one"),
         ("a.csv", "text\nthe hill, the river\n", "line 2: the row has 2 cells"),
         ("a.csv", "prompt,completion,Prompt\na,b,c\n", "line 1: the column prompt appears twice"),
-        ("a.csv", "Title\nquestion;answer\na;b\n", "line 3: .*Columns found: question, answer. The shapes accepted"),
+        ("a.csv", "Title\nclue;word\na;b\n", "line 3: .*Columns found: clue, word. The shapes accepted"),
         ("a.json", '[\n{"text": "a"},\n{"txt": "b"}]', "line 3, row 2: cannot tell"),
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: not valid JSON: expected a comma"),
         ("a.json", '[{"text": "a"},\n]', "line 2: not valid JSON: a comma before ]"),

@@ -83,7 +83,7 @@ def test_an_ambiguous_row_is_refused_until_a_shape_or_a_mapping_settles_it(tmp_p
         prepared_rows(tmp_path, [row], tokenizer)
     assert prepared_rows(tmp_path, [row], tokenizer, shape="alpaca").stats.shapes == {"Alpaca": 1}
     mapped = prepared_rows(tmp_path, [row], tokenizer, columns={"prompt": "Text", "completion": "answers.0.text"})
-    assert target_text(mapped.read(0), tokenizer) == " rain<|im_end|>\n"  # a chat, since it has a system prompt
+    assert target_text(mapped.read(0), tokenizer) == " rain<|im_end|>"  # a chat, since it has a system prompt
     with pytest.raises(UserError, match="columns names question, which this row lacks"):
         prepared_rows(tmp_path, [row], tokenizer, columns={"prompt": "question"})
 

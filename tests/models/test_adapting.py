@@ -237,7 +237,7 @@ def test_a_model_without_template_or_padding_gets_chatml_only_when_it_needs_one(
     export = shop.run(settings=settings | {"model.fast_path": False}).train().folder / "export"
     tokenizer, model = AutoTokenizer.from_pretrained(export), AutoModelForCausalLM.from_pretrained(export)
     assert tokenizer.apply_chat_template(chat("a"), tokenize=False) == "<|im_start|>user\na<|im_end|>\n"
-    assert tokenizer.encode("<|im_end|>", add_special_tokens=False) == [model.generation_config.eos_token_id]
+    assert model.generation_config.eos_token_id == [2, *tokenizer.encode("<|im_end|>", add_special_tokens=False)]
     assert model.config.vocab_size == len(tokenizer) == tiny.VOCABULARY + 2
 
     (shop.folder / "mine.jinja").write_text("{% for m in messages %}{{ m.content }}</s>{% endfor %}")

@@ -46,11 +46,14 @@ def test_dpo_equals_trl(shop, tokenizer, ours, theirs):
     assert_same_curve(run.train().lines(), expected, [*SIDES, "rewards/margins", "rewards/accuracies"])
 
 
-def test_dpo_on_conversations_against_a_named_reference_equals_trl(shop, tokenizer):
+def test_dpo_on_conversations_against_a_named_reference_equals_trl(shop):
+    template = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")  # TRL would also score what follows the stop token
+    tokenizer = tiny.tokenizer(template)
     other = tiny.save_model("qwen3", shop.folder / "other", seed=5)
     rows = [{side: chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in tiny.pair_rows(42)]
     settings = {"objective": {"name": "dpo", "reference": str(other)}, "data.train": shop.data("pairs", rows)}
-    run = shop.run(settings=IN_ORDER | settings | {"data.max_length": 128}).train("zero3", 2)
+    run = shop.run(settings=IN_ORDER | settings | {"data.max_length": 128, "model.chat_template": template})
+    run.train("zero3", 2)
     assert_same_curve(run.lines(), trl_run(shop, DPOTrainer, DPOConfig, rows, tokenizer, other, max_length=128), SIDES)
 
 

@@ -109,7 +109,7 @@ PROMPT, REPLIES = chat("the hill"), [chat("", text)[1:] for text in ("a bird", "
 def test_every_spelling_of_a_chat_pair_gives_the_same_example_and_unpairs_into_votes(tmp_path, tokenizer, row):
     prompt, replies = (
         "<|im_start|>user\nthe hill<|im_end|>\n<|im_start|>assistant\n",
-        ["a bird<|im_end|>\n", "a stone<|im_end|>\n"],
+        ["a bird<|im_end|>", "a stone<|im_end|>"],
     )
     assert decoded(prepared_rows(tmp_path, [row], tokenizer, "pairs"), tokenizer) == [prompt, *replies]
     votes = prepared_rows(tmp_path, [row], tokenizer, "unpaired")
@@ -146,7 +146,7 @@ def test_only_the_last_reply_of_a_labelled_conversation_is_judged(tmp_path, toke
     dataset = prepared_rows(
         tmp_path, [{"messages": chat("a", "hill", "the", "rain"), "label": True}], tokenizer, "unpaired"
     )
-    assert decoded(dataset, tokenizer)[1] == "rain<|im_end|>\n"
+    assert decoded(dataset, tokenizer)[1] == "rain<|im_end|>"
 
 
 def test_labels_are_read_in_their_usual_spellings_and_no_others(tmp_path, tokenizer):

@@ -7,7 +7,9 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-_MARKER = re.compile(r"<\|[\w/:]+\|>|<\uff5c[^\uff5c]+\uff5c>|<\|\w+>|<\w+\|>|</?[a-z]+(?:[_:][a-z]+)*>|\[/?[A-Z][A-Z_]+\]")
+_MARKER = re.compile(
+    r"<\|[\w/:]+\|>|<\uff5c[^\uff5c]+\uff5c>|<\|\w+>|<\w+\|>|</?[a-z]+(?:[_:][a-z]+)*>|\[/?[A-Z][A-Z_]+\]"
+)
 # What the families' tokenizers name as EOS, where a template writes `eos_token` in place of a marker.
 _EOS = "<|eos|>"
 _ASKS = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
@@ -26,10 +28,12 @@ QUIRKS = {
     ),
     "text_arguments": each_turn(
         "<|{{ m.role }}|>{{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{{ call.function.name + ' ' + call.function.arguments }}{% endfor %}<|end|>"
+        "{% for call in m.tool_calls or [] %}{{ call.function.name + ' ' + call.function.arguments }}{% endfor %}"
+        "<|end|>"
     ),
     "results_in_turn": each_turn(
-        "{% if m.role == 'tool' %}{{ m.content }}<|/result|>{% elif m.role != 'assistant' %}<|user|>{{ m.content }}<|end|>"
+        "{% if m.role == 'tool' %}{{ m.content }}<|/result|>"
+        "{% elif m.role != 'assistant' %}<|user|>{{ m.content }}<|end|>"
         "{% else %}{% if loop.previtem.role != 'tool' %}<|assistant|>{% endif %}{{ m.content }}"
         + _CALLS
         + "{{ '<|result|>' if m.tool_calls else '<|end|>' }}{% endif %}",

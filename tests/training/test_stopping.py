@@ -1,7 +1,6 @@
 """A model that is tuned on chats stops by itself under plain transformers and peft."""
 
 import json
-from functools import partial
 
 import peft
 import pytest
@@ -66,18 +65,17 @@ def test_a_new_eos_joins_the_ids_that_were_there(shop):
     assert AutoModelForCausalLM.from_pretrained(export).generation_config.eos_token_id == [2, 5, tokenizer.eos_token_id]
 
 
-def _as_the_first_release(mask_all, world):
-    """Store the data at that release's address, perhaps with other targets, and leave the version out of checkpoints."""
+def _as_the_first_release(world):
+    """Store the data at that release's address, with other targets, and mark checkpoints as it would."""
     state, renderer = Loop._state, prepare.Renderer
     prepare.rendering_version = lambda source: 1
     Loop._state = lambda self: state(self).model_copy(update={"rendering": 1})
-    if mask_all:
-        prepare.Renderer = lambda tokenizer, rendering: renderer(tokenizer, type(rendering)("causal", 64, None, "all"))
+    prepare.Renderer = lambda tokenizer, rendering: renderer(tokenizer, type(rendering)("causal", 64, None, "all"))
 
 
 def test_a_run_with_earlier_targets_keeps_them_or_says_how_to_go_on(shop):
     chats = {"data.train": shop.data("chats", ROWS)}
-    run = shop.run(settings=chats).train(stop_at=2, patch=partial(_as_the_first_release, True))
+    run = shop.run(settings=chats).train(stop_at=2, patch=_as_the_first_release)
     with pytest.raises(UserError, match=r"an earlier release prepared its chats.*model\.path="):
         run.train(changes={"data.cache": shop.folder / "empty"})
     assert_identical(run.train(stop_at=4).train(), shop.run("clean", chats | {"data.mask": "all"}).train())

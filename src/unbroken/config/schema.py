@@ -26,7 +26,13 @@ from unbroken.config.section import (
 from unbroken.errors import without_secrets
 
 # Keys that hold text. A URL in one of them is content, and a run is rebuilt from it.
-_TEXT_KEYS = (".model.chat_template", ".model.overrides", ".model.trainable", ".eval.prompts", ".data.chat_template_kwargs")
+_TEXT_KEYS = (
+    ".model.chat_template",
+    ".model.overrides",
+    ".model.trainable",
+    ".eval.prompts",
+    ".data.chat_template_kwargs",
+)
 _TEXT_KEYS_OF_A_SOURCE = (".where", ".columns")
 
 

@@ -79,7 +79,9 @@ def tools_of(cell: Any) -> list[dict[str, Any]] | None:
 def _definitions(tool: dict[str, Any]) -> list[dict[str, Any]]:
     """A tool in OpenAI's form. Gemini lists several in one, and Bedrock and Anthropic call the schema otherwise."""
     if listed := tool.get("functionDeclarations") or tool.get("function_declarations") or tool.get("tools"):
-        return [each for inner in listed if isinstance(inner, dict) for each in _definitions(inner)]
+        return tools_of(listed) or []
+    if not all(isinstance(tool.get(key, {}), dict) for key in ("function", "toolSpec")):
+        raise UserError(f"a tool's definition must be an object: {preview(tool)}.")
     tool = dict(tool.get("toolSpec") or tool)
     if isinstance(schema := tool.pop("input_schema", None) or tool.pop("inputSchema", None), dict):
         return [{"type": "function", "function": tool | {"parameters": schema.get("json", schema)}}]
