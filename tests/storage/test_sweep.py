@@ -18,6 +18,8 @@ def test_a_harmed_storage_call_loses_and_changes_nothing(shop, store, each):
         sweep, rng = Sweep(shop, bucket), random.Random(0)
         calls = [(phase, [number]) for phase, count in enumerate(sweep.calls) for number in range(1, count + 1)]
         cases = [(fault, *call) for fault in FAULTS for call in rng.sample(calls, each)]
+        if store == "disk":  # the last calls remove the export's workspace
+            cases += [("outage", len(sweep.calls) - 1, [sweep.calls[-1] - back]) for back in range(3)]
         results = [sweep.problem(*case) for case in cases]
     assert [problem for problem, _ in results if problem] == []
     assert any(stopped for _, stopped in results)

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import posixpath
+import shutil
 import re
 import tempfile
 import threading
@@ -245,7 +246,11 @@ class Location:
                     self.check_guard()
                 in_parallel(lambda file: file._request(self.fs.rm_file), files)
             elif info := self._info():
-                self._change(lambda path: self.fs.rm(path, recursive=info["type"] == "directory"))
+                is_folder = info["type"] == "directory"
+                if self.is_local and is_folder:  # `rm` would look again, and take an I/O error for a plain file
+                    self._change(shutil.rmtree)
+                else:
+                    self._change(lambda path: self.fs.rm(path, recursive=is_folder))
 
     def abandon_uploads(self, of_this_file: bool = False) -> None:
         """Make sure that nothing which is now being written under this folder of an S3 bucket ever appears.
