@@ -15,8 +15,9 @@ from transformers import (
 
 STEPS = 4  # the first warms up and is not timed
 VOCABULARY = 8192
+# With no line end after a turn, which TRL alone would score.
 CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 

@@ -75,10 +75,11 @@ def test_compiled_blocks_give_the_same_run(shop, oracle):
 
 
 @pytest.mark.parametrize("chat", [False, True], ids=["strings", "messages"])
-def test_it_equals_trl(shop, tokenizer, chat):
+def test_it_equals_trl(shop, chat):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
+    tokenizer = tiny.tokenizer(tiny.ENDS_AT_ITS_STOP)
     rows = tiny.completion_rows(42)
     if chat:
         roles = {"prompt": "user", "completion": "assistant"}
@@ -89,7 +90,8 @@ def test_it_equals_trl(shop, tokenizer, chat):
         train_dataset=Dataset.from_list(rows),
         processing_class=tokenizer,
     )
-    run = shop.run(settings={"data.train": shop.data("rows", rows), "data.shuffle": False}).train("fsdp", 2)
+    run = shop.run(settings={"data.train": shop.data("rows", rows), "data.shuffle": False})
+    run.train("fsdp", 2, {"model.chat_template": tiny.ENDS_AT_ITS_STOP})
     assert_same_curve(run.lines(), oracles.trl_lines(trainer))
 
 

@@ -47,12 +47,13 @@ def test_dpo_equals_trl(shop, tokenizer, ours, theirs):
 
 
 def test_dpo_on_conversations_against_a_named_reference_equals_trl(shop):
-    template = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")  # TRL would also score what follows the stop token
-    tokenizer = tiny.tokenizer(template)
+    tokenizer = tiny.tokenizer(tiny.ENDS_AT_ITS_STOP)
     other = tiny.save_model("qwen3", shop.folder / "other", seed=5)
     rows = [{side: chat(row["prompt"], row[side]) for side in ("chosen", "rejected")} for row in tiny.pair_rows(42)]
     settings = {"objective": {"name": "dpo", "reference": str(other)}, "data.train": shop.data("pairs", rows)}
-    run = shop.run(settings=IN_ORDER | settings | {"data.max_length": 128, "model.chat_template": template})
+    run = shop.run(
+        settings=IN_ORDER | settings | {"data.max_length": 128, "model.chat_template": tiny.ENDS_AT_ITS_STOP}
+    )
     run.train("zero3", 2)
     assert_same_curve(run.lines(), trl_run(shop, DPOTrainer, DPOConfig, rows, tokenizer, other, max_length=128), SIDES)
 

@@ -16,6 +16,8 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# TRL also scores what follows a reply's stop token, so comparisons with it use this.
+ENDS_AT_ITS_STOP = CHATML.replace("<|im_end|>\n", "<|im_end|>")
 VOCABULARY = 331
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 130}
 _GROUPED = _SHAPE | {"intermediate_size": 37, "num_key_value_heads": 2, "head_dim": 8}

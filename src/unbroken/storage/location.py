@@ -4,8 +4,8 @@ import io
 import json
 import os
 import posixpath
-import shutil
 import re
+import shutil
 import tempfile
 import threading
 import uuid
