@@ -54,7 +54,7 @@ def rendering_version(source: Source) -> int:
 
     So a change never serves stale tokens, and what it leaves alone need not be prepared again.
     """
-    if source.first_rows() != "other":  # earlier versions chose wrong targets under many templates
+    if source.first_rows != "other":  # earlier versions chose wrong targets under many templates
         return CHATS_VERSION
     if source.config.encoding:  # version 1 overruled it for a file that began like UTF-8
         return 2

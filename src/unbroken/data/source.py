@@ -11,7 +11,7 @@ from unbroken.compat import stored_name
 from unbroken.config.data import Reading, SourceConfig
 from unbroken.data.chunks import Rows
 from unbroken.data.example import Kind
-from unbroken.data.fingerprint import fingerprint, fingerprint_files, stamp_of
+from unbroken.data.fingerprint import Stamp, fingerprint, fingerprint_files, stamp_of
 from unbroken.data.read import read_records
 from unbroken.data.read.files import File
 from unbroken.data.read.find import Pins, find_files, is_remote
@@ -51,7 +51,7 @@ class Source:
             own_pins = dict(pins)
             source = cls(config, find_files(config, key, own_pins), cache, kind, skips)
             used = {name: urls for name, urls in own_pins.items() if name.startswith(f"{key} ")}
-            seen = {"contents": source.contents, "first_rows": source.first_rows(), "pins": used}
+            seen = {"contents": source.contents, "first_rows": source.first_rows, "pins": used}
             if seen != last_seen:
                 memo.write_bytes(seal(seen))
             pins.update(used)
@@ -85,6 +85,7 @@ class Source:
     def rows(self) -> Rows:
         return Rows(self.config, self.kind, self.skips_bad_rows)
 
+    @cached_property
     def first_rows(self) -> FirstRows:
         """What its first files begin with, which decides whether it needs a chat template."""
         if self.last_seen:
@@ -121,7 +122,7 @@ class Source:
                 raise UserError(f"{file} changed while it was being read. Start again once nothing is writing to it.")
 
     @cached_property
-    def _stamps(self) -> dict[File, list[str] | None]:
+    def _stamps(self) -> dict[File, Stamp]:
         """Each file's stamp, from before any was read."""
         return dict(zip(self.files, in_parallel(lambda file: stamp_of(file.place), self.files), strict=True))
 

@@ -7,7 +7,7 @@ stops generation. It never reaches anything that the model was given.
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unbroken.data.chat.spellings import thought_and_answer
@@ -47,8 +47,14 @@ class Replies:
     messages: list[Message]
     arguments: Arguments
     whole: Rendition
+    _found: dict[int, Reply] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def at(self, turn: int) -> Reply:
+        if turn not in self._found:  # finding one takes a rendering, and the fitter has asked for some already
+            self._found[turn] = self._find(turn)
+        return self._found[turn]
+
+    def _find(self, turn: int) -> Reply:
         text = self.whole.text
         start, prompt = self._start(turn)
         bound = self._bound(turn, start)
@@ -97,7 +103,9 @@ class Replies:
             ends = [token.end() for token in self.stop_tokens.finditer(prompt)]
             return max(ends, default=len(prompt)), self.at(turn - 1).stop
         in_text = {given.turn: given.stop for given in self.whole.given}
-        for given in reversed(self.template.prompt(self.messages[:turn], self.arguments, prompt).given):
+        for given in reversed(
+            self.template.given_in(prompt, self.messages[:turn], self.arguments, generation_prompt=True)
+        ):
             if given.turn in in_text:
                 return given.stop, in_text[given.turn]
         return 0, 0

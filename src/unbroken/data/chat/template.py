@@ -70,23 +70,20 @@ class ChatTemplate:
         return self._render(messages, arguments, generation_prompt, self._takes_only_parts)[0]
 
     def rendition(self, messages: list[Message], arguments: Arguments) -> Rendition:
-        """Render a whole conversation. A second rendering, with marks around what is given, shows where that lies."""
         text, generated = self._render(messages, arguments, False, self._takes_only_parts)
-        try:
-            unmarked, given = _without_marks(self.render(_marked(messages), arguments))
-        except Unrenderable:
-            return Rendition(text, _searched(text, messages), generated)
-        if unmarked != text:  # the template looks into the contents, and the marks have misled it
-            given = _searched(text, messages)
-        return Rendition(text, given, generated)
+        return Rendition(text, self.given_in(text, messages, arguments), generated)
 
-    def prompt(self, messages: list[Message], arguments: Arguments, text: str) -> Rendition:
-        """Find what is given in `text`, which is the messages' rendering with a generation prompt."""
+    def given_in(
+        self, text: str, messages: list[Message], arguments: Arguments, generation_prompt: bool = False
+    ) -> list[Given]:
+        """Find what is given in the messages' rendering `text`, by a second rendering with marks around it."""
         try:
-            unmarked, given = _without_marks(self.render(_marked(messages), arguments, generation_prompt=True))
+            unmarked, given = _without_marks(self.render(_marked(messages), arguments, generation_prompt))
         except Unrenderable:
-            return Rendition(text, _searched(text, messages), [])
-        return Rendition(text, given if unmarked == text else _searched(text, messages), [])
+            return _searched(text, messages)
+        if unmarked != text:  # the template looks into the contents, and the marks have misled it
+            return _searched(text, messages)
+        return given
 
     @cached_property
     def _takes_only_parts(self) -> bool:
