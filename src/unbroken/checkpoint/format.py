@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
-from unbroken.errors import Outage, RunFailed, UserError, summarise
-from unbroken.storage import Location, can_pass, seal, unseal
+from unbroken.errors import RunFailed, UserError, summarise
+from unbroken.storage import Location, run_failure, seal, unseal
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -30,8 +30,7 @@ def unreadable(file: Location, error: OSError) -> RunFailed:
     Unlike damage this may pass, so the checkpoint is not given up for an older one.
     """
     advice = "Try again once the storage works, or move its folder away to use the checkpoint before it."
-    kind = Outage if can_pass(error) else RunFailed
-    return kind(f"Cannot read {file}: {error.strerror or summarise(error)}. {advice}")
+    return run_failure(error, f"Cannot read {file}: {error.strerror or summarise(error)}. {advice}")
 
 
 class ShardFile(BaseModel):

@@ -18,10 +18,10 @@ from unbroken.checkpoint.staging import Staging
 from unbroken.checkpoint.write import commit, missing_receipts, own_share, write_rank
 from unbroken.config.schema import CheckpointConfig
 from unbroken.distributed import World
-from unbroken.errors import Outage, RankError, RunFailed, UserError, some_of, summarise
+from unbroken.errors import RankError, RunFailed, UserError, some_of, summarise
 from unbroken.shards import Shard
 from unbroken.stopwatch import Stopwatch
-from unbroken.storage import Location, can_pass
+from unbroken.storage import Location, run_failure
 
 R = TypeVar("R")
 
@@ -194,9 +194,10 @@ class Saver:
         try:
             return retrying(work)
         except OSError as error:
-            kind = Outage if can_pass(error) else RunFailed
             tries = retrying.statistics["attempt_number"]
-            raise kind(f"{reason(error)} Gave up after {tries} tries; earlier checkpoints are intact.") from error
+            raise run_failure(
+                error, f"{reason(error)} Gave up after {tries} tries; earlier checkpoints are intact."
+            ) from error
 
     def _commit(self, folder: Location, shapes: dict[str, tuple[int, ...]], state: RunState, pinned: set[int]) -> None:
         started = self._last_save

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 
-from unbroken.errors import Offline, Outage, RunFailed, UserError, summarise
-from unbroken.storage import Location, can_pass, download, is_url, persistently, without_retries
+from unbroken.errors import Offline, UserError, summarise
+from unbroken.storage import Location, download, is_url, persistently, run_failure, without_retries
 
 log = logging.getLogger(__name__)
 
@@ -62,8 +62,8 @@ def push(folder: Location, repository: str, private: bool, step: int) -> str:
                 download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
             return persistently(lambda: upload(path), "the Hub")
     except (OSError, Offline) as error:
-        kind = Outage if can_pass(error) else RunFailed
-        raise kind(
+        raise run_failure(
+            error,
             f"Cannot upload to {repository} ({summarise(error.__cause__ or error)}). Nothing is lost: the export is in "
-            f"{folder}, and the same command tries again."
+            f"{folder}, and the same command tries again.",
         ) from error

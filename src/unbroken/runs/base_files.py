@@ -41,8 +41,7 @@ class BaseFiles:
         """
         model = start.skeleton()
         if start.adaptation or not all(parameter.requires_grad for parameter in model.parameters()):
-            if (self._folder / _RECORD).exists():
-                (self._folder / _RECORD).remove()
+            (self._folder / _RECORD).remove()
             return
         weights = start.weights()
         buffers = {n: weights.read(n, 0, b.numel()).view(b.shape).clone() for n, b in stored_buffers(model).items()}

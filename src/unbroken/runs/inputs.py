@@ -91,7 +91,7 @@ def gather_inputs(
     if pins is None:
         pins = run_dir.pins()
     raw = _find_data(config, pins)
-    first_rows = {source.first_rows() for source in raw[TRAIN]}
+    first_rows = {source.first_rows for source in raw[TRAIN]}
     conversations = "chats" in first_rows
     sources = located or locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations)
     if "questions" in first_rows and sources.starting_model(config).tokenizer.chat_template:

@@ -19,6 +19,7 @@ from unbroken.storage import Location, move_folder, read_sealed, sweep_drafts, w
 from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics
 from unbroken.tracking.status import Status, status_from
+from unbroken.tracking.summary import ROLLBACK_FIELDS
 
 if TYPE_CHECKING:
     from unbroken.checkpoint.read import Checkpoint
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 _OURS = ["config.yaml", "metrics.jsonl", "metrics", "checkpoints", "export", "export.earlier", "datasets.json"]
 _OURS += ["rollbacks.json", "train_results.json", "eval_results.json", "exports", "compile_cache", *REQUESTS]
 _OURS += ["base_files"]
-_ROLLBACK_FIELDS = ("step", "to_step", "start", "stop")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LINES_IN_A_STATUS = 240
 
@@ -240,7 +240,7 @@ def _are_pins(content: Any) -> bool:
 def _are_rollbacks(content: Any) -> bool:
     if not isinstance(content, list) or not all(isinstance(record, dict) for record in content):
         return False
-    return all(isinstance(record.get(name), int) for record in content for name in _ROLLBACK_FIELDS)
+    return all(isinstance(record.get(name), int) for record in content for name in ROLLBACK_FIELDS)
 
 
 def keep_as_earlier(export: Location) -> None:

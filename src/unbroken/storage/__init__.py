@@ -5,7 +5,7 @@ from unbroken.storage.drafts import Draft, is_unfinished, sweep_drafts, writing_
 from unbroken.storage.folders import download, mirror, move_folder, writable_folder
 from unbroken.storage.location import Location, is_url
 from unbroken.storage.lookups import strictly
-from unbroken.storage.retries import can_pass, from_the_hub, persistently, without_retries
+from unbroken.storage.retries import can_pass, from_the_hub, persistently, run_failure, without_retries
 from unbroken.storage.sealed import read_sealed, remembered, seal, unseal
 from unbroken.storage.transfers import in_parallel
 
@@ -24,6 +24,7 @@ __all__ = [
     "persistently",
     "read_sealed",
     "remembered",
+    "run_failure",
     "seal",
     "strictly",
     "sweep_drafts",

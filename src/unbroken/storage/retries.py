@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from unbroken.errors import Offline, StorageError, UserError, summarise
+from unbroken.errors import Offline, Outage, RunFailed, StorageError, UserError, summarise
 
 log = logging.getLogger(__name__)
 
@@ -138,6 +138,13 @@ def without_retries(unless_answered: bool = False) -> Iterator[None]:
 
 def can_pass(error: Exception) -> bool:
     return isinstance(error, StorageError) or diagnose(error) is Trouble.PASSING
+
+
+def run_failure(error: Exception, message: str) -> RunFailed:
+    """Return what ends an attempt after this error: an `Outage`, which is restarted, if it can pass."""
+    if can_pass(error):
+        return Outage(message)
+    return RunFailed(message)
 
 
 def is_a_failed_transfer(error: Exception) -> bool:

@@ -17,7 +17,7 @@ from typing import Any
 from unbroken.errors import ClaimLost, summarise
 from unbroken.storage import Location, in_parallel, read_sealed, seal
 from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal, decode, is_segment, read_lines
-from unbroken.tracking.summary import Summary
+from unbroken.tracking.summary import ROLLBACK_FIELDS, Summary
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "start": {"began": _NUMBER, "processes": list},
     "restore": {"step": int, "seconds": _NUMBER, "useful_seconds": _NUMBER},
     "export": {"step": int, "seconds": _NUMBER},
-    "rollback": dict.fromkeys(("step", "to_step", "start", "stop"), int),
+    "rollback": dict.fromkeys(ROLLBACK_FIELDS, int),
     "notice": {"reasons": list},
     "failure": {"message": str, "failures": int},
     "end": {"outcome": str},

@@ -14,6 +14,7 @@ _PARTS = {
     "evaluation": "evaluation_seconds",
     "export": "export_seconds",
 }
+ROLLBACK_FIELDS = ("step", "to_step", "start", "stop")
 _SAVES_REMEMBERED = 16
 
 
@@ -62,7 +63,7 @@ class Summary:
             self.saved_steps = [first, *later[-_SAVES_REMEMBERED:]]
         elif name == "rollback":
             self.saved_steps = [step for step in self.saved_steps if step <= event["to_step"]]
-            if (record := {key: event[key] for key in ("step", "to_step", "start", "stop")}) not in self.rollbacks:
+            if (record := {key: event[key] for key in ROLLBACK_FIELDS}) not in self.rollbacks:
                 self.rollbacks.append(record)
         elif name == "reset":
             self.saved_steps = []
