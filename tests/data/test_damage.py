@@ -1,7 +1,6 @@
 """Prepared data and stored scores are checked as they are read, and made again."""
 
 import os
-import shutil
 from functools import partial
 
 import numpy as np
@@ -53,17 +52,25 @@ def test_any_damage_to_prepared_data_is_mended_before_it_is_read(shop, rows):
         assert is_never_read or prepared_bytes(shop.folder / "cache") == stored
 
 
+def zero_tokens(cache):
+    zero(next(cache.glob("prepared/*/*.tokens")))
+
+
+def purge(cache):
+    cache.rename(cache.with_name("purged"))  # at one stroke, since a rank may begin to write it again at once
+
+
 def _harm_at_step_2(harm, cache, world):
     def strike(self, batches, step, *rest):
         if step == 2 and world.is_leader:
-            harm(cache) if harm is shutil.rmtree else harm(next(cache.glob("prepared/*/*.tokens")))
+            harm(cache)
 
     before(Stepper, "step", strike)
 
 
 def test_tokens_that_are_zeroed_or_purged_under_a_live_run_change_nothing(shop):
     clean = shop.run("clean").train(ranks=2)
-    for harm in (zero, shutil.rmtree):
+    for harm in (zero_tokens, purge):
         patch = partial(_harm_at_step_2, harm, shop.folder / "cache")
         assert_identical(shop.run(harm.__name__).train(ranks=2, patch=patch), clean)
 
