@@ -114,6 +114,21 @@ def test_without_a_template_a_question_and_its_answer_are_plain(tmp_path):
     assert target_text(dataset.read(0), tokenizer).strip() == "Noon.</s>"
 
 
+@pytest.mark.parametrize(
+    ("cell", "prompt"),
+    [
+        ('{"type": "object", "required": ["hour"]}', None),
+        ('{"role": "a clock"} is who you are', None),
+        ('{"text": "a field to fill"}', None),
+        ('[{"type": "text", "text": "Be brief."}]', "Be brief."),
+        ("{'parts': [{'text': 'Be brief.'}]}", "Be brief."),
+    ],
+)
+def test_a_system_prompt_that_looks_like_json_stays_as_it_is_unless_it_is_parts(tmp_path, tokenizer, cell, prompt):
+    ours = prepared_rows(tmp_path, [{"system": cell, "messages": chat("a", "1")}], tokenizer).read(0)
+    assert tokenizer.decode(ours.tokens).startswith(f"<|im_start|>system\n{prompt or cell}<|im_end|>")
+
+
 def test_a_bare_list_of_messages_is_a_conversation(tmp_path, tokenizer):
     chats = [chat("a", "1"), chat("b", "2")]
     expected = all_tokens(prepared_rows(tmp_path, [{"messages": messages} for messages in chats], tokenizer))

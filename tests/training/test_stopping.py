@@ -12,6 +12,8 @@ from tests.support.prepared import chat
 from tests.support.runs import assert_identical
 from unbroken import UserError
 from unbroken.data import prepare
+from unbroken.data.dataset import DamagedData
+from unbroken.runs.inputs import gather_inputs
 from unbroken.training.loop import Loop
 
 ROWS = [{"messages": chat(f"{word}?", "red stone")} for word in tiny.WORDS[:7]]
@@ -79,3 +81,20 @@ def test_a_run_with_earlier_targets_keeps_them_or_says_how_to_go_on(shop):
     with pytest.raises(UserError, match=r"an earlier release prepared its chats.*model\.path="):
         run.train(changes={"data.cache": shop.folder / "empty"})
     assert_identical(run.train(stop_at=4).train(), shop.run("clean", chats | {"data.mask": "all"}).train())
+
+
+def test_earlier_targets_that_are_purged_under_a_run_are_not_blamed_on_the_raw_data(shop):
+    run = shop.run(settings={"data.train": shop.data("chats", ROWS)}).train(stop_at=2, patch=_as_the_first_release)
+    corpus = gather_inputs(run.config(), weights=False).corpora(run.config())["data.train"]
+    next(shop.folder.glob("cache/prepared/*/*.tokens")).unlink()
+    with pytest.raises(DamagedData, match="An earlier release chose its targets"):
+        corpus.datasets[0].read(0)
+
+
+def test_chats_that_follow_plain_rows_count_as_chats(shop):
+    rows = [{"prompt": "the", "completion": " hill"}, {"messages": chat("the?", "red", "a?", "stone")}]
+    run = shop.run(settings={"data.train": shop.data("mixed", rows)})
+    whole = gather_inputs(run.config(), weights=False)
+    split = gather_inputs(run.config({"data.split_turns": True}), weights=False)
+    assert whole.sources.conversations
+    assert whole.data != split.data

@@ -16,7 +16,7 @@ from unbroken.data.read.json_rows import parse_line
 from unbroken.data.read.records import Document, JsonLine, Record, Unreadable, pieces
 from unbroken.data.recognise import recognise
 from unbroken.data.render import Rendered, Renderer
-from unbroken.data.rows import Row
+from unbroken.data.rows import Row, is_a_chat
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import UserError
 
@@ -56,6 +56,8 @@ class Rows:
             self.refuse(record, error, stats)
             return None
         stats.shapes[shape] += begins
+        if is_a_chat(row):
+            stats.counts["chats"] += 1
         stats.note({f"lose their {what}" for what in lost}, record.where)
         stats.firsts.setdefault("document" if isinstance(row, Document) else "row", record.where)
         return row

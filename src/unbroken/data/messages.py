@@ -25,13 +25,14 @@ _CALL_PARTS = ("toolcall", "tooluse", "functioncall")
 _RESULT_PARTS = ("toolresult", "functionresponse")
 _MEDIA_PARTS = ("image", "audio", "video", "file", "document", "inlinedata", "redacted", "refusal", "cachepoint")
 _TEXT_PARTS = ("text", "inputtext", "outputtext")
+_KEYS_OF_A_TEXT_PART = {"text", "type", "cache_control"}
 _REASONING_PARTS = ("reasoning", "thinking")
 _FIRST_KEY = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value|parts)["']\s*:""", re.IGNORECASE)
-_PARTS_AS_TEXT = re.compile(r"""\s*\[?\s*\{\s*["'](text|type|parts|role)["']\s*:""")
 _SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
 _SAID = re.compile(r"""["'](content|value|parts|tool_calls)["']\s*:""", re.IGNORECASE)
 # What other tools set to false to leave a reply untrained.
 _TRAINS = ("train", "training", "loss_mask", "loss")
+_NEITHER = object()
 
 
 def messages_of(cell: Any, column: str, lost: set[str]) -> list[Message]:
@@ -55,7 +56,7 @@ def messages_of(cell: Any, column: str, lost: set[str]) -> list[Message]:
 
 def system_text(cell: Any) -> str:
     """A system prompt, which Anthropic, Bedrock and Gemini may give as parts."""
-    if isinstance(cell, str) and not _PARTS_AS_TEXT.match(cell):
+    if isinstance(cell, str) and not _spells_text_parts(cell):
         return cell
     parts = structured(cell, "system")
     if isinstance(parts, dict):
@@ -63,6 +64,16 @@ def system_text(cell: Any) -> str:
     if not isinstance(parts, list | str):
         raise UserError(f"system must be a string or a list of parts, not {preview(cell)}.")
     return parts if isinstance(parts, str) else _joined(parts, {}, "system", set())
+
+
+def _spells_text_parts(text: str) -> bool:
+    """Whether a text is parts written out, as in a table. Any other JSON, such as a schema, is the prompt itself."""
+    parts = _written_out(text) if text.lstrip().startswith(("[", "{")) else None
+    if isinstance(parts, dict):
+        parts = parts.get("parts")
+    if not isinstance(parts, list) or not parts:
+        return False
+    return all(isinstance(part, dict) and {"text"} <= part.keys() <= _KEYS_OF_A_TEXT_PART for part in parts)
 
 
 def tools_of(cell: Any) -> list[dict[str, Any]] | None:
@@ -92,12 +103,19 @@ def structured(cell: Any, column: str) -> Any:
     """A cell that must be a list or an object, which tables and some datasets keep as text."""
     if not isinstance(cell, str):
         return cell
+    if (value := _written_out(cell)) is _NEITHER:
+        raise UserError(f"{column} must be a list or an object, or JSON text that holds one, not {preview(cell)}.")
+    return value
+
+
+def _written_out(text: str) -> Any:
+    """The value that a text spells in JSON or in Python's notation, or `_NEITHER`."""
     for parse in (json.loads, _python_notation):
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            value = parse(cell)
+            value = parse(text)
             check_cells(value)
             return value
-    raise UserError(f"{column} must be a list or an object, or JSON text that holds one, not {preview(cell)}.")
+    return _NEITHER
 
 
 def is_a_speaker(value: Any) -> bool:

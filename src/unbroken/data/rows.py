@@ -35,3 +35,10 @@ class TokenIds:
 
 
 Row = Document | Conversation | Prompted | TokenIds
+
+
+def is_a_chat(row: Row | None) -> bool:
+    """Return whether a row needs a chat template. A question and its answer only use one that is there."""
+    if isinstance(row, Conversation):
+        return not row.may_be_plain
+    return isinstance(row, Prompted) and not isinstance(row.prompt, str)

@@ -16,10 +16,10 @@ from unbroken.data.read import read_records
 from unbroken.data.read.files import File
 from unbroken.data.read.find import Pins, find_files, is_remote
 from unbroken.data.read.records import Record
-from unbroken.data.rows import Conversation, Prompted
+from unbroken.data.rows import Conversation, is_a_chat
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import Offline, StorageError, UserError, summarise
-from unbroken.storage import Location, in_parallel, read_sealed, remembered, seal, without_retries
+from unbroken.storage import Location, in_parallel, read_sealed, remember, remembered, seal, without_retries
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,15 @@ class Source:
             self.check_unchanged(first_files)
             return next(kind for kind in get_args(FirstRows) if kind in {*found, "other"})
 
-        return remembered(self.cache / "hashes" / f"{self.contents}.first", peek)
+        return remembered(self._first_rows_file, peek)
+
+    def count_as_chats(self) -> None:
+        """Have the source taken for chats from now on, because its later rows have turned out to be."""
+        remember(self._first_rows_file, "chats")
+
+    @property
+    def _first_rows_file(self) -> Location:
+        return self.cache / "hashes" / f"{self.contents}.first"
 
     def units(self) -> list[list[File]]:
         if self.last_seen:
@@ -129,8 +137,8 @@ class Source:
     def _first_row(self, file: File) -> FirstRows:
         rows = (self.rows.of(record, DatasetStats()) for record in read_records(file, self.config))
         first = next((row for row in rows if row is not None), None)
-        if isinstance(first, Conversation):
-            return "questions" if first.may_be_plain else "chats"
-        if isinstance(first, Prompted) and not isinstance(first.prompt, str):
+        if is_a_chat(first):
             return "chats"
+        if isinstance(first, Conversation):
+            return "questions"
         return "other"

@@ -14,7 +14,8 @@ class DatasetStats:
     """Counts, which add up, and a few examples.
 
     Attributes:
-        counts: Rows read, unselected and bad; entries, tokens and targets kept; entries truncated, dropped, desirable.
+        counts: Rows read, unselected, bad and chats; entries, tokens and targets kept; entries truncated, dropped and
+            desirable.
         shapes: Rows, by the name of their shape.
         notes: Rows, by what was left out of them or rewritten.
         lengths: Examples, by their length before truncation rounded up to a power of two.
@@ -36,6 +37,11 @@ class DatasetStats:
         counters: dict[str, Any] = {name: Counter(saved[name]) for name in _COUNTERS}
         counters["values"] = defaultdict(Counter, {column: Counter(seen) for column, seen in saved["values"].items()})
         return cls(**saved | counters)
+
+    @property
+    def has_chats(self) -> bool:
+        """The first release did not count them, but some of its shapes can be nothing else."""
+        return bool(self.counts["chats"] or self.shapes.keys() & {"messages", "ShareGPT", "Alpaca"})
 
     def add(self, other: "DatasetStats", wanted: dict[str, list[str]]) -> None:
         for name in _COUNTERS:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.data import EVAL, TRAIN, SourceConfig
 from unbroken.data import report
@@ -23,7 +24,7 @@ from unbroken.objectives import Job, Objective, objective_class
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.chain import ModelFinder
 from unbroken.runs.run_dir import RunDir
-from unbroken.runs.sources import Sources, locate_sources
+from unbroken.runs.sources import CONVERSATIONS, Sources, locate_sources
 from unbroken.storage import Location, writable_folder
 from unbroken.tracking.console import warn
 
@@ -65,6 +66,8 @@ class Inputs:
             source = _find_source(
                 config, key, config.data.sources()[key][source_number], dict(self.pins), folder.parent.parent
             )
+            if key == TRAIN and self.rendering < CHATS_VERSION and source.first_rows != "other":
+                raise UserError("An earlier release chose its targets. Delete it, and start again.")
             if address(source, start.tokenizer, rendering) != folder:
                 raise UserError("The raw data or the tokenizer has changed since it was first prepared.")
             prepare_again(source, start.tokenizer, rendering, unit, number)
@@ -93,6 +96,9 @@ def gather_inputs(
     raw = _find_data(config, pins)
     first_rows = {source.first_rows for source in raw[TRAIN]}
     conversations = "chats" in first_rows
+    checkpoint = run_dir.latest() if conversations else None
+    if checkpoint:  # the first release did not see chats that follow other rows, and a run keeps its tokenizer
+        conversations = checkpoint.manifest.identity[CONVERSATIONS]
     sources = located or locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations)
     if "questions" in first_rows and sources.starting_model(config).tokenizer.chat_template:
         sources = replace(sources, conversations=True)
@@ -102,7 +108,7 @@ def gather_inputs(
     for model in sources.models(config):
         _check_length(config, model)
 
-    earlier = _as_first_prepared(config, raw[TRAIN], start, rendering, run_dir) if conversations else None
+    earlier = _as_first_prepared(config, raw[TRAIN], start, rendering, checkpoint) if checkpoint else None
     folders: dict[str, Sequence[Location | None]] = {}
     for key, listed in raw.items():
         if key == TRAIN and earlier:
@@ -111,6 +117,10 @@ def gather_inputs(
             folders[key] = [prepare(source, start.tokenizer, rendering, options) for source in listed]
     if not all(map(all, folders.values())):
         raise PartlyPrepared
+    if late := [source for key in raw for source in _with_late_chats(raw[key], folders[key])]:
+        for source in late:
+            source.count_as_chats()
+        return gather_inputs(config, weights, options, located, run_dir, pins)
     inputs = Inputs(sources, {key: list(filter(None, listed)) for key, listed in folders.items()}, pins)
     if earlier:
         inputs = replace(inputs, rendering=1)
@@ -183,12 +193,17 @@ def _find_source(config: Config, key: str, source: SourceConfig, pins: Pins, cac
     return Source.find(source, key, pins, cache, kind, config.data.bad_rows == "skip")
 
 
+def _with_late_chats(sources: list[Source], folders: Sequence[Location | None]) -> list[Source]:
+    """Return the sources that hold chats but begin with other rows, and so were prepared without regard to chats."""
+    unsure = [(s, f) for s, f in zip(sources, folders, strict=True) if f and s.files and s.first_rows != "chats"]
+    return [source for source, folder in unsure if Dataset(folder).stats.has_chats]
+
+
 def _as_first_prepared(
-    config: Config, sources: list[Source], start: StartingModel, rendering: Rendering, run_dir: RunDir
+    config: Config, sources: list[Source], start: StartingModel, rendering: Rendering, checkpoint: Checkpoint
 ) -> list[Location] | None:
     """Return the folders that a run began on, if the first release prepared its chats and the cache still has them."""
-    checkpoint = run_dir.latest()
-    if not checkpoint or checkpoint.manifest.rendering >= CHATS_VERSION:
+    if checkpoint.manifest.rendering >= CHATS_VERSION:
         return None
     folders = [address(source, start.tokenizer, rendering, version=1) for source in sources]
     if not all(map(is_prepared, folders)):

@@ -6,7 +6,7 @@ from unbroken.storage.folders import download, mirror, move_folder, writable_fol
 from unbroken.storage.location import Location, is_url
 from unbroken.storage.lookups import strictly
 from unbroken.storage.retries import can_pass, from_the_hub, persistently, run_failure, without_retries
-from unbroken.storage.sealed import read_sealed, remembered, seal, unseal
+from unbroken.storage.sealed import read_sealed, remember, remembered, seal, unseal
 from unbroken.storage.transfers import in_parallel
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "move_folder",
     "persistently",
     "read_sealed",
+    "remember",
     "remembered",
     "run_failure",
     "seal",

@@ -55,10 +55,14 @@ def remembered(file: Location, compute: Callable[[], Any]) -> Any:
         log.debug("Cannot read %s: %s", file, summarise(error))
     value = compute()
     try:
-        file.write_bytes(seal({"value": value}))
+        remember(file, value)
     except OSError as error:
         log.debug("Cannot write %s: %s", file, summarise(error))
     return value
+
+
+def remember(file: Location, value: Any) -> None:
+    file.write_bytes(seal({"value": value}))
 
 
 def _checksum(document: Document) -> int:
