@@ -1,5 +1,6 @@
 """Turns recognised rows into stored tokens: the ids that the model would see at inference, and which are targets."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -159,9 +160,11 @@ class Renderer:
             return stored
         encoded = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         stored = _store(encoded.ids)
-        offsets = np.array(encoded.offsets).reshape(-1, 2)
-        for start, stop in trained.spans:
-            stored[np.searchsorted(offsets[:, 1], start, "right") : np.searchsorted(offsets[:, 0], stop)] |= TARGET
+        tokens = range(len(stored))
+        for start, stop in trained.spans:  # asking for all the offsets would cost a seventh of the tokenising
+            first = bisect_right(tokens, start, key=lambda token: encoded.token_to_chars(token)[1])
+            last = bisect_left(tokens, stop, key=lambda token: encoded.token_to_chars(token)[0])
+            stored[first:last] |= TARGET
         return stored
 
     def _wholes(self, row: Prompted, notes: set[str]) -> list[Stored]:
