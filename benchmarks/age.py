@@ -1,4 +1,7 @@
-"""Times a restart and `status` for a run of a million steps and 300 kept checkpoints, and for one a tenth as old."""
+"""Times a restart and `status` for a run of a million steps and 300 kept checkpoints, and for one a tenth as old.
+
+It needs `minio` on PATH. moto would not do: it walks every key of a bucket to answer any listing.
+"""
 
 import json
 import os
@@ -36,7 +39,7 @@ def timed(world: World, config: Config, environment: dict, what: str) -> float:
 
 if __name__ == "__main__":
     rows = []
-    with tempfile.TemporaryDirectory() as name, s3_server() as bucket:
+    with tempfile.TemporaryDirectory() as name, s3_server(Path(name, "objects")) as bucket:
         shop = Workshop(Path(name), tiny.save_model("llama", Path(name, "llama")))
         requests = []
         bucket.on_request = lambda data: requests.append(data[:4]) if b" HTTP/1.1\r\n" in data[:2000] else None
