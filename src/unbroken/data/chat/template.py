@@ -22,6 +22,8 @@ HIDDEN_END_OF_THOUGHT = "\ue003\ue003"
 _OPENS = "\ue000"
 _CLOSES = "\ue001"
 _MARK = re.compile(f"([{_OPENS}{_CLOSES}])(\\d+)\ue002")
+# A shorter content could be taken for words of the template's own.
+_DISTINCT_CHARACTERS = 16
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 # Some templates write today's date, which would make the tokens depend on the day that they were prepared.
 _FIELDS = "".join(f" | replace('%{code}', '{date(2026, 1, 1):%{code}}')" for code in ("-d", *"aAbBdeHImMSyY"))
@@ -76,7 +78,9 @@ class ChatTemplate:
     def given_in(
         self, text: str, messages: list[Message], arguments: Arguments, generation_prompt: bool = False
     ) -> list[Given]:
-        """Find what is given in the messages' rendering `text`, by a second rendering with marks around it."""
+        """Find what is given in the messages' rendering `text`. In doubt, render again with marks around it."""
+        if (given := _beyond_doubt(text, messages)) is not None:
+            return given
         try:
             unmarked, given = _without_marks(self.render(_marked(messages), arguments, generation_prompt))
         except Unrenderable:
@@ -129,6 +133,22 @@ def any_of(texts: set[str]) -> re.Pattern[str]:
     """A pattern for any of the texts that is not blank, the longest first."""
     longest_first = sorted((text for text in texts if text.strip()), key=lambda text: (-len(text), text))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _beyond_doubt(text: str, messages: list[Message]) -> list[Given] | None:
+    """Find the contents if the text has every message's exactly once and in order, so none can pass for another."""
+    given = []
+    place = 0
+    for turn, message in enumerate(messages):
+        core = (message["content"] or "").strip()
+        start = text.find(core)
+        has_more_than_text = message.get("tool_calls") or message.get("reasoning_content")
+        if len(core) < _DISTINCT_CHARACTERS or has_more_than_text or start < place or text.rfind(core) != start:
+            return None
+        place = start + len(core)
+        if message["role"] != "assistant":
+            given.append(Given(turn, start, place))
+    return given
 
 
 def _marked(messages: list[Message]) -> list[Message]:
