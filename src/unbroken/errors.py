@@ -13,6 +13,9 @@ _WHOLE_URL = re.compile(r"[\w+.:-]+://")
 _WHOLE_USER_INFO = re.compile(r"://[^/@:]*:(?!\d+/).*@")
 _WHOLE_QUERY = re.compile(r"^(https?://[^?]*\?).+")
 
+# What opening a file raises if its name is at fault. Any other `OSError` is the storage's, and may pass.
+WRONG_PATH = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
+
 
 class UserError(Exception):
     """The config or the data is wrong, so trying again cannot help. The message says what to change."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from unbroken.errors import UserError, json_problem, summarise
+from unbroken.errors import WRONG_PATH, UserError, json_problem, summarise
 
 _MOST_VALUES = 1_000_000
 _TAG = "tag:yaml.org,2002:"
@@ -82,7 +82,7 @@ def read_document(path: Path) -> dict[str, Any]:
     """The mapping that a YAML or JSON file holds."""
     try:
         raw = path.read_bytes()
-    except OSError as error:
+    except WRONG_PATH as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     if path.suffix.lower() == ".json":
         try:

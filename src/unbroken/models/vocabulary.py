@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from unbroken.errors import UserError
+from unbroken.errors import WRONG_PATH, UserError
 from unbroken.models.tensor_files import rows_covering
 from unbroken.shards import WEIGHT, TensorSource
 
@@ -37,7 +37,7 @@ def give_chat_template(tokenizer: PreTrainedTokenizerBase, supplied: str | None,
     elif supplied:
         try:
             tokenizer.chat_template = Path(supplied).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
+        except (*WRONG_PATH, UnicodeError) as error:
             raise UserError(f"model.chat_template: {supplied} is not chatml, a template or a readable file.") from error
 
 
