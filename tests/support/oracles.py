@@ -15,14 +15,22 @@ def plain_loop(model, batches):
     schedule = get_cosine_schedule_with_warmup(optimizer, 2, len(batches))
     lines = []
     for batch in batches:
-        loss = model(**padded(batch)).loss
-        loss.backward()
+        routed = {"output_router_logits": True} if router_weight(model) else {}
+        output = model(**padded(batch), **routed)
+        output.loss.backward()
+        loss = output.loss - router_weight(model) * output.aux_loss if routed else output.loss
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
         lines.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": schedule.get_last_lr()[0]})
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
     return lines
+
+
+def router_weight(model):
+    return getattr(model.config.get_text_config(), "router_aux_loss_coef", 0) * (
+        "llama4" not in model.config.model_type
+    )
 
 
 def padded(batch):

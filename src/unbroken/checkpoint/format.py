@@ -76,6 +76,7 @@ class RunState(BaseModel):
         chat_template: The text of the template that the config gives, whose file may change.
         rendering: The version of the rendering that the training data was prepared with, if it holds chats.
         trains_vocabulary: Whether the embeddings and the head train beside an adapter, so that it learns to stop.
+        building: The version of the rules by which the config became a model.
         useful_seconds: The time spent in the steps up to this one.
     """
 
@@ -87,6 +88,7 @@ class RunState(BaseModel):
     chat_template: str | None = None
     rendering: int = 1
     trains_vocabulary: bool = False
+    building: int = 1
     useful_seconds: float | None = None
 
 

@@ -43,8 +43,11 @@ def plan(
 def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
     settings = result.settings[result.engine]
     columns = (*result.memory[result.engine], "total", "tokens", "recomputed")
+    active = ""
+    if result.active_parameters < result.size.total:
+        active = f" and {result.active_parameters:,} are active for each token"
     lines = [
-        f"{result.size.total:,} parameters, of which {result.size.trained:,} train. "
+        f"{result.size.total:,} parameters, of which {result.size.trained:,} train{active}. "
         f"Micro-batches of {settings.micro_batch_tokens:,} tokens, "
         f"with {settings.recomputed_blocks} of {result.size.blocks} blocks recomputed.",
         f"\nModelled GiB on each of {cluster.gpus} x {gpu} ({cluster.gpu.memory_gib:g} GiB). "

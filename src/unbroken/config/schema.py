@@ -95,6 +95,11 @@ class ModelConfig(Section):
             raise ValueError("lora and adapter are both set, but an adapter brings its own settings; set lora to null")
         return self
 
+    @property
+    def reads_base_weights(self) -> bool:
+        """A warm start that covers the model needs no weights beside the config."""
+        return self.init == "pretrained" and (not self.weights or self.allow_mismatch)
+
 
 class TrainConfig(Section):
     batch_size: Recorded[Count | None] = None
@@ -121,6 +126,10 @@ class TrainConfig(Section):
     """
     deterministic: Free[bool] = False
     """Use only deterministic kernels. On a GPU they are slower, and a resumed run is bit-identical only with them."""
+    router_loss_over: Recorded[Literal["batch", "micro_batch"]] = "batch"
+    """What the [balancing loss](models.md#experts) of a mixture of experts is taken over. `micro_batch` saves a
+    forward pass for each micro-batch but the first, and makes the run depend on its layout.
+    """
 
     @model_validator(mode="after")
     def _one_batch_size(self) -> Self:

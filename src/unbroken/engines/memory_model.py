@@ -16,7 +16,7 @@ from unbroken.engines.choose import engine_kind
 from unbroken.engines.optimizers import update_rule
 from unbroken.models.head import chunk_rows, padded_vocabulary
 from unbroken.models.last_block import narrowing_changes_dropout
-from unbroken.models.settings import experts, largest
+from unbroken.models.settings import experts, experts_for_a_token, largest
 from unbroken.models.skeleton import blocks
 
 ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
@@ -55,7 +55,7 @@ class Widths:
         inner = largest(config, "intermediate_size", "ffn_dim", "n_inner", "hidden_dim") or 4 * hidden
         active = 0
         if experts(config):
-            active = largest(config, "num_experts_per_tok") or 1
+            active = experts_for_a_token(config)
             each = largest(config, "moe_intermediate_size") or inner
             shared = largest(config, "shared_expert_intermediate_size") or each * largest(config, "n_shared_experts")
             inner = active * each + shared

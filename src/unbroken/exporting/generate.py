@@ -9,8 +9,6 @@ from pathlib import Path
 import torch
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -20,7 +18,8 @@ from unbroken.errors import UserError, summarise
 from unbroken.exporting.folder import export
 from unbroken.models.files import adapters_base, has_tokenizer, locate, read_config, read_tokenizer
 from unbroken.models.prompts import masked_tokens, prompt_tokens
-from unbroken.models.skeleton import position_limit
+from unbroken.models.skeleton import Architecture, position_limit
+from unbroken.models.tensor_files import TensorFiles
 from unbroken.runs.chain import checkpoint_at, rebuild
 from unbroken.storage import Location
 
@@ -68,13 +67,18 @@ def _as_files(name: str, trust_remote_code: bool) -> Iterator[tuple[Path, bool]]
         yield Path(scratch, "model"), sources.conversations
 
 
+def _is_for_the_text_alone(adapter: Path) -> bool:
+    """Return whether an adapter was made on a wrapper's language model, in a class of its own."""
+    return any(key.startswith("base_model.model.model.layers.") for key in TensorFiles(adapter).shapes)
+
+
 def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokenizerBase, bool]:
     base = adapters_base(str(folder))
     weights = locate(base[0], "the adapter's base model", base[1], weights=True).folder if base else folder
     config = read_config(weights, "MODEL", {}, trust)
     tokenizer = read_tokenizer(folder if has_tokenizer(folder) else weights, "MODEL", trust)
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    family = AutoModelForMaskedLM if masked else AutoModelForCausalLM
+    family = Architecture(config, masked, knows_wrappers=not (base and _is_for_the_text_alone(folder))).family
     try:
         model = family.from_pretrained(weights, dtype=_dtype(), trust_remote_code=trust)
     except (OSError, ValueError) as error:

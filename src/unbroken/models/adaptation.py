@@ -1,16 +1,18 @@
 """One run's adapter on one architecture: what it adds, what else it trains, and what it takes to save it."""
 
+import copy
 from pathlib import Path
 
 import peft
 import torch
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from unbroken.config.schema import LoraConfig
 from unbroken.models.adapter import AdaptedWeights, MergedWeights, write_adapter
 from unbroken.models.lora import adapter_layers, base_name, inject, is_adapters, new_adapter, saved_adapter, saved_name
 from unbroken.models.skeleton import Architecture, aliases, vocabulary_tensors
 from unbroken.models.tensor_files import TensorFiles
+from unbroken.models.wrapped import beside_the_text, text_only_names
 from unbroken.shards import TensorSource
 from unbroken.storage import Draft
 
@@ -40,7 +42,8 @@ class Adaptation:
         return model
 
     def weights(self, base: TensorSource, seed: int) -> TensorSource:
-        return AdaptedWeights(self.skeleton(), base, self._files, seed)
+        model = self.skeleton()
+        return AdaptedWeights(model, base, self._files, seed, self._other_names(model))
 
     def starts_as_base(self) -> bool:
         """Whether switching the adapter off gives the starting model, now and after any amount of training."""
@@ -66,7 +69,8 @@ class Adaptation:
         config.base_model_name_or_path = base
         config.revision = revision
         config.inference_mode = True
-        config.task_type = None if self.architecture.masked else "CAUSAL_LM"
+        # With no task, peft's auto classes load the class that is named below, and not a wrapper's text alone.
+        config.task_type = "CAUSAL_LM" if self._loads_as_causal(model) else None
         config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
         write_adapter(model, config, kept, weights, folder, dtype)
 
@@ -81,10 +85,36 @@ class Adaptation:
     def add_to(self, model: PreTrainedModel) -> peft.LoraConfig:
         """Add the adapter to a skeleton of `architecture`, and return its config as peft saves it."""
         vocabulary = [model.get_parameter(name) for name in vocabulary_tensors(model)]
-        config = inject(model, self._config, self._key)
+        config = inject(model, self._in_the_wrapper(model), self._key, self._towers_to_spare(model))
         for parameter in vocabulary if self._train_vocabulary else []:
             parameter.requires_grad_(True)
         return config
+
+    def _other_names(self, model: PreTrainedModel) -> dict[str, str]:
+        return text_only_names(model) if self.architecture.is_wrapped else {}
+
+    def _loads_as_causal(self, model: PreTrainedModel) -> bool:
+        if self.architecture.is_wrapped:
+            return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
+        return not self.architecture.masked
+
+    def _in_the_wrapper(self, model: PreTrainedModel) -> peft.LoraConfig:
+        """The config with the wrapper's paths for any that are those of its language model alone."""
+        if not self.architecture.is_wrapped:
+            return self._config
+        paths = {plain: path for path, plain in text_only_names(model).items() if plain.startswith("model.")}
+        config = copy.deepcopy(self._config)
+        for field in ("target_modules", "exclude_modules", "modules_to_save"):
+            if (names := getattr(config, field)) and not isinstance(names, str):
+                setattr(config, field, type(names)(paths.get(name, name) for name in names))
+        return config
+
+    def _towers_to_spare(self, model: PreTrainedModel) -> list[str]:
+        """The parts of a wrapper that get no adapter: all but those for which a saved one has weights."""
+        if not self.architecture.is_wrapped:
+            return []
+        saved = self._files.shapes if self._files else {}
+        return [path for path in beside_the_text(model) if not any(f".{path.rpartition('.')[2]}." in k for k in saved)]
 
     def _saved_untied(self) -> bool:
         """Whether the saved adapter has trained one end of a tie apart from the other, as peft does by default."""

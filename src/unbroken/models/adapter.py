@@ -23,12 +23,20 @@ from unbroken.tensorfile import encode_header, write_tensors
 class AdaptedWeights:
     """A `TensorSource` for a model with an adapter: the base's weights, and the adapter's from files or the seed."""
 
-    def __init__(self, model: PreTrainedModel, base: TensorSource, saved: TensorFiles | None, seed: int) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        base: TensorSource,
+        saved: TensorFiles | None,
+        seed: int,
+        other_names: dict[str, str],
+    ) -> None:
+        """`other_names` has the names that parameters may be saved under instead."""
         self._model = model
         self._base = base
         self._saved = saved
         self._seed = seed
-        self._keys = _saved_keys(model, saved) if saved else {}
+        self._keys = _saved_keys(model, saved, other_names) if saved else {}
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         if self._saved and name in self._keys:
@@ -56,11 +64,12 @@ class AdaptedWeights:
         return values
 
 
-def _saved_keys(model: PreTrainedModel, saved: TensorFiles) -> dict[str, str]:
+def _saved_keys(model: PreTrainedModel, saved: TensorFiles, other_names: dict[str, str]) -> dict[str, str]:
     """Map each parameter to its key in the adapter's files, which must hold the whole adapter and no more."""
     tied = aliases(model)
     parameters = dict(model.named_parameters(remove_duplicate=False))
-    names = {saved_name(spelling): name for name in parameters for spelling in (name, base_name(name))}
+    spellings = [*other_names.items(), *((name, name) for name in parameters)]
+    names = {saved_name(form): name for name, spelt in spellings for form in (spelt, base_name(spelt))}
     keys = {tied.get(names[key], names[key]): key for key in saved.shapes if key in names}
     found = Mismatches(
         missing=[name for name in parameters if is_adapters(name) and name not in keys],

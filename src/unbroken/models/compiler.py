@@ -1,6 +1,7 @@
 """How blocks and the head are compiled."""
 
 from collections.abc import Callable
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -13,6 +14,7 @@ from unbroken.errors import summarise
 from unbroken.models import transformers_internals
 from unbroken.models.attention import Layout
 from unbroken.models.last_block import narrowing_changes_dropout
+from unbroken.models.mixers import mixers_in
 from unbroken.models.skeleton import blocks
 from unbroken.torch_internals import mark_varying
 
@@ -74,7 +76,22 @@ class BlockCompiler:
         if narrowing_changes_dropout(model):
             layers.pop()  # it stays narrow and eager, so that compiling does not change the run
         for block in layers:
-            self._install(block)
+            if mixers_in(block) and model.can_generate():
+                self._install_in_parts(block)
+            else:
+                self._install(block)
+
+    def _install_in_parts(self, block: nn.Module) -> None:
+        """Compile the norms and the feed-forward layer one by one, around a layer whose calls vary with the pack."""
+        for part in block.children():
+            attends = any(hasattr(module, "is_causal") for module in part.modules())
+            if not mixers_in(part) and not attends and next(part.parameters(), None) is not None:
+                part.forward = partial(self._part, part.forward)
+
+    def _part(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for tensor in torch_internals.tensors_in([args, kwargs]):
+            mark_varying(tensor, int(len(tensor) == 1 and tensor.ndim > 2))
+        return self._call(forward, *args, **kwargs)
 
     def _install(self, block: nn.Module) -> None:
         forward = block.forward
@@ -99,9 +116,10 @@ class BlockCompiler:
 
 def _mark_tokens(layout: Layout, inputs: list[Any]) -> None:
     """Mark the first dimension of each input that is as long as the pack. Widths come after it, and stay fixed."""
-    mark_varying(layout.spans)
-    mark_varying(layout.indices)
+    for each in filter(None, (layout, layout.chunks)):
+        mark_varying(each.spans)
+        mark_varying(each.indices)
     tokens = sum(layout.lengths)
-    for tensor in torch_internals.tensors_in(inputs):
+    for tensor in torch_internals.tensors_in([inputs, layout.positions]):
         if tokens in tensor.shape:
             mark_varying(tensor, tensor.shape.index(tokens))

@@ -10,12 +10,13 @@ from transformers import PreTrainedConfig
 
 from unbroken.data.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.errors import summarise
+from unbroken.models.leaks import leak
 from unbroken.models.scorer import Scorer
 from unbroken.models.settings import largest, per_layer
 from unbroken.models.skeleton import Architecture
 from unbroken.models.transformers_internals import can_replace_attention
+from unbroken.models.wrapped import keep_only_the_text
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 _VOCABULARY = 96
 _WINDOW = 6
 _TOLERANCE = 1e-3
@@ -26,16 +27,18 @@ _CEILINGS = {
     **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 16),
     **dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], _VOCABULARY),
     **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 1),
-    "num_experts_per_tok": 2,
+    **dict.fromkeys(["intermediate_size_mlp", "shared_intermediate_size", "moe_shared_expert_intermediate_size"], 32),
+    **dict.fromkeys(["moe_latent_size", "hidden_size_per_layer_input", "hc_lowrank", "block_multiple_of"], 32),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "mamba_d_state", "ssm_state_size"], 16),
+    **dict.fromkeys(["mamba_chunk_size", "chunk_size"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads", "indexer_n_heads"], 2),
+    **dict.fromkeys(["num_experts_per_tok", "top_k_experts"], 2),
 }
 
 
 def unsupported_reason(architecture: Architecture, max_length: int) -> str | None:
     """Why this model must take the plain path, or None if the fast path gives its own values and gradients."""
     config = architecture.config.get_text_config()
-    layers = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or []
-    if others := set(layers) - _ATTENTION_LAYERS:
-        return f"it has layers of type {', '.join(sorted(others))}, which do not stop at the end of an example"
     if rope_depends_on_length(config, max_length):
         return "its rotary embedding depends on the length of the batch"
     try:
@@ -71,11 +74,30 @@ def shrunk(original: PreTrainedConfig, max_length: int) -> PreTrainedConfig:
         if largest(config, "word_embed_proj_dim") == config.hidden_size:
             changes["word_embed_proj_dim"] = changes["hidden_size"]
     # A window that real examples outgrow must be one that the probes outgrow.
-    for name in ("local_attention" if hasattr(config, "local_attention") else "sliding_window", "attention_chunk_size"):
+    window = "local_attention" if hasattr(config, "local_attention") else "sliding_window"
+    for name in (window, "attention_chunk_size"):
         if 0 < largest(config, name) < 2 * max_length:
             changes[name] = _WINDOW
-    _change_every_layer(config, changes)
+    if largest(config, "floor_scale"):  # which a pack outgrows, even if no example does
+        changes["floor_scale"] = _WINDOW
+    if largest(config, "indexer_budget"):
+        changes["indexer_budget"] = 2 * config.indexer_compress_ratio
+    _change_every_layer(config, changes | _narrow_mamba(config, changes.get("hidden_size")))
+    for name in whole.sub_configs:
+        tower = getattr(whole, name)
+        if tower is not None and config is not whole and tower is not config:
+            _change_every_layer(tower, {depth: 1 for depth in ("depth", "num_hidden_layers") if largest(tower, depth)})
     return whole
+
+
+def _narrow_mamba(config: PreTrainedConfig, hidden: int | None) -> dict[str, int]:
+    """Give Mamba two heads in one group, as wide as its settings demand."""
+    if not hidden or not largest(config, "mamba_n_heads", "mamba_num_heads"):
+        return {}
+    inner = hidden * largest(config, "mamba_expand", "expand")
+    sizes = {"mamba_n_heads": 2, "mamba_num_heads": 2, "mamba_n_groups": 1, "n_groups": 1}
+    sizes |= {"mamba_d_ssm": inner, "mamba_d_head": inner // 2, "mamba_head_dim": inner // 2}
+    return {name: size for name, size in sizes.items() if largest(config, name)}
 
 
 def _change_every_layer(config: PreTrainedConfig, changes: dict[str, int]) -> None:
@@ -93,13 +115,23 @@ def _change_every_layer(config: PreTrainedConfig, changes: dict[str, int]) -> No
 
 
 def _compare(small: Architecture) -> str | None:
-    model = small.build(attn_implementation="eager").eval()
+    model = small.build(attn_implementation="eager", experts_implementation="eager").eval()
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Linear):
         return "its output head is not one linear layer"
     if not can_replace_attention(model):
         return "its attention cannot be replaced"
-    with torch.no_grad():  # logits large enough for a scale or a soft cap to show
+    if small.is_wrapped:
+        keep_only_the_text(model)
+    for module in model.modules():
+        if hasattr(module, "q_norm") and hasattr(module, "scaling") and hasattr(module, "head_dim"):
+            # With larger scores and random weights, a deep model would blow rounding up past the tolerance.
+            module.scaling = min(module.scaling, module.head_dim**-0.5)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim > 1 and not parameter.any():  # a layer that starts switched off would hide a leak
+                nn.init.normal_(parameter, std=0.02)
+        # Logits large enough for a scale or a soft cap to show.
         nn.init.normal_(head.weight, std=2 / head.in_features**0.5)
     results = []
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -108,6 +140,8 @@ def _compare(small: Architecture) -> str | None:
         logprobs = scorer(pack(probes(small.masked), padded=not fast)).logprobs
         weighted = (logprobs * torch.linspace(0.5, 1.5, len(logprobs))).sum()
         results.append([logprobs, *torch.autograd.grad(weighted, trained, materialize_grads=True)])
+    if leaked := leak(scorer, pack(probes(small.masked), padded=False), torch.float32):
+        return f"on a small copy, {leaked}"
     plain, packed = results
     for what, error in (("values", _error(packed[:1], plain[:1])), ("gradients", _error(packed[1:], plain[1:]))):
         if not error < _TOLERANCE:

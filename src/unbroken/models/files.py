@@ -13,14 +13,13 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from unbroken.config.data import local_cache
 from unbroken.config.documents import read_document
-from unbroken.errors import UserError, did_you_mean, summarise
+from unbroken.errors import UserError, summarise
+from unbroken.models.overrides import overridden
 from unbroken.storage import Location, StorageError, from_the_hub, is_url, mirror, strictly
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _SUBFOLDERS = ["*/*"]
 _WEIGHTS = ["*model*.safetensors", "*model*.bin"]
-# Config fields that transformers takes from any model without declaring them.
-_UNDECLARED_FIELDS = {"tie_word_embeddings", "is_decoder"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,9 @@ def has_tokenizer(folder: Path) -> bool:
     )
 
 
-def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_code: bool) -> PreTrainedConfig:
+def read_config(
+    folder: Path, key: str, overrides: dict[str, Any], trust_remote_code: bool, joins_rope: bool = True
+) -> PreTrainedConfig:
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise UserError(f"{key}: {folder} is an adapter. Name its base model here, and name it in model.adapter.")
@@ -129,25 +130,16 @@ def read_config(folder: Path, key: str, overrides: dict[str, Any], trust_remote_
     if getattr(config, "quantization_config", None):
         raise UserError(f"{key}: {folder} holds a quantized model. Name its unquantized weights instead.")
     if overrides:
-        return _overridden(config, folder, overrides)
+        return _overridden(config, folder, overrides, joins_rope)
     return config
 
 
-def _overridden(config: PreTrainedConfig, folder: Path, overrides: dict[str, Any]) -> PreTrainedConfig:
+def _overridden(
+    config: PreTrainedConfig, folder: Path, overrides: dict[str, Any], joins_rope: bool
+) -> PreTrainedConfig:
     """The config built afresh with other values, so that what it derives from them follows."""
-    settings, _ = strictly(partial(type(config).get_config_dict, folder), folder)
-    for name, value in overrides.items():
-        if not hasattr(config, name) and name not in _UNDECLARED_FIELDS:
-            suggestion = did_you_mean(name, [*config.to_dict(), *config.attribute_map])
-            raise UserError(f"model.overrides.{name}: {type(config).__name__} has no such field.{suggestion}")
-        field = config.attribute_map.get(name, name)
-        nested = isinstance(value, dict) and isinstance(settings.get(field), dict)
-        settings[field] = settings[field] | value if nested else value
-    if layers := overrides.get("num_hidden_layers"):
-        for field, value in settings.items():
-            per_layer = "layer" in field and isinstance(value, list) and len(value) == config.num_hidden_layers
-            if per_layer and field not in overrides and isinstance(layers, int):
-                settings[field] = [value[layer % len(value)] for layer in range(layers)]
+    saved, _ = strictly(partial(type(config).get_config_dict, folder), folder)
+    settings = overridden(config, saved, overrides, joins_rope)
     try:
         return type(config).from_dict(settings)
     except Exception as error:  # each architecture validates in its own way

@@ -4,24 +4,34 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, cycle
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from unbroken.data.pack import Pack
-from unbroken.models.last_block import last_feed_forward
-from unbroken.models.settings import experts, largest, per_layer
-from unbroken.models.skeleton import blocks
+from unbroken.models.last_block import last_experts, last_feed_forward
+from unbroken.models.settings import WITHOUT_ATTENTION, experts, experts_for_a_token, largest, layer_types, per_layer
+from unbroken.models.skeleton import blocks, language_model
+
+_ROUTED = ".experts."
+
+
+class _Reach(NamedTuple):
+    """The keys that a query sees: at most `tokens`, which are the latest, or those of its own chunk."""
+
+    tokens: float = math.inf
+    chunked: bool = False
 
 
 @dataclass(frozen=True)
 class _Rates:
-    """The operations for each token, each target, and each pair of a query and a key, by window."""
+    """The operations for each token, each target, and each pair of a query and a key."""
 
     token: float
     target: float
-    pair: dict[float, float]
+    pair: dict[_Reach, float]
 
 
 class Flops:
@@ -39,13 +49,26 @@ class Flops:
         total = rates.target * targets
         for start, length in spans:
             total += rates.token * length
-            for window, rate in rates.pair.items():
-                total += rate * (self._pairs(start + length, window) - self._pairs(start, window))
+            for reach, rate in rates.pair.items():
+                total += rate * (self._pairs(start + length, reach) - self._pairs(start, reach))
         return total
 
-    def _pairs(self, length: float, window: float) -> float:
-        reach = min(length, window)
-        return (reach * length - reach**2 / 2) * (1 if self._causal else 2)
+    def _pairs(self, length: float, reach: _Reach) -> float:
+        if reach.chunked:
+            chunks, rest = divmod(length, reach.tokens)
+            return (chunks * reach.tokens**2 + rest**2) / 2
+        seen = min(length, reach.tokens)
+        return (seen * length - seen**2 / 2) * (1 if self._causal else 2)
+
+
+def active_parameters(model: PreTrainedModel) -> int:
+    """Count the parameters that one token goes through: all but the experts that it is not sent to."""
+    share = _routed_share(model.config.get_text_config())
+    return round(sum(p.numel() * (share if _ROUTED in name else 1) for name, p in model.named_parameters()))
+
+
+def _routed_share(config: PreTrainedConfig) -> float:
+    return experts_for_a_token(config) / experts(config) if experts(config) else 1.0
 
 
 def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
@@ -55,46 +78,72 @@ def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
     """
     config = model.config.get_text_config()
     head = getattr(model.get_output_embeddings(), "weight", None)
-    language = model if config is model.config else model.get_decoder()  # text never runs a vision tower
+    language = language_model(model)  # text never runs a vision tower
     parameters = list(language.parameters())
     layers = list(blocks(language))
     reached = dict(zip(parameters, accumulate((backward and p.requires_grad for p in parameters), max), strict=True))
     tables = {module.weight for module in language.modules() if isinstance(module, nn.Embedding)}
     in_blocks = {parameter for layer in layers for parameter in layer.parameters()}
-    at_targets = {parameter for module in last_feed_forward(model) for parameter in module.parameters()}
-    windows = _windows(config)
-    active = (largest(config, "num_experts_per_tok") or 1) / (experts(config) or 1)
+    narrowed = [*last_feed_forward(model), *last_experts(model)]
+    at_targets = {parameter for module in narrowed for parameter in module.parameters()}
+    reaches = _reaches(config)
 
     token = 0.0
     target = 0 if head is None else 2 * head.numel() * (1 + backward * (1 + head.requires_grad))
     for name, matrix in language.named_parameters():
-        if matrix.ndim > 1 and matrix is not head and matrix not in tables:
-            cost = 2 * matrix.numel() * (1 + reached[matrix] * (1 + matrix.requires_grad))
-            cost *= active if ".experts." in name else 1
-            cost *= max(1, len(windows) // len(layers)) if matrix in in_blocks else 1  # ALBERT runs one block again
+        if matrix.ndim > 1 and matrix is not head and matrix not in tables and not name.endswith("bias"):
+            passes = 1 + reached[matrix] * (1 + matrix.requires_grad) * (".indexer." not in name)
+            cost = 2 * matrix.numel() * passes
+            cost *= _routed_share(config) if _ROUTED in name else 1
+            cost *= max(1, len(reaches) // len(layers)) if matrix in in_blocks else 1  # ALBERT runs one block again
             token, target = (token, target + cost) if matrix in at_targets else (token + cost, target)
 
-    pair: dict[float, float] = defaultdict(float)
-    for number, (window, width) in enumerate(zip(windows, _attention_widths(config), strict=False)):
-        own = layers[number * len(layers) // len(windows)].parameters() if layers else parameters
-        pair[window] += 4 * width * (3 if any(reached[parameter] for parameter in own) else 1)
+    pair: dict[_Reach, float] = defaultdict(float)
+    for number, (reach, width) in enumerate(zip(reaches, _attention_widths(config), strict=False)):
+        block = layers[number * len(layers) // len(reaches)] if layers else language
+        passes = 3 if any(reached[parameter] for parameter in block.parameters()) else 1
+        if reach:
+            pair[reach] += 2 * width * passes
+        token += passes * sum(map(_state_operations, block.modules()))
     return _Rates(token, target, pair)
 
 
-def _windows(config: PreTrainedConfig) -> list[float]:
-    """How far back each layer attends."""
-    each = zip(per_layer(config, "sliding_window"), per_layer(config, "layer_types"), strict=False)
-    return [window if window and kind in (None, "sliding_attention") else math.inf for window, kind in each]
+def _state_operations(module: Any) -> int:
+    """What a token does to a recurrent layer's state, token by token. Kernels that work in chunks do somewhat more."""
+    if hasattr(module, "num_v_heads"):  # the delta rule reads the state with the key, writes it, and reads it again
+        return 6 * module.num_v_heads * module.head_k_dim * module.head_v_dim
+    if hasattr(module, "ssm_state_size") and hasattr(module, "intermediate_size"):
+        return 4 * module.intermediate_size * module.ssm_state_size
+    return 0
+
+
+def _reaches(config: PreTrainedConfig) -> list[_Reach | None]:
+    """What each layer attends to, or None if it does not."""
+    reaches: list[_Reach | None] = []
+    for window, kind in zip(cycle(per_layer(config, "sliding_window")), layer_types(config)):
+        if kind in WITHOUT_ATTENTION:
+            reaches.append(None)
+        elif kind == "chunked_attention":
+            reaches.append(_Reach(config.attention_chunk_size, chunked=True))
+        elif kind == "indexed_attention":
+            reaches.append(_Reach(largest(config, "indexer_budget", "index_topk") or math.inf))
+        elif window and kind in (None, "sliding_attention"):
+            reaches.append(_Reach(window))
+        else:
+            reaches.append(_Reach())
+    return reaches
 
 
 def _attention_widths(config: PreTrainedConfig) -> list[int]:
-    each = zip(per_layer(config, "num_attention_heads"), per_layer(config, "head_dim"), strict=False)
+    """The width of each layer's queries and that of its values, added together."""
     widths = []
-    for heads, size in each:
+    for heads, size in zip(per_layer(config, "num_attention_heads"), per_layer(config, "head_dim"), strict=False):
         if not heads:
             widths.append(0)
+        elif latent := largest(config, "qk_head_dim"):
+            widths.append(heads * (latent + largest(config, "v_head_dim")))
         elif size:
-            widths.append(heads * size)
+            widths.append(2 * heads * size)
         else:
-            widths.append(largest(config, "hidden_size"))
+            widths.append(2 * largest(config, "hidden_size"))
     return widths

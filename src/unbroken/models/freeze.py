@@ -7,9 +7,13 @@ from unbroken.errors import UserError, some_of
 from unbroken.models.skeleton import blocks
 
 
-def freeze(model: nn.Module, config: ModelConfig) -> None:
-    """Each setting only ever freezes, so they combine with each other and with an adapter."""
+def freeze(model: nn.Module, config: ModelConfig, other_names: dict[str, str]) -> None:
+    """Each setting only ever freezes, so they combine with each other and with an adapter.
+
+    A pattern may match a parameter's name or the one in `other_names`.
+    """
     named = list(model.named_parameters(remove_duplicate=False))
+    named += [(other_names[name], parameter) for name, parameter in named if name in other_names]
     for pattern in config.trainable:
         if not any(pattern.search(name) for name, parameter in named if parameter.requires_grad):
             examples = some_of(name for name, parameter in named if parameter.requires_grad)

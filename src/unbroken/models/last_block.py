@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from unbroken.models.experts import expert_layers
 from unbroken.models.settings import experts, largest
 from unbroken.models.skeleton import blocks
 
@@ -32,6 +33,12 @@ def last_feed_forward(model: PreTrainedModel) -> list[nn.Module]:
     return modules
 
 
+def last_experts(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the last block's layer of experts, if it has just one. Its router still sees every token."""
+    layers = [layer for block in list(blocks(model))[-1:] for layer in expert_layers(block)]
+    return layers if len(layers) == 1 else []
+
+
 def narrowing_changes_dropout(model: PreTrainedModel) -> bool:
     """Return whether that layer has dropout, whose masks depend on how many rows it runs on."""
     inside = (inner for module in last_feed_forward(model) for inner in module.modules())
@@ -44,12 +51,19 @@ class TargetsOnly:
     _rows: torch.Tensor | None = None
 
     def install(self, model: PreTrainedModel) -> None:
-        if modules := last_feed_forward(model):
+        modules = last_feed_forward(model)
+        routed = last_experts(model)
+        if modules or routed:
             *_, block = blocks(model)
             # The rows come with the block's own arguments, so a recomputation in backward finds the same ones.
             block.forward = partial(self._block, block.forward)
-            for module in modules:
-                module.forward = partial(self._module, module.forward, module is modules[0], module is modules[-1])
+        for module in modules:
+            module.forward = partial(self._module, module.forward, module is modules[0], module is modules[-1])
+        for layer in routed:
+            layer.forward = partial(self._experts, layer.forward)
+
+    def _experts(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs, rows=self._rows)
 
     def _block(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._rows = kwargs.pop("target_rows", None)

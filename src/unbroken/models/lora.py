@@ -25,6 +25,7 @@ from transformers import PreTrainedModel
 from unbroken.config.documents import read_document
 from unbroken.config.schema import LoraConfig
 from unbroken.errors import UserError, did_you_mean, summarise
+from unbroken.models.mixers import is_recurrent
 
 # Fields whose meaning needs no more than one layer's weights at a time.
 _SUPPORTED = {"r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "exclude_modules", "bias"}
@@ -35,6 +36,8 @@ _DESCRIPTIVE |= {"ensure_weight_tying", "megatron_core", "qalora_group_size"}
 _TYPES: dict[str, Any] = dict.fromkeys(["use_rslora", "use_dora", "lora_bias", "fan_in_fan_out"], bool)
 _TYPES |= {"bias": Literal["none", "all", "lora_only"], "layers_to_transform": list[int] | int | None}
 _TYPES |= {"rank_pattern": dict[str, int], "alpha_pattern": dict[str, float], "exclude_modules": list[str] | str | None}
+# The models in whose Mamba layers peft refuses to adapt `out_proj`.
+_REFUSED_FOR_MAMBA = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
 
 
 def new_adapter(config: LoraConfig) -> peft.LoraConfig:
@@ -85,17 +88,26 @@ def _reported(key: str) -> Iterator[None]:
         raise UserError(f"{key}: {summarise(error)}") from error
 
 
-def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str) -> peft.LoraConfig:
-    """Add the adapter and freeze all else. Returns the config with its modules spelled out, as peft saves it."""
+def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: list[str]) -> peft.LoraConfig:
+    """Add the adapter and freeze all else. Returns the config with its modules spelled out, as peft saves it.
+
+    Nothing at or under the `excluded` paths is adapted, here or wherever that config is loaded.
+    """
     config = copy.deepcopy(config)
     paths = [name for name, _ in model.named_modules()]
     lists = (config.target_modules, config.exclude_modules, config.modules_to_save) if key == "model.lora" else ()
     listed = [name for names in lists if names and not isinstance(names, str) for name in sorted(names)]
+    if config.target_modules == "all-linear" and key == "model.lora":
+        excluded = [*excluded, *_unadaptable(model)]
+    if excluded:
+        config.exclude_modules = _excluding(config.exclude_modules, excluded)
+    targets = copy.copy(config.target_modules or [])
     with _reported(key), init_empty_weights(include_buffers=False):
         peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     # peft says nothing of a name that matches no module, as long as another does.
     for name in listed:
-        if not any(f".{path}".endswith(f".{name}") for path in paths):
+        is_now_a_parameter = name in targets and name not in config.target_modules  # of stacked experts
+        if not is_now_a_parameter and not any(f".{path}".endswith(f".{name}") for path in paths):
             leaves = {path.rpartition(".")[2] for path in paths}
             raise UserError(f"{key}: the model has no module named {name}.{did_you_mean(name, leaves)}")
     for path, module in list(model.named_modules()):
@@ -104,6 +116,27 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str) -> peft.Lo
         elif type(module) is peft.tuners.lora.Linear and not config.use_dora and not config.lora_bias:
             module.__class__ = _LoraLinear
     return config
+
+
+def _unadaptable(model: PreTrainedModel) -> list[str]:
+    """The linear layers on which peft's LoRA fails: routers that return more than a product, and Mamba's last."""
+    paths = []
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear) and hasattr(module, "top_k"):
+            paths.append(path)
+        elif hasattr(module, "out_proj") and model.config.model_type in _REFUSED_FOR_MAMBA and is_recurrent(module):
+            paths.append(f"{path}.out_proj")
+    return paths
+
+
+def _excluding(given: Any, paths: list[str]) -> str:
+    """One pattern for the modules that peft's `exclude_modules` names, and for all at or under these paths."""
+    patterns = {re.sub(r"(?<=\.)\d+", r"\\d+", re.escape(path)) + r"(\..*)?" for path in paths}
+    if isinstance(given, str):
+        patterns.add(f"({given})")
+    else:
+        patterns |= {rf"(.*\.)?{re.escape(name)}" for name in given or []}
+    return "|".join(sorted(patterns))
 
 
 class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]

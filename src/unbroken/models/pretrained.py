@@ -23,6 +23,7 @@ from transformers.core_model_loading import (
 )
 
 from unbroken.errors import UserError, some_of
+from unbroken.models.leftovers import Leftovers
 from unbroken.models.skeleton import aliases
 from unbroken.models.tensor_files import TensorFiles, rows_covering
 from unbroken.models.transformers_internals import may_be_missing, may_be_unexpected
@@ -31,6 +32,7 @@ from unbroken.shards import WEIGHT
 # What DDP, torch.compile and training frameworks put before every name.
 _WRAPPERS = re.compile(r"(module\.|_orig_mod\.|model\.)")
 _COMPUTED_BUFFERS = [r"rotary_emb\.inv_freq", r"position_ids$", r"\.masked_bias$"]
+_CAUSAL_MASKS = r"\.(attn|attention)\.(bias|causal_mask)$"
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,14 @@ class PretrainedWeights:
                 if self.shapes.get(name, shape) != shape
             ],
         )
+
+    def leftovers(self, any_name: bool) -> Leftovers:
+        """Return how the files store the model. Unless `any_name` will do, only names as in memory are noted."""
+        names = {name: key for name, key in self._origins.items() if isinstance(key, str) and (any_name or key == name)}
+        tied = aliases(self._model)
+        names = {name: key for name, key in names.items() if name not in tied and key not in tied}
+        unused = [key for key in self._unexpected if not _matches(key, [*_COMPUTED_BUFFERS, _CAUSAL_MASKS])]
+        return Leftovers(names, unused, self._files)
 
     def has(self, name: str) -> bool:
         """Whether the files hold this tensor, in the shape that the model needs."""

@@ -17,14 +17,18 @@ class Recipe:
     Attributes:
         config: The `model` section, which says what trains.
         adaptation: The adapter to add.
+        wrapped: Whether it is a multimodal model, of which only the text is to stay.
         fast: Whether the model is to take examples laid end to end.
+        recurrent_kernels: Whether its recurrent layers' kernels take the examples' boundaries.
         compiler: What compiles its blocks.
         selective: Whether a recomputed block keeps the results of its matrix products and attention.
     """
 
     config: ModelConfig | None = None
     adaptation: "Adaptation | None" = None
+    wrapped: bool = False
     fast: bool = False
+    recurrent_kernels: bool = False
     compiler: BlockCompiler | None = None
     recomputed_blocks: int = 0
     selective: bool = False

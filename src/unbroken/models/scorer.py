@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,12 @@ from transformers import PreTrainedModel
 from unbroken.data.pack import Pack
 from unbroken.models import attention
 from unbroken.models.compiler import BlockCompiler, Compiled
+from unbroken.models.experts import expert_layers
 from unbroken.models.head import HeadOutput, HeadRequest
+from unbroken.models.mixers import mixers
 from unbroken.models.recipe import Recipe
-from unbroken.models.settings import router_weight
+from unbroken.models.routing import Routing, expert_loads, has_balancing_loss, token_uses
+from unbroken.models.settings import experts_for_a_token, router_weight
 from unbroken.models.skeleton import first_position
 from unbroken.models.softmax import FusedSoftmax, LogitTransform
 from unbroken.models.transforms import transform
@@ -42,6 +45,7 @@ class Kernels:
 
     Attributes:
         attention: The variable-length attention kernels, the fastest first.
+        recurrent: Whether the kernels of recurrent layers take a whole pack, with the examples' boundaries.
         fused_head: Whether the head's softmax and its gradient are one compiled kernel.
         compiled_blocks: Whether each block is a compiled graph.
     """
@@ -49,13 +53,19 @@ class Kernels:
     attention: tuple[str, ...] = ()
     fused_head: bool = False
     compiled_blocks: bool = False
+    recurrent: bool = False
 
 
 NO_KERNELS = Kernels()
 
 
 class Scorer(nn.Module):
-    """Wraps a model. The fast path takes packs laid end to end; the plain path takes padded ones."""
+    """Wraps a model. The fast path takes packs laid end to end; the plain path takes padded ones.
+
+    Attributes:
+        has_router_loss: Whether the model has a balancing loss with a coefficient.
+        routing: The parts of that loss in the last forward.
+    """
 
     def __init__(
         self,
@@ -71,14 +81,27 @@ class Scorer(nn.Module):
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
         self._router_weight = router_weight(config)
+        self._top_k = experts_for_a_token(config)
+        self.has_router_loss = bool(self._router_weight) and has_balancing_loss(model)
+        self.routing: Routing | None = None
+        self._expert_layers = expert_layers(model)
         self._softmax = FusedSoftmax() if kernels.fused_head else None
         self._compiler = BlockCompiler(packed=fast) if kernels.compiled_blocks else None
-        recipe = Recipe(fast=fast, compiler=self._compiler, recomputed_blocks=recomputed_blocks, selective=selective)
+        recipe = Recipe(
+            fast=fast,
+            recurrent_kernels=kernels.recurrent,
+            compiler=self._compiler,
+            recomputed_blocks=recomputed_blocks,
+            selective=selective,
+        )
         self.model = transform(model, recipe)
         if fast:
             head = model.get_output_embeddings()
             self._head_name = next(name for name, module in model.named_modules() if module is head)
             self._first_position = first_position(model)
+            self._chunk_size = attention.chunk_size(config)
+            self._has_mixers = bool(mixers(model))
+            self._scales_by_position = any(hasattr(module, "scales_by_position") for module in model.modules())
 
     def compile_failures(self) -> list[str]:
         """Why any part that was to be compiled has run eagerly."""
@@ -91,14 +114,39 @@ class Scorer(nn.Module):
 
     def forward(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores:
         request = HeadRequest(pack.labels, self._transform, summed, details, self._softmax)
-        routed = bool(self._router_weight) and torch.is_grad_enabled()
-        options: dict[str, Any] = {"use_cache": False} | ({"output_router_logits": True} if routed else {})
+        options: dict[str, Any] = {"use_cache": False}
+        if self.has_router_loss:
+            options["output_router_logits"] = True
+        self.routing = None
         scores, output = (self._fast if self.fast else self._plain)(pack, request, options)
-        balance = getattr(output, "aux_loss", None) if routed else None
-        return Scores(*scores, self._router_weight * balance if isinstance(balance, torch.Tensor) else None)
+        if not self.has_router_loss or not getattr(output, "router_logits", None):
+            return Scores(*scores, None)
+        if output.router_logits[0].shape[:-1].numel() != pack.tokens.numel():  # a router of another kind
+            return Scores(*scores, self._router_weight * output.aux_loss if torch.is_grad_enabled() else None)
+        self.routing = Routing.of(output.router_logits, self._top_k, token_uses(pack))
+        return Scores(*scores, self.router_loss(self.routing.choices) if torch.is_grad_enabled() else None)
+
+    def router_loss(self, choices: torch.Tensor) -> torch.Tensor:
+        """Return the last forward's part of the balancing loss of a batch that chose each expert so often."""
+        assert self.routing is not None
+        return self._router_weight * self.routing.loss(choices, self._top_k)
+
+    def expert_loads(self) -> torch.Tensor | None:
+        return expert_loads(self._expert_layers)
+
+    def _layout(self, pack: Pack) -> attention.Layout:
+        device = pack.tokens.device
+        layout = attention.Layout.of(pack.lengths, pack.prefixes, device, self.kernels.attention)
+        if self._chunk_size:
+            layout = replace(layout, chunks=layout.cut(self._chunk_size))
+        if self._scales_by_position:
+            layout = replace(layout, positions=pack.positions[0].clone())
+        if self._has_mixers:
+            layout = replace(layout, sequences=attention.Sequences.of(pack.lengths, pack.prefixes, device))
+        return layout
 
     def _fast(self, pack: Pack, request: HeadRequest, options: dict[str, Any]) -> tuple[HeadOutput, Any]:
-        layout = attention.Layout.of(pack.lengths, pack.prefixes, pack.tokens.device, self.kernels.attention)
+        layout = self._layout(pack)
         positions = pack.positions + self._first_position
         options["layout"] = layout
         options["target_rows"] = pack.target_rows

@@ -18,9 +18,10 @@ from transformers import PreTrainedModel
 from unbroken.data.pack import IGNORE, Pack, Sequence, completions, next_tokens, pack
 from unbroken.errors import summarise
 from unbroken.models import attention
+from unbroken.models.leaks import leak
 from unbroken.models.scorer import Kernels, Scorer
-from unbroken.models.settings import experts, per_layer
-from unbroken.models.skeleton import blocks, materialise, move_buffers
+from unbroken.models.settings import experts, layer_types
+from unbroken.models.skeleton import blocks, has_dropout, materialise, move_buffers
 
 # Relative errors. Rounding gives about a fifth of these, and a wrong mask or a lost term many times as much.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08, torch.float16: 0.02}
@@ -61,6 +62,8 @@ class Probe:
             with torch.random.fork_rng(devices):
                 if candidate.attention != trusted.attention:
                     return self._compare_attention(trusted, candidate)
+                if candidate.recurrent != trusted.recurrent and (leaked := self._leak(candidate)):
+                    return leaked
                 every_head = candidate.fused_head != trusted.fused_head
                 return disagreement(self.run(candidate, every_head), self.run(trusted, every_head), self.dtype)
         except Exception as error:  # an old GPU, a missing compiler or another release of torch can raise anything
@@ -76,6 +79,14 @@ class Probe:
             self.run(candidate)
         calm = replace(self, training=False)
         return disagreement(calm.run(candidate), calm.run(trusted), self.dtype)
+
+    def _leak(self, kernels: Kernels) -> str | None:
+        """Half precision would pass a leak off as rounding, so it is looked for by itself."""
+        model = self.skeleton()
+        scorer = Scorer(model, self.fast, kernels).train(self.training and not has_dropout(model))
+        self._fill(model)
+        with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
+            return leak(scorer, self._pack(model).to(self.device), self.dtype)
 
     def run(self, kernels: Kernels, every_head: bool = False) -> Tensors:
         """Score the pack in each way that takes a graph of its own, and return the scores and their gradients.
@@ -150,11 +161,11 @@ class Probe:
 
 def _skip_repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:
     """Make each block that is like an earlier one hand on what the block before it returned, and list those."""
-    layer_types = per_layer(model.config.get_text_config(), "layer_types")
+    types = layer_types(model.config.get_text_config())
     latest: list[Any] = [None]
     kinds = set()
     skipped = []
-    for block, layer_type in zip(blocks(model), cycle(layer_types)):
+    for block, layer_type in zip(blocks(model), cycle(types)):
         parameters = [(name, p.shape, p.requires_grad) for name, p in block.named_parameters()]
         switches = [value for module in block.modules() for value in vars(module).values() if isinstance(value, bool)]
         kind = (type(block), layer_type, *parameters, *switches)
@@ -177,17 +188,19 @@ def attention_reason(kernel: str, device: torch.device, dtype: torch.dtype) -> s
     grad_output = torch.randn((33, 4, 48), generator=generator).to(device, dtype)
 
     def results(output: torch.Tensor) -> Tensors:
-        gradients = torch.autograd.grad(output, inputs, grad_output)
-        return dict(zip(("values", "queries", "keys", "attended values"), (output.detach(), *gradients), strict=True))
+        gradients = torch.autograd.grad(output, [*inputs, sinks], grad_output, materialize_grads=True)
+        names = ("values", "queries", "keys", "attended values", "sinks")
+        return dict(zip(names, (output.detach(), *gradients), strict=True))
 
     rules = [attention.Rule(causal, 0.2, window) for causal in (True, False) for window in (None, 6)]
     rules += [attention.Rule(True, 0.2, softcap=1.0), attention.Rule(False, 0.2, dropout=0.3)]
-    for rule in rules:
+    sinks = torch.randn(4, generator=generator).to(device, dtype).requires_grad_()
+    for rule, sunk in [*((rule, None) for rule in rules), (rules[1], sinks)]:
         if attention.kernels.choose((kernel,), query, value, rule) != kernel:
             continue
-        ours = results(attention.attend(query, key, value, layout, rule, kernel))
+        ours = results(attention.attend(query, key, value, layout, rule, kernel, sunk))
         if not rule.dropout:
-            reason = disagreement(ours, results(attention.spans.by_span(query, key, value, layout, rule)), dtype)
+            reason = disagreement(ours, results(attention.spans.by_span(query, key, value, layout, rule, sunk)), dtype)
         else:
             plain = attention.spans.by_span(query, key, value, layout, replace(rule, dropout=0.0))
             reason = _dropout_reason(ours, plain, value, grad_output)

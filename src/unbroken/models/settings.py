@@ -4,6 +4,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+# The types of layer in which no token attends to another.
+WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "mlp", "moe")
+
 
 def per_layer(config: PreTrainedConfig, name: str) -> list[Any]:
     """A field's value in each layer, or None. A config may hold one for all, a list, or overrides for some layers."""
@@ -22,6 +25,14 @@ def largest(config: PreTrainedConfig, *names: str) -> int:
 
 def experts(config: PreTrainedConfig) -> int:
     return largest(config, "num_local_experts", "num_experts", "n_routed_experts")
+
+
+def experts_for_a_token(config: PreTrainedConfig) -> int:
+    return largest(config, "num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk") or 1
+
+
+def layer_types(config: PreTrainedConfig) -> list[str | None]:
+    return getattr(config, "layers_block_type", None) or per_layer(config, "layer_types")
 
 
 def router_weight(config: PreTrainedConfig) -> float:

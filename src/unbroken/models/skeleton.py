@@ -9,8 +9,10 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoModelForMaskedLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -22,15 +24,42 @@ from unbroken.models.settings import per_layer
 
 @dataclass(frozen=True)
 class Architecture:
+    """A kind and size of model.
+
+    Attributes:
+        knows_wrappers: Whether a multimodal checkpoint is built as its own class, with only its text to train. The
+            first release built whatever `AutoModelForCausalLM` made of it.
+    """
+
     config: PreTrainedConfig
     masked: bool = False
     trust_remote_code: bool = False
+    knows_wrappers: bool = True
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether the language model lies inside a multimodal one."""
+        config = self.config
+        if self.masked or not self.knows_wrappers or config.is_encoder_decoder or config.get_text_config() is config:
+            return False
+        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return False
+        wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__
+        return all(name == wrapper or not name.endswith("ForCausalLM") for name in config.architectures or [])
 
     def build(self, **options: Any) -> PreTrainedModel:
         """The model in fp32, with real and freshly initialised weights."""
-        family = AutoModelForMaskedLM if self.masked else AutoModelForCausalLM
         config = copy.deepcopy(self.config)
-        return family.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options)
+        return self.family.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options)
+
+    @property
+    def family(self) -> Any:
+        """The auto class that loads it."""
+        if self.masked:
+            return AutoModelForMaskedLM
+        if self.is_wrapped:
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM
 
     def changed(self, **fields: Any) -> Self:
         """Return a copy with other values in the config of its language model."""
@@ -79,6 +108,20 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from blocks(child)
+
+
+def language_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the model itself, or if it is a wrapper, the innermost one that holds the tokens' embeddings."""
+    if model.config.get_text_config() is model.config:
+        return model
+    embeddings = model.get_input_embeddings()
+    inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
+    return [each for each in inner if embeddings in each.modules()][-1]
+
+
+def has_dropout(model: PreTrainedModel) -> bool:
+    rates = [rate for name, rate in model.config.get_text_config().to_dict().items() if "attention_drop" in name]
+    return any(rates) or any(isinstance(module, nn.Dropout) and module.p > 0 for module in model.modules())
 
 
 def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:

@@ -22,6 +22,7 @@ class LogitTransform:
     @classmethod
     def of(cls, config: PreTrainedConfig) -> Self:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale *= getattr(config, "lm_head_multiplier", None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
 

@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -17,8 +17,10 @@ from unbroken.distributed import World
 from unbroken.errors import UserError
 from unbroken.models.base_weights import BaseWeights
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
+from unbroken.models.leftovers import Leftovers, copy_processor
+from unbroken.models.pretrained import PretrainedWeights
 from unbroken.models.recipe import Recipe
-from unbroken.models.skeleton import Architecture, vocabulary_tensors
+from unbroken.models.skeleton import Architecture, has_dropout, vocabulary_tensors
 from unbroken.models.stopping import has_untrained_rows, saved_eos_ids
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.transforms import transform
@@ -33,6 +35,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BUFFERS = "buffers.safetensors"
+# The version of the rules by which a config becomes a model. A run keeps the one that it began with. Version 1 took a
+# multimodal checkpoint as `AutoModelForCausalLM` does, towers and all, and let an override of RoPE reset the rest.
+BUILDING = 2
 
 
 @dataclass
@@ -42,7 +47,7 @@ class StartingModel:
     Attributes:
         conversations: Whether the data needs a chat template.
         key: The config key that names `folder`, for errors.
-        has_only_buffers: Whether `folder` holds no parameters, because a checkpoint has them all.
+        has_only_buffers: Whether `folder` lacks the parameters that train, because a checkpoint has them all.
         trains_vocabulary: Whether the embeddings and the head train beside an adapter, even with no new token.
     """
 
@@ -56,6 +61,7 @@ class StartingModel:
     key: str = "model.path"
     has_only_buffers: bool = False
     trains_vocabulary: bool = False
+    building: int = BUILDING
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -74,8 +80,12 @@ class StartingModel:
 
     @cached_property
     def saved_as(self) -> Architecture:
-        config = read_config(self.folder, self.key, self.config.overrides, self.config.trust_remote_code)
-        return Architecture(config, self.masked, self.config.trust_remote_code)
+        return self._read_architecture(self.config.overrides)
+
+    def _read_architecture(self, overrides: dict[str, Any]) -> Architecture:
+        trust = self.config.trust_remote_code
+        config = read_config(self.folder, self.key, overrides, trust, joins_rope=self.building > 1)
+        return Architecture(config, self.masked, trust, knows_wrappers=self.building > 1)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -145,14 +155,20 @@ class StartingModel:
     def skeleton(self) -> PreTrainedModel:
         """The model as it trains, with `requires_grad` set."""
         architecture = self.adaptation.architecture if self.adaptation else self.architecture
-        return transform(architecture.skeleton(), Recipe(self.config, self.adaptation))
+        return transform(architecture.skeleton(), Recipe(self.config, self.adaptation, architecture.is_wrapped))
 
     def has_dropout(self) -> bool:
         """Whether training draws random numbers, which differ with the layout."""
-        rates = [
-            v for name, v in self.architecture.config.get_text_config().to_dict().items() if "attention_drop" in name
-        ]
-        return any(rates) or any(isinstance(m, torch.nn.Dropout) and m.p > 0 for m in self.skeleton().modules())
+        return has_dropout(self.skeleton())
+
+    def leftovers(self) -> Leftovers:
+        """How the base stores its tensors, and those that no model of its own size has a place for."""
+        if self.has_only_buffers:
+            return Leftovers.load(self.folder)
+        if self.masked or self.building == 1 or not self.config.reads_base_weights:
+            return Leftovers()
+        own = self._read_architecture({})
+        return PretrainedWeights(own.skeleton(), TensorFiles(self.folder)).leftovers(any_name=own.is_wrapped)
 
     def base_weights(self) -> BaseWeights:
         origins = self.vocabulary.origins
@@ -195,12 +211,13 @@ class StartingModel:
         self._write_whole(self.architecture, self.base_weights(), folder, dtype, world)
 
     def write_tokenizer(self, folder: Draft) -> None:
-        """Write the tokenizer, with the token that ends trained replies as its EOS."""
+        """Write the tokenizer, with the token that ends trained replies as its EOS, and any processor."""
         tokenizer = self.tokenizer
         if self.stops.after_text not in (None, tokenizer.eos_token):
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.eos_token = self.stops.after_text
         strictly(lambda: tokenizer.save_pretrained(folder.path), folder.path)
+        copy_processor(self.folder, folder.path, tokenizer.chat_template)
 
     def write_generation_config(self, folder: Draft) -> None:
         token_ids = dict(self.vocabulary.token_ids)
@@ -213,7 +230,7 @@ class StartingModel:
         self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World
     ) -> None:
         model = architecture.skeleton()
-        write_model(model, weights, folder, dtype, world.rank, world.size)
+        write_model(model, weights, folder, dtype, world.rank, world.size, self.leftovers())
         if world.is_leader:
             copy_custom_code(model, self.folder, folder.path)
             self.write_generation_config(folder)

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations.moe import _grouped_mm
 from transformers.utils.output_capturing import _active_collector
 
 _ROUTER_LOGITS = "router_logits"
+# The bytes that the rows of torch's grouped product must be a multiple of.
+_ALIGNMENT = 16
 
 
 def can_replace_attention(model: PreTrainedModel) -> bool:
@@ -31,6 +35,23 @@ def initialise(owner: PreTrainedModel, module: nn.Module) -> None:
 
 def experts_implementation(model: PreTrainedModel) -> str | None:
     return getattr(model.config.get_text_config(), "_experts_implementation", None)
+
+
+def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(gate_and_up)
+
+
+def apply_expert_norm(experts: Any, results: torch.Tensor, owners: torch.Tensor) -> torch.Tensor:
+    return experts._apply_post_expert_norm(results, owners)
+
+
+def grouped_product(rows: torch.Tensor, matrices: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Multiply each run of [total, inputs] by its own of [groups, inputs, outputs]. `ends` is where the runs end."""
+    if torch.is_autocast_enabled(rows.device.type):  # which does not know this operation
+        matrices = matrices.to(torch.get_autocast_dtype(rows.device.type))
+    if any(size * matrices.element_size() % _ALIGNMENT for size in matrices.shape[1:]) or not len(rows):
+        return torch.ops.transformers.grouped_mm_fallback(rows.to(matrices.dtype), matrices, ends)
+    return _grouped_mm(rows, matrices, ends)
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 from transformers import PreTrainedModel
 
-from unbroken.models import attention, head
+from unbroken.models import attention, experts, head, mixers
 from unbroken.models.freeze import freeze
 from unbroken.models.last_block import TargetsOnly, narrowing_changes_dropout
 from unbroken.models.recipe import Recipe
 from unbroken.models.recompute import recompute_blocks
+from unbroken.models.wrapped import keep_only_the_text, text_only_names
 
 
 def add_adapter(model: PreTrainedModel, recipe: Recipe) -> None:
@@ -21,14 +22,29 @@ def add_adapter(model: PreTrainedModel, recipe: Recipe) -> None:
         recipe.adaptation.add_to(model)
 
 
+def drop_towers(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.wrapped:
+        keep_only_the_text(model)
+
+
 def freeze_parameters(model: PreTrainedModel, recipe: Recipe) -> None:
     if recipe.config:
-        freeze(model, recipe.config)
+        freeze(model, recipe.config, text_only_names(model) if recipe.wrapped else {})
 
 
 def pack_attention(model: PreTrainedModel, recipe: Recipe) -> None:
     if recipe.fast:
-        model.set_attn_implementation(attention.NAME)
+        attention.install(model)
+
+
+def pack_mixers(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.fast:
+        mixers.keep_examples_apart(model, recipe.recurrent_kernels)
+
+
+def group_experts(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.fast:
+        experts.group_experts(model)
 
 
 def chunk_head(model: PreTrainedModel, recipe: Recipe) -> None:
@@ -53,8 +69,11 @@ def checkpoint_activations(model: PreTrainedModel, recipe: Recipe) -> None:
 
 TRANSFORMS: list[Callable[[PreTrainedModel, Recipe], None]] = [
     add_adapter,
+    drop_towers,
     freeze_parameters,
     pack_attention,
+    pack_mixers,
+    group_experts,
     chunk_head,
     narrow_last_block,
     compile_blocks,

@@ -37,6 +37,7 @@ def unused_parameters(start: StartingModel, max_length: int) -> frozenset[str]:
 
 def _unreached(small: Architecture) -> set[str]:
     model = small.skeleton().eval()
+    model.set_experts_implementation("eager")  # which takes any width
     parameters = dict(model.named_parameters())
     for parameter in parameters.values():
         materialise(parameter, torch.device("cpu"))

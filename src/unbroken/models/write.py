@@ -11,6 +11,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from unbroken.models.leftovers import Leftovers
 from unbroken.models.skeleton import aliases, blocks
 from unbroken.shards import TensorSource
 from unbroken.storage import Draft, strictly
@@ -20,22 +21,37 @@ MAX_FILE_BYTES = 5 * 10**9
 
 Tensors = dict[str, torch.Tensor]
 
+_NONE = Leftovers()
+
 
 def write_model(
-    model: PreTrainedModel, source: TensorSource, folder: Draft, dtype: torch.dtype, rank: int = 0, ranks: int = 1
+    model: PreTrainedModel,
+    source: TensorSource,
+    folder: Draft,
+    dtype: torch.dtype,
+    rank: int = 0,
+    ranks: int = 1,
+    leftovers: Leftovers = _NONE,
 ) -> None:
     """Write the weights and the config of the skeleton `model`. Several ranks take the weight files in turn."""
     parameters = dict(model.named_parameters())
+    unused = dict(leftovers.shapes())
+    unconverted = {*leftovers.names, *unused}
 
     def on_disk(group: Tensors, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Tensors:
         in_memory = {name: value_of(name, t).to(dtype if name in parameters else t.dtype) for name, t in group.items()}
-        return revert_weight_conversion(model, in_memory)
+        as_they_are = {leftovers.names.get(name, name): in_memory.pop(name) for name in group if name in unconverted}
+        return as_they_are | revert_weight_conversion(model, in_memory)
 
     def read(name: str, like: torch.Tensor) -> torch.Tensor:
+        if name in unused:
+            return leftovers.read(name)
         return source.read(name, 0, like.numel()).view(like.shape)
 
     # A pass without values gives every file's header before any tensor is read.
     groups = [(group, on_disk(group, lambda _, like: like.to("meta"))) for group in _groups(model)]
+    taken = {key for _, planned in groups for key in planned}
+    groups += [({key: like}, {key: like}) for key, like in unused.items() if key not in taken]
     files = _split_into_files(groups)
     homes: dict[str, str] = {}
     for number, members in enumerate(files, 1):

@@ -12,7 +12,7 @@ from unbroken.engines import Mesh
 from unbroken.engines.memory_model import ENGINES, Size, host_bytes
 from unbroken.errors import Interrupted, UserError
 from unbroken.gpus import Gpu
-from unbroken.models.flops import Flops
+from unbroken.models.flops import Flops, active_parameters
 from unbroken.runs.progress import Progress
 from unbroken.training.auto_settings import Chooser, Settings
 from unbroken.training.device import compiles, gpu_precision
@@ -57,6 +57,7 @@ class Forecast:
     """
 
     size: Size
+    active_parameters: int
     engine: str
     settings: dict[str, Settings]
     memory: dict[str, dict[str, float]]
@@ -94,6 +95,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     checkpoint_bytes = 4 * (1 + configured.state_kinds) * size.trained
     return Forecast(
         size=size,
+        active_parameters=active_parameters(start.skeleton()),
         engine=configured.engine,
         settings=settings,
         memory=memory,

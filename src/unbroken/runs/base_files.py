@@ -1,7 +1,8 @@
 """The little of its base that a full fine-tune still needs once it has a checkpoint, kept in the run directory.
 
-That is the config, the tokenizer, any code of the model's own, and its stored buffers. With them the run resumes,
-exports and starts another stage even if the base has changed or gone, and a new node downloads no weights.
+That is the config, the tokenizer, any code of the model's own, and the tensors that never train: stored buffers,
+a multimodal model's towers, and those that the model has no place for. With them the run resumes, exports and starts
+another stage even if the base has changed or gone.
 """
 
 import hashlib
@@ -12,16 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
+import torch
 from transformers.utils import CHAT_TEMPLATE_DIR
 
 from unbroken.data.fingerprint import fingerprint
 from unbroken.models.files import ModelFiles, download_folder, is_small_file
-from unbroken.models.skeleton import stored_buffers
+from unbroken.models.skeleton import language_model, stored_buffers
 from unbroken.models.start import BUFFERS, StartingModel
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import BASE_KEYS, KeptBase, Sources
-from unbroken.storage import Location, download, read_sealed, seal, writing_folder
+from unbroken.storage import Draft, Location, download, persistently, read_sealed, seal, writing_folder
+from unbroken.tensorfile import encode_header, write_tensors
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +41,14 @@ class BaseFiles:
 
         Whatever an earlier start has stored gives way, since it may have had other settings and no checkpoint.
         """
-        model = start.skeleton()
-        if start.adaptation or not all(parameter.requires_grad for parameter in model.parameters()):
+        if start.adaptation or any(not p.requires_grad for p in _own_parameters(start)):
             (self._folder / _RECORD).remove()
             return
-        weights = start.weights()
-        buffers = {n: weights.read(n, 0, b.numel()).view(b.shape).clone() for n, b in stored_buffers(model).items()}
         with writing_folder(self._folder) as draft:
             vocabularies = set(start.tokenizer.vocab_files_names.values())
-            _copy_small_files(start.folder, draft.path / "model", vocabularies)
-            (draft.path / "model" / BUFFERS).write_bytes(save(buffers))
+            model = draft.subfolder("model")
+            _copy_small_files(start.folder, model.path, vocabularies)
+            _write_what_does_not_train(start, model)
             if start.tokenizer_folder != start.folder:
                 _copy_small_files(start.tokenizer_folder, draft.path / "tokenizer", vocabularies)
             copies = sorted(file for file in draft.path.rglob("*") if file.is_file())
@@ -78,6 +78,25 @@ class BaseFiles:
         return self.run_dir.root / "base_files"
 
 
+def _own_parameters(start: StartingModel) -> list[torch.nn.Parameter]:
+    """The language model's parameters, without a wrapper's."""
+    model = start.skeleton()
+    return [*language_model(model).parameters(), *model.get_output_embeddings().parameters()]
+
+
+def _write_what_does_not_train(start: StartingModel, folder: Draft) -> None:
+    """Write the stored buffers, any towers, and the tensors that the model has no place for."""
+    whole = start.architecture.skeleton()
+    trained = {name for name, parameter in start.skeleton().named_parameters() if parameter.requires_grad}
+    kept = {name: tensor for name, tensor in whole.named_parameters() if name not in trained} | stored_buffers(whole)
+    weights = start.weights()
+    shapes = {name: torch.empty_like(like, dtype=weights.read(name, 0, 1).dtype) for name, like in kept.items()}
+    with folder.open(BUFFERS) as file:
+        values = (weights.read(name, 0, like.numel()) for name, like in kept.items())
+        write_tensors(file, encode_header(shapes, {}), values)
+    start.leftovers().save(folder)
+
+
 def _of_the_base(identity: dict[str, Any]) -> dict[str, Any]:
     return {key: identity.get(key) for key in BASE_KEYS}
 
@@ -94,4 +113,9 @@ def _copy_small_files(source: Path, target: Path, vocabularies: set[str]) -> Non
 def _digest(file: Path) -> str | None:
     if not file.is_file():
         return None
-    return hashlib.sha256(Location.of(file).read_bytes()).hexdigest()
+
+    def read() -> str:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    return persistently(read, file)

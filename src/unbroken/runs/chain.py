@@ -10,7 +10,7 @@ import os
 import re
 import uuid
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -156,7 +156,7 @@ def rebuild(
                 raise UserError(f"{name} no longer holds what it did.")
     except UserError as error:
         raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
-    return config, replace(sources, trains_vocabulary=checkpoint.manifest.trains_vocabulary)
+    return config, sources.as_in(checkpoint.manifest)
 
 
 def with_saved_template(config: Config, checkpoint: Checkpoint) -> Config:

@@ -95,11 +95,15 @@ def gather_inputs(
         pins = run_dir.pins()
     raw = _find_data(config, pins)
     first_rows = {source.first_rows for source in raw[TRAIN]}
-    conversations = "chats" in first_rows
-    checkpoint = run_dir.latest() if conversations else None
-    if checkpoint:  # the first release did not see chats that follow other rows, and a run keeps its tokenizer
+    has_chats = conversations = "chats" in first_rows
+    checkpoint = run_dir.latest()
+    if (
+        checkpoint and has_chats
+    ):  # the first release did not see chats that follow other rows, and a run keeps its tokenizer
         conversations = checkpoint.manifest.identity[CONVERSATIONS]
     sources = located or locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations)
+    if checkpoint and not located:
+        sources = sources.as_in(checkpoint.manifest)
     if "questions" in first_rows and sources.starting_model(config).tokenizer.chat_template:
         sources = replace(sources, conversations=True)
     start = sources.starting_model(config)
@@ -108,7 +112,7 @@ def gather_inputs(
     for model in sources.models(config):
         _check_length(config, model)
 
-    earlier = _as_first_prepared(config, raw[TRAIN], start, rendering, checkpoint) if checkpoint else None
+    earlier = _as_first_prepared(config, raw[TRAIN], start, rendering, checkpoint) if checkpoint and has_chats else None
     folders: dict[str, Sequence[Location | None]] = {}
     for key, listed in raw.items():
         if key == TRAIN and earlier:
@@ -245,6 +249,12 @@ def _check_dataset(key: str, source: Source, dataset: Dataset, config: Config, s
         else:
             cause = f"none of its {counts['rows']} rows has a token to predict." if counts["rows"] else "it is empty."
         raise UserError(f"{key}: nothing to train on in {source.config}: {cause}")
+    for media in ("images", "video", "audio") if start.architecture.is_wrapped else ():
+        if rows := stats.notes[f"lose their {media}"]:
+            raise UserError(
+                f"{key}: {rows:,} rows hold {media}, the first at {stats.firsts[f'lose their {media}']}. Only this "
+                f"model's text trains, so it would learn to answer without the {media}. Leave those rows out."
+            )
     if stats.largest_id >= (size := start.architecture.config.get_text_config().vocab_size):
         raise UserError(f"{key} holds the token id {stats.largest_id}, but the model's vocabulary has only {size}.")
     if config.train.batch_tokens and key == TRAIN and not dataset.windows:

@@ -1,17 +1,18 @@
 """Where the models that a config names lie on this machine, and what they hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from unbroken.checkpoint.format import RunState
 from unbroken.config import Config
 from unbroken.config.schema import ModelConfig
 from unbroken.data.fingerprint import fingerprint, fingerprint_files
 from unbroken.data.read.find import Pins, pin_name
 from unbroken.errors import UserError
 from unbroken.models.files import ModelFiles, has_tokenizer, locate, on_this_node
-from unbroken.models.start import StartingModel
+from unbroken.models.start import BUILDING, StartingModel
 from unbroken.models.tensor_files import weight_files
 from unbroken.objectives import objective_class
 from unbroken.runs.run_dir import RunDir
@@ -48,11 +49,16 @@ class Sources:
     conversations: bool
     kept: KeptBase | None = None
     trains_vocabulary: bool = False
+    building: int = BUILDING
     _models: dict[str, StartingModel] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the tokenizers and configs that this process has read, since each rank reads its own."""
         return vars(self) | {"_models": {}}
+
+    def as_in(self, state: RunState) -> "Sources":
+        """Return these sources with the choices that a run made at its first start."""
+        return replace(self, trains_vocabulary=state.trains_vocabulary, building=state.building)
 
     def starting_model(self, config: Config) -> StartingModel:
         adapter = self.adapter.folder if self.adapter else None
@@ -102,10 +108,8 @@ class Sources:
         if self.kept:
             return self.kept.identity | others
         warm = weight_files(Path(model.weights).expanduser()) if model.weights else []
-        # A warm start that covers the model needs no weights beside the config.
-        saved = model.init == "pretrained" and (not warm or model.allow_mismatch)
         return {
-            "model.path": of(self.model, "config.json", saved),
+            "model.path": of(self.model, "config.json", model.reads_base_weights),
             "model.weights": fingerprint_files(list(map(Location.of, warm)), cache),
             **others,
         }
@@ -115,7 +119,7 @@ class Sources:
         has_only_buffers = self.kept is not None and key == "model.path"
         arguments = (model, folder, self.tokenizer, adapter, masked, self.conversations, config.seed, key)
         return self._models.setdefault(
-            repr(arguments), StartingModel(*arguments, has_only_buffers, self.trains_vocabulary)
+            repr(arguments), StartingModel(*arguments, has_only_buffers, self.trains_vocabulary, self.building)
         )
 
 

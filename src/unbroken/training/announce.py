@@ -4,7 +4,6 @@ import logging
 import time
 from dataclasses import asdict
 
-from unbroken.models.settings import router_weight
 from unbroken.runs.control import ABORT, STOP, Control
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.resume import recorded_changes
@@ -57,9 +56,9 @@ def parameter_counts(sizing: Sizing) -> dict[str, int]:
 
 
 def _layout_matters(run: Run) -> bool:
-    """Return whether the run has dropout or a router loss, which differ with the micro-batches."""
+    """Return whether the run has dropout or a router loss for each micro-batch, which differ with the layout."""
     dropout = not run.objective.uses_reference and run.start.has_dropout()
-    return dropout or bool(router_weight(run.start.architecture.config.get_text_config()))
+    return dropout or (run.model.scorer.has_router_loss and run.spec.config.train.router_loss_over == "micro_batch")
 
 
 def _announce_changes(run: Run, recorder: Recorder) -> None:

@@ -11,6 +11,7 @@ from unbroken.distributed import World
 from unbroken.engines import Setup
 from unbroken.engines.memory_model import Size
 from unbroken.models import attention
+from unbroken.models.mixers import is_recurrent, mixers
 from unbroken.models.scorer import NO_KERNELS, Kernels
 from unbroken.models.self_check import Probe
 from unbroken.models.start import StartingModel
@@ -34,13 +35,16 @@ def choose_kernels(
     if world.device.type == "cuda":  # nodes may have different packages, but must make the same checks
         absent = world.any(**{name: name not in attentions for name in attention.kernels.VARIABLE_LENGTH})
         attentions = [name for name in attentions if name not in absent]
-    if not attentions and not compiled:
+    recurrent = fast and world.device.type == "cuda" and any(map(is_recurrent, mixers(models[0].skeleton())))
+    if not attentions and not recurrent and not compiled:
         return NO_KERNELS
     probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]
     adopt = partial(_adopt, probes, world, report)
     kernels = NO_KERNELS
     for name in attentions:
         kernels = adopt(name, kernels, replace(kernels, attention=(name, *kernels.attention)))
+    if recurrent:
+        kernels = adopt("the recurrent layers' kernels", kernels, replace(kernels, recurrent=True))
     if compiled and fast:
         kernels = adopt("the fused head", kernels, replace(kernels, fused_head=True))
     if compiled:

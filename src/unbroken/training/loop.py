@@ -89,7 +89,15 @@ class Loop:
         self.cadence = Cadence(config.eval, config.checkpoint, len(run.train_batches.corpus), run.plan.steps, eval_data)
         flops = Flops(run.start.skeleton(), causal=not run.start.masked)
         self.meter = Meter(flops, world, config.tracking.peak_tflops, run_dir.root)
-        self.stepper = Stepper(run.engine, run.objective, run.reference, world, self.watchdog.beat, self.meter.count)
+        self.stepper = Stepper(
+            run.engine,
+            run.objective,
+            run.reference,
+            world,
+            self.watchdog.beat,
+            self.meter.count,
+            balances_the_batch=config.train.router_loss_over == "batch",
+        )
         self.sampler = Sampler(
             run.engine, run.objective, config.eval, run.start, config.data.chat_template_kwargs, world
         )
@@ -341,6 +349,7 @@ class Loop:
             chat_template=self.chat_template,
             rendering=self.inputs.rendering,
             trains_vocabulary=self.inputs.sources.trains_vocabulary,
+            building=self.inputs.sources.building,
             useful_seconds=self.recorder.useful_seconds,
         )
 

@@ -49,7 +49,7 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
         sources = _without_the_base(config, checkpoint, run_dir, pins)
 
     spec = resolve(config, options, weights=True, sources=sources, run_dir=run_dir)
-    if _trains_vocabulary(spec, checkpoint):
+    if not checkpoint and _trains_vocabulary(spec):
         spec = replace(spec, inputs=replace(spec.inputs, sources=replace(spec.inputs.sources, trains_vocabulary=True)))
     spec = replace(spec, identity=identity(spec.config, spec.inputs))
     registry.check_base(spec.config, spec.identity["model.path"])
@@ -64,10 +64,8 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
     return spec
 
 
-def _trains_vocabulary(spec: RunSpec, checkpoint: Checkpoint | None) -> bool:
+def _trains_vocabulary(spec: RunSpec) -> bool:
     """Return whether the embeddings and the head must train beside the adapter. A run keeps its first answer."""
-    if checkpoint:
-        return checkpoint.manifest.trains_vocabulary
     start = spec.models()[0]
     if objective_class(spec.config.objective.name).kind != "causal" or not start.cannot_learn_to_stop():
         return False
@@ -86,4 +84,5 @@ def _without_the_base(config: Config, checkpoint: Checkpoint, run_dir: RunDir, p
     held = checkpoint.manifest.identity
     if not (kept := BaseFiles(run_dir).find(held)):
         return None
-    return locate_sources(config, ModelFinder(config, run_dir, pins), pins, True, held[CONVERSATIONS], kept)
+    sources = locate_sources(config, ModelFinder(config, run_dir, pins), pins, True, held[CONVERSATIONS], kept)
+    return sources.as_in(checkpoint.manifest)

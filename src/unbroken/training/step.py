@@ -13,8 +13,9 @@ from unbroken.data.pack import Pack
 from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen
 from unbroken.models.scorer import Scores
-from unbroken.objectives import MAIN, Context, Objective, Sum, Terms
+from unbroken.objectives import Context, Objective, Sum, Terms
 from unbroken.seeds import derive_seed
+from unbroken.training.balancing import Balancing
 from unbroken.training.evaluation_state import EvaluationTotals, SetTotals
 from unbroken.training.precompute import StoredScores
 from unbroken.training.reference import Reference
@@ -88,7 +89,7 @@ class Evaluator:
             prepared, counts, prepass = self._begin(on_host)
             _add_to(counted, counts())
             for batch, reference in prepared:
-                tally.add(batch, self.objective.terms(batch, self._context(batch, reference, prepass, [])))
+                tally.add(batch, self.objective.terms(batch, self._context(batch, reference, prepass)))
             position = end
         local = tally.local()
         sums = self.world.sum(local)
@@ -104,7 +105,7 @@ class Evaluator:
         micro_batches = [batch.to(self.world.device) for batch in on_host]
         prepared: list[tuple[MicroBatch, _Scored]] = [(b, cache(partial(self._scored, b))) for b in micro_batches]
         for batch, reference in prepared:
-            tally.add(batch, Terms([], self.objective.prepass(batch, self._context(batch, reference, {}, []))))
+            tally.add(batch, Terms([], self.objective.prepass(batch, self._context(batch, reference, {}))))
         sums = self.world.sum(tally.local())
         return prepared, counts, tally.means(sums, counts()) if sums else {}
 
@@ -114,17 +115,18 @@ class Evaluator:
         return self.reference(batch, view)
 
     def _context(
-        self, batch: MicroBatch, reference: _Scored, prepass: dict[str, float], balancing: list[Sum]
+        self,
+        batch: MicroBatch,
+        reference: _Scored,
+        prepass: dict[str, float],
+        on_scores: Callable[[Scores], None] = lambda _: None,
     ) -> Context:
-        """A mixture of experts' balancing loss goes to `balancing`, weighted by this micro-batch's tokens."""
-
         def policy(pack: Pack, summed: bool = False, details: bool = False) -> Scores:
             scores = self.engine(pack, summed, details)
             self.beat()
             if not batch.filler:
                 self.count(pack, torch.is_grad_enabled())
-            if scores.router_loss is not None:
-                balancing.append(Sum(scores.router_loss * sum(batch.packs[MAIN].lengths), per="tokens"))
+            on_scores(scores)
             return scores
 
         return Context(policy, reference, prepass)
@@ -147,6 +149,7 @@ class Stepper(Evaluator):
     engine: Engine
     updating: threading.Event = field(default_factory=threading.Event)
     holding_update: AbstractContextManager[object] = field(default_factory=threading.Lock)
+    balances_the_batch: bool = True
 
     def step(
         self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
@@ -154,20 +157,29 @@ class Stepper(Evaluator):
         """Take optimizer step number `step`."""
         self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
         prepared, counts, prepass = self._begin(micro_batches)
+        balancing = Balancing(self.engine, self.world, self.balances_the_batch)
+        for number, (batch, _) in enumerate(prepared):
+            if number and balancing.looks_ahead:
+                self._seed_dropout(step, number)
+                balancing.look_ahead(batch)
+                self.beat()
         tally = Tally()
         for number, (batch, reference) in enumerate(prepared):
             self._seed_dropout(step, number)
             is_last = number == len(micro_batches) - 1
             self.engine.begin(is_last)
-            balancing: list[Sum] = []
-            terms = self.objective.terms(batch, self._context(batch, reference, prepass, balancing))
-            loss = torch.stack([value / max(1.0, counts()[per]) for value, per in (*terms.loss, *balancing)]).sum()
+            scored: list[Scores] = []
+            terms = self.objective.terms(batch, self._context(batch, reference, prepass, scored.append))
+            router = balancing.add(batch, scored[-1].router_loss, counts()["tokens"])
+            loss = torch.stack([value / max(1.0, counts()[per]) for value, per in (*terms.loss, *router)]).sum()
             self.engine.backward(loss * 0 if batch.filler else loss, loss_scale)
-            if is_last:
-                with self.holding_update:
-                    self.updating.set()
             self.beat()
-            tally.add(batch, Terms(terms.loss, terms.metrics | ({"router_loss": balancing[0]} if balancing else {})))
+            tally.add(batch, Terms(terms.loss, terms.metrics | ({"router_loss": router[0]} if router else {})))
+        loads = balancing.load_metrics()
+        with self.holding_update:
+            self.updating.set()
+        for batch, _ in prepared if loads else ():
+            tally.add(batch, Terms([], {name: Sum(x * len(batch.examples), "examples") for name, x in loads.items()}))
         return Taken(tally, counts(), self.engine.step(lr, loss_scale, norm_limit), lr)
 
     def metrics(self, taken: Taken, totals: Mapping[str, float]) -> dict[str, float]:

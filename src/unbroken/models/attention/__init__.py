@@ -6,20 +6,41 @@ It is registered with transformers, which calls it in place of the model's own a
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
 from unbroken.models.attention import kernels, spans
-from unbroken.models.attention.layout import Layout, Rule
+from unbroken.models.attention.layout import Layout, Rule, Sequences
 from unbroken.models.attention.operator import attend
+from unbroken.models.skeleton import language_model
 
-__all__ = ["NAME", "Layout", "Rule", "attend", "kernels", "spans"]
+__all__ = ["NAME", "Layout", "Rule", "Sequences", "attend", "chunk_size", "install", "kernels", "spans"]
 
 NAME = "unbroken_packed"
+_CHUNKED = "chunked_attention"
+
+
+def install(model: Any) -> None:
+    """Make a model use this attention, and tell its layers what they would have done by a mask or by position."""
+    language_model(model).set_attn_implementation(NAME)
+    config = model.config.get_text_config()
+    for module in model.modules():
+        # It would count positions from the start of the pack.
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            module.attn_temperature_tuning = False
+            module.scales_by_position = True
+        if isinstance(number := getattr(module, "layer_idx", None), int) and chunk_size(config):
+            module.is_chunked = config.layer_types[number] == _CHUNKED
+
+
+def chunk_size(config: PreTrainedConfig) -> int | None:
+    """Return the size of the chunks that some layers attend within, if any do."""
+    if _CHUNKED in (getattr(config, "layer_types", None) or []):
+        return config.attention_chunk_size
+    return None
 
 
 def packed_attention(
-    module: nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -31,15 +52,21 @@ def packed_attention(
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Attend over [1, heads, total, size] inputs, and return [1, total, heads, size]."""
+    """Attend over [1, heads, total, size] inputs, and return [1, total, heads, size]. `s_aux` holds sinks."""
     if layout is None:
         raise NotImplementedError("its blocks do not tell their attention where an example ends")
+    if attention_mask is not None and others.get("indices") is not None and len(layout.lengths) == 1:
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, dropout=dropout, scaling=scaling)
     if attention_mask is not None or others.get("position_bias") is not None:
         raise NotImplementedError("its attention takes a mask or a bias of the model's own")
-    if others.get("s_aux") is not None:
-        raise NotImplementedError("its attention has sinks")
+    if getattr(module, "scales_by_position", False) and layout.positions is not None:
+        steps = ((layout.positions + 1) // module.floor_scale).float()
+        query = query * (1 + module.attn_scale * steps.log1p())[:, None]
+    if layout.chunks is not None and module.is_chunked:
+        layout = layout.chunks
     if is_causal is None:
         is_causal = bool(getattr(module, "is_causal", True))
     if scaling is None:
@@ -48,8 +75,8 @@ def packed_attention(
     # Under autocast, the rotary embedding leaves queries and keys in fp32.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     kernel = kernels.choose(layout.kernels, query, value, rule)
-    if kernel in kernels.VARIABLE_LENGTH or torch.compiler.is_compiling():
-        output = attend(query, key, value, layout, rule, kernel)
+    if kernel in kernels.VARIABLE_LENGTH or torch.compiler.is_compiling() or s_aux is not None:
+        output = attend(query, key, value, layout, rule, kernel, s_aux)
     else:
         output = spans.by_span(query, key, value, layout, rule)
     return output.unsqueeze(0), None

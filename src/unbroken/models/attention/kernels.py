@@ -34,6 +34,7 @@ class Call(NamedTuple):
     value: torch.Tensor
     layout: Layout
     rule: Rule
+    sinks: torch.Tensor | None = None
 
 
 class Result(NamedTuple):
@@ -47,8 +48,8 @@ class Result(NamedTuple):
 class Kernel(Protocol):
     def forward(self, call: Call) -> Result: ...
 
-    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
-        """Return the gradients of the queries, keys and values."""
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return the gradients of the queries, keys and values, and of the sinks if it takes any."""
         ...
 
 
@@ -206,6 +207,32 @@ class _SharingPrefixes:
         return call
 
 
+class _WithSinks:
+    """Wraps a kernel that knows nothing of sinks. A sink only adds to the softmax's denominator.
+
+    So it scales the output down. Given that output and that denominator, the kernel's own backward is right as it is.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def forward(self, call: Call) -> Result:
+        result = self._kernel.forward(call)
+        if call.sinks is None:
+            return result
+        logsumexp = torch.logaddexp(result.logsumexp, call.sinks.float()[:, None])
+        kept = (result.logsumexp - logsumexp).exp().T.unsqueeze(2)
+        return Result(result.output.mul_(kept), logsumexp, result.rng_state)
+
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        gradients = self._kernel.backward(call, result, grad_output)
+        if call.sinks is None:
+            return gradients
+        absorbed = (call.sinks.float()[:, None] - result.logsumexp).exp()
+        along_output = (grad_output * result.output).sum(2, dtype=torch.float32).T
+        return *gradients, -(absorbed * along_output).sum(1).to(call.sinks.dtype)
+
+
 class _CpuFlash:
     """The fused kernel that torch's attention uses on a CPU, called for each span."""
 
@@ -267,17 +294,18 @@ class _Recomputed:
             rng_state = _generator(device).get_state()
         return Result(by_span(*call), empty_logsumexp(call.query).zero_(), rng_state)
 
-    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
+    def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> tuple[torch.Tensor, ...]:
         generator = _generator(call.query.device)
         current = generator.get_state()
         if call.rule.dropout:
             generator.set_state(result.rng_state)
         with torch_internals.autograd_inside_operator():
-            inputs = [tensor.detach().requires_grad_() for tensor in (call.query, call.key, call.value)]
-            output = by_span(inputs[0], inputs[1], inputs[2], call.layout, call.rule)
-            grad_query, grad_key, grad_value = torch.autograd.grad(output, inputs, grad_output)
+            inputs = [tensor.detach().requires_grad_() for tensor in (*call[:3], call.sinks) if tensor is not None]
+            query, key, value, *sinks = inputs
+            output = by_span(query, key, value, call.layout, call.rule, *sinks)
+            gradients = torch.autograd.grad(output, inputs, grad_output)
         generator.set_state(current)
-        return grad_query, grad_key, grad_value
+        return gradients
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -290,8 +318,8 @@ def _generator(device: torch.device) -> torch.Generator:
 _GENERATOR_BYTES = {"cpu": len(torch.Generator().get_state()), "cuda": 16}
 
 KERNELS: dict[str, Kernel] = {
-    FLASH_3: _SharingPrefixes(_Flash3()),
-    FLASH_2: _SharingPrefixes(_Flash2()),
-    CPU_FLASH: _SharingPrefixes(_CpuFlash()),
+    FLASH_3: _WithSinks(_SharingPrefixes(_Flash3())),
+    FLASH_2: _WithSinks(_SharingPrefixes(_Flash2())),
+    CPU_FLASH: _WithSinks(_SharingPrefixes(_CpuFlash())),
     RECOMPUTED: _Recomputed(),
 }

@@ -1,9 +1,10 @@
 """What attention needs besides queries, keys and values: where the spans lie, and how the layer attends."""
 
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Self
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 
 from unbroken.data.pack import to_device
@@ -22,6 +23,41 @@ class Rule:
     dropout: float = 0.0
 
 
+class Sequences(NamedTuple):
+    """A pack's tokens as whole sequences, each with its own copy of a prefix that it shares.
+
+    Attributes:
+        starts: [sequences + 1] Where each starts.
+        owners: [1, their tokens] Which sequence each token is in.
+        rows: [their tokens] Where each token lies in the pack. None if nothing is shared.
+        places: [the pack's tokens] The reverse.
+    """
+
+    lengths: list[int]
+    starts: torch.Tensor
+    owners: torch.Tensor
+    rows: torch.Tensor | None
+    places: torch.Tensor | None
+
+    @classmethod
+    def of(cls, lengths: tuple[int, ...], prefixes: tuple[int | None, ...], device: torch.device) -> Self:
+        def moved(values: np.ndarray) -> torch.Tensor:
+            return to_device(torch.from_numpy(values.astype(np.int32)), device)
+
+        spans = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+        wholes = [
+            span if prefix is None else np.concatenate([spans[prefix], span])
+            for number, (span, prefix) in enumerate(zip(spans, prefixes, strict=True))
+            if number not in prefixes
+        ]
+        sizes = list(map(len, wholes))
+        boundaries = (moved(np.cumsum([0, *sizes])), moved(np.repeat(np.arange(len(sizes)), sizes)[None]))
+        if len(wholes) == len(spans):
+            return cls(sizes, *boundaries, None, None)
+        rows = np.concatenate(wholes)
+        return cls(sizes, *boundaries, moved(rows), moved(np.unique(rows, return_index=True)[1]))
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where the spans of a pack lie (see `Pack`). One is shared by all layers of a forward pass.
@@ -32,11 +68,19 @@ class Layout:
         spans: On the host, so that reading it never waits for a GPU: each span's length, then each span's prefix.
         indices: On the device: `query_starts`, `key_starts` and `key_rows`, one after another.
         kernels: The variable-length kernels that may be used, the fastest first.
+        chunks: The same tokens, cut where the chunks of chunked attention end.
+        positions: [total] Each token's place in its sequence.
+        sequences: For layers that cannot share a prefix.
+
+    The last three are there only for a model that needs them.
     """
 
     spans: torch.Tensor
     indices: torch.Tensor
     kernels: tuple[str, ...] = ()
+    chunks: "Layout | None" = None
+    positions: torch.Tensor | None = None
+    sequences: Sequences | None = None
 
     @classmethod
     def of(
@@ -49,6 +93,25 @@ class Layout:
         if on_host.has_prefixes:
             parts += on_host.with_prefixes(torch.arange(sum(lengths), dtype=torch.int32))
         return cls(spans, to_device(torch.cat(parts), device), kernels)
+
+    @classmethod
+    def alone(cls, length: int) -> Self:
+        """One sequence, for plain attention."""
+        return cls(torch.tensor([length, _NO_PREFIX]), torch.empty(0))
+
+    def cut(self, size: int) -> "Layout":
+        """Cut the spans at every multiple of `size` in their sequences. A piece keeps the prefix in its own chunk."""
+        lengths: list[int] = []
+        prefixes: list[int | None] = []
+        last_pieces: list[int] = []
+        for length, whole, prefix in zip(self.lengths, self.key_lengths, self.prefixes, strict=True):
+            start = whole - length
+            borders = [start, *range(start - start % size + size, whole, size), whole]
+            lengths += [stop - begin for begin, stop in pairwise(borders)]
+            prefixes += [last_pieces[prefix] if prefix is not None and start % size else None]
+            prefixes += [None] * (len(borders) - 2)
+            last_pieces.append(len(lengths) - 1)
+        return Layout.of(tuple(lengths), tuple(prefixes), self.indices.device, self.kernels)
 
     @property
     def lengths(self) -> list[int]:

@@ -10,7 +10,7 @@ from unbroken.models.attention.kernels import KERNELS, Call, Result, Triple
 from unbroken.models.attention.layout import Layout, Rule
 
 _CALL = (
-    "Tensor query, Tensor key, Tensor value, Tensor spans, Tensor indices, "
+    "Tensor query, Tensor key, Tensor value, Tensor spans, Tensor indices, Tensor? sinks, "
     "str kernel, bool causal, float scale, int? window, float? softcap, float dropout"
 )
 _RESULT = "Tensor grad_output, Tensor output, Tensor logsumexp, Tensor rng_state"
@@ -18,9 +18,15 @@ _FLASH_HEAD_MULTIPLE = 8
 
 
 def attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, rule: Rule, kernel: str
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: Layout,
+    rule: Rule,
+    kernel: str,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Attend with the named kernel. All tensors are [total, heads, size]."""
+    """Attend with the named kernel. `sinks` is [heads], and all other tensors are [total, heads, size]."""
     value_size = value.shape[-1]
     inputs = [query, key, value]
     if kernel in kernels.VARIABLE_LENGTH:
@@ -34,6 +40,7 @@ def attend(
         *(tensor.contiguous() for tensor in inputs),
         layout.spans,
         layout.indices,
+        sinks,
         kernel,
         rule.causal,
         rule.scale,
@@ -48,8 +55,8 @@ def attend(
 
 def unpack(arguments: tuple[Any, ...]) -> tuple[str, Call]:
     """The kernel's name and the call that the operator's arguments stand for."""
-    query, key, value, spans, indices, kernel, *rule = arguments
-    return kernel, Call(query, key, value, Layout(spans, indices), Rule(*rule))
+    query, key, value, spans, indices, sinks, kernel, *rule = arguments
+    return kernel, Call(query, key, value, Layout(spans, indices), Rule(*rule), sinks)
 
 
 @torch.library.custom_op(
@@ -66,36 +73,34 @@ def _forward(*arguments: Any) -> Triple:
 
 @_forward.register_fake
 def _forward_shapes(*arguments: Any) -> Triple:
-    kernel, (query, _, value, _, rule) = unpack(arguments)
+    kernel, (query, _, value, _, rule, _) = unpack(arguments)
     output = query.new_empty((*query.shape[:2], value.shape[2]))
     return output, kernels.empty_logsumexp(query), kernels.empty_rng_state(kernel, rule.dropout, query.device)
 
 
-@torch.library.custom_op(
-    "unbroken::attention_backward", mutates_args=(), schema=f"({_RESULT}, {_CALL}) -> (Tensor, Tensor, Tensor)"
-)
-def _backward(grad_output: torch.Tensor, *arguments: Any) -> Triple:
+@torch.library.custom_op("unbroken::attention_backward", mutates_args=(), schema=f"({_RESULT}, {_CALL}) -> Tensor[]")
+def _backward(grad_output: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
     kernel, call = unpack(arguments[3:])
-    grad_query, grad_key, grad_value = KERNELS[kernel].backward(call, Result(*arguments[:3]), grad_output)
-    return grad_query.contiguous(), grad_key.contiguous(), grad_value.contiguous()
+    return [gradient.contiguous() for gradient in KERNELS[kernel].backward(call, Result(*arguments[:3]), grad_output)]
 
 
 @_backward.register_fake
-def _backward_shapes(grad_output: torch.Tensor, *arguments: Any) -> Triple:
-    _, (query, key, value, _, _) = unpack(arguments[3:])
-    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
+def _backward_shapes(grad_output: torch.Tensor, *arguments: Any) -> list[torch.Tensor]:
+    _, call = unpack(arguments[3:])
+    return [tensor.new_empty(tensor.shape) for tensor in (*call[:3], call.sinks) if tensor is not None]
 
 
 def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Triple) -> None:
-    ctx.save_for_backward(*output, *inputs[:5])
-    ctx.settings = inputs[5:]
+    ctx.save_for_backward(*output, *inputs[:6])
+    ctx.settings = inputs[6:]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_output: torch.Tensor, *_: Any) -> tuple[torch.Tensor | None, ...]:
     gradients = torch.ops.unbroken.attention_backward(grad_output.contiguous(), *ctx.saved_tensors, *ctx.settings)
-    return *gradients, None, None, *[None] * len(ctx.settings)
+    grad_sinks = gradients[3] if len(gradients) > 3 else None
+    return *gradients[:3], None, None, grad_sinks, *[None] * len(ctx.settings)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save_for_backward)

@@ -9,11 +9,18 @@ from torch.nn.functional import dropout, scaled_dot_product_attention
 from unbroken.models.attention.layout import Layout, Rule
 
 
-def by_span(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, rule: Rule) -> torch.Tensor:
+def by_span(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    layout: Layout,
+    rule: Rule,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:
     """Make one call for each span, or for each run of equally long spans. All are [total, heads, size]."""
     batches = (_batches(query, layout, False), _batches(key, layout, True), _batches(value, layout, True))
     outputs = [
-        _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rule).transpose(1, 2).flatten(0, 1)
+        _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), rule, sinks).transpose(1, 2).flatten(0, 1)
         for q, k, v in zip(*batches, strict=True)
     ]
     if len(outputs) > 1:
@@ -21,10 +28,10 @@ def by_span(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout:
     return outputs[0]
 
 
-def visibility(queries: int, keys: int, rule: Rule, device: torch.device) -> torch.Tensor | None:
+def visibility(queries: int, keys: int, rule: Rule, device: torch.device, always: bool = False) -> torch.Tensor | None:
     """[queries, keys] Which keys each query sees, or None if a kernel's own causal switch can say that."""
     windowed = rule.window is not None and rule.window < keys
-    if not (windowed or rule.softcap or (rule.causal and queries != keys)):
+    if not (windowed or always or (rule.causal and queries != keys)):
         return None
     places = torch.arange(keys, device=device)
     distance = places[keys - queries :, None] - places
@@ -44,17 +51,26 @@ def _batches(values: torch.Tensor, layout: Layout, are_keys: bool) -> Iterator[t
     return (piece.unflatten(0, run) for piece, run in zip(pieces, runs, strict=True))
 
 
-def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: Rule) -> torch.Tensor:
+def _attend(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, rule: Rule, sinks: torch.Tensor | None
+) -> torch.Tensor:
     """[batch, heads, length, size]; the queries are the last of the keys' tokens."""
-    visible = visibility(query.shape[2], key.shape[2], rule, query.device)
+    is_by_hand = bool(rule.softcap) or sinks is not None
+    visible = visibility(query.shape[2], key.shape[2], rule, query.device, always=is_by_hand)
     groups = query.shape[1] // key.shape[1]
     # On a GPU, only the flash kernel takes grouped heads, and it takes neither a mask nor fp32.
-    if groups > 1 and (rule.softcap or query.is_cuda):
+    if groups > 1 and (is_by_hand or query.is_cuda):
         key = key.repeat_interleave(groups, dim=1)
         value = value.repeat_interleave(groups, dim=1)
-    if rule.softcap and visible is not None:
-        scores = torch.tanh(query @ key.mT * (rule.scale / rule.softcap)) * rule.softcap
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    if is_by_hand and visible is not None:
+        if rule.softcap:
+            scores = torch.tanh(query @ key.mT * (rule.scale / rule.softcap)) * rule.softcap
+        else:
+            scores = query @ key.mT * rule.scale
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:  # a key that every query sees, and that has no value
+            scores = torch.cat([scores, sinks[:, None, None].to(scores.dtype).expand(*scores.shape[:3], 1)], dim=-1)
+        weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype)
         return dropout(weights, rule.dropout) @ value
     causal = rule.causal and visible is None
     grouped = key.shape[1] != query.shape[1]

@@ -1,0 +1,41 @@
+"""Looks for anything that passes from one example of a pack to another, in values or in gradients."""
+
+from dataclasses import replace
+
+import torch
+
+from unbroken.data.pack import Pack
+from unbroken.models.scorer import Scorer
+
+# Rounding differs with a token's neighbours, as when experts take other groups of tokens.
+_VALUE_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.02}
+# A gradient has no such excuse, but a kernel may mask with a tiny number rather than zero.
+_GRADIENT_TOLERANCE = 1e-7
+
+
+def leak(scorer: Scorer, pack: Pack, dtype: torch.dtype) -> str | None:
+    """Say what reaches the last span that has no prefix from the rest of the pack, or return None."""
+    span = max(n for n, prefix in enumerate(pack.prefixes) if prefix is None and n not in pack.prefixes)
+    inside = torch.zeros_like(pack.tokens[0], dtype=torch.bool)
+    inside[sum(pack.lengths[:span]) : sum(pack.lengths[: span + 1])] = True
+    own = inside[pack.target_rows]
+
+    probes: list[torch.Tensor] = []
+
+    def add_probe(_module: object, _inputs: object, embedded: torch.Tensor) -> torch.Tensor:
+        probes.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + probes[-1]
+
+    with scorer.model.get_input_embeddings().register_forward_hook(add_probe):
+        values = scorer(pack).logprobs[own]
+    (gradient,) = torch.autograd.grad(values.sum(), probes[0])
+    sizes = gradient[0].float().norm(dim=-1)
+    if not sizes[~inside].norm() <= _GRADIENT_TOLERANCE * sizes[inside].norm():
+        return "gradients leak between its examples"
+
+    others = torch.where(inside, pack.tokens, pack.tokens.roll(1, dims=1))
+    with torch.no_grad():
+        changed = scorer(replace(pack, tokens=others)).logprobs[own]
+    if not (changed - values).norm() <= _VALUE_TOLERANCES[dtype] * values.norm():
+        return "values leak between its examples"
+    return None
