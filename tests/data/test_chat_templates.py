@@ -205,3 +205,14 @@ def test_documents_and_template_arguments_reach_the_template(tmp_path):
         _, dataset, tokenizer = trained(tmp_path, "documents", row | own, chats=settings)
         text = tokenizer.decode(dataset.read(0).tokens)
         assert (text.startswith("<|system|>At nine."), text.endswith(ending)) == (True, True)
+
+
+def test_a_reply_that_departs_from_the_prompt_of_inference_is_counted(tmp_path):
+    def notes(template, messages, **arguments):
+        chats = ChatRendering(arguments=arguments)
+        dataset = prepared_rows(tmp_path, [{"messages": messages}], tokenizer_for(TEMPLATES[template]), chats=chats)
+        return " ".join(dataset.stats.notes)
+
+    assert "end in a reply that does not begin" in notes("olmo3_think", chat("a", "1"))
+    assert "an earlier reply that does not begin" in notes("qwen3", chat("a", "1", "b", "2"), enable_thinking=False)
+    assert not notes("qwen3", chat("a", "1", "b", "2"))

@@ -137,11 +137,41 @@ def test_a_bare_list_of_messages_is_a_conversation(tmp_path, tokenizer):
     assert all_tokens(prepared(tmp_path / "all.json", tokenizer)) == expected
 
 
+SHAREGPT = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "1"}]
+CALLED = json.dumps({"name": "tide", "arguments": {}})
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"question": "Which?", "choices": ["a", "b"], "answer": 1}, "column choices"),
+        ({"question": "Why?", "reasoning": "So.", "answer": "a"}, "column reasoning"),
+        ({"messages": [SAYS, *chat("a", "1")]}, "begin with a reply"),
+    ],
+)
+def test_what_a_row_loses_is_counted(tmp_path, tokenizer, row, note):
+    assert note in " ".join(prepared_rows(tmp_path, [row], tokenizer).stats.notes)
+
+
+def test_a_system_prompt_is_found_under_its_other_name(tmp_path, tokenizer):
+    rows = ([{name: "Be brief.", "instruction": "a", "output": "1"}] for name in ("system", "system_prompt"))
+    first, second = (all_tokens(prepared_rows(tmp_path, each, tokenizer)) for each in rows)
+    assert first == second
+
+
+def test_a_text_that_writes_its_question_and_answer_out_stays_a_text(tmp_path, tokenizer):
+    assert prepared_rows(tmp_path, [{"text": "Q: a A: 1", "question": "a", "answer": "1"}], tokenizer).windows
+
+
 @pytest.mark.parametrize(
     ("row", "reason", "hinted"),
     [
         ({"message_id": "1", "role": "prompter", "text": "When?"}, "one message of a conversation", None),
         ({"text": "A title", "turns": chat("a", "1")}, "data.columns.messages=turns", {"messages": "turns"}),
+        ({"text": "A title", "turns": SHAREGPT}, "data.columns.messages=turns", {"messages": "turns"}),
+        ({"text": "a", "response": "2"}, "data.columns.instruction=text", {"instruction": "text"}),
+        ({"text": "At sea", "question": "a", "answer": "2"}, "data.columns.input=text", {"input": "text"}),
+        ({"messages": [*chat("a", "1"), {"role": "tool_call", "content": CALLED, "loss": False}]}, "one loss", None),
         ({"problem": "a", "solution": "1", "answer": "2"}, "data.columns.output=answer", {"output": "answer"}),
         ({"messages": [{"role": "user", "content": [{"type": "hologram"}]}, SAYS]}, "not known", None),
     ],

@@ -48,6 +48,8 @@ def messages_of(cell: Any, column: str, lost: set[str]) -> list[Message]:
         for message in _messages_in(original, f"message {number} of {column}", lost):
             # ms-swift gives each of a reply's calls a message of its own.
             if message.pop("continues", False) and messages and messages[-1]["role"] == "assistant":
+                if float(message.get("weight", 1)) != float(messages[-1].get("weight", 1)):
+                    raise UserError(f"message {number} of {column} is part of the reply before it. Give both one loss.")
                 messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", []), *message["tool_calls"]]
             else:
                 messages.append(message)

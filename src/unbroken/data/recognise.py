@@ -10,7 +10,7 @@ from unbroken.data.messages import is_a_speaker, preview, spells_messages
 from unbroken.data.read.records import Document, check_cells
 from unbroken.data.rows import Conversation, Row
 from unbroken.data.shapes import LABELS, Builder
-from unbroken.data.synonyms import ANSWERS, CONTEXTS, QUESTIONS, as_alpaca, has_question_and_answer
+from unbroken.data.synonyms import ANSWERS, CONTEXTS, QUESTIONS, SYNONYMS, SYSTEMS, as_alpaca, has_question_and_answer
 from unbroken.errors import UserError, some_of
 
 _SUITS: dict[Kind, tuple[Shape, ...]] = {
@@ -27,7 +27,10 @@ _ACCEPTED = (
     "data.columns.instruction=YOURS data.columns.output=YOURS for a chat, or prompt and completion for plain text."
 )
 # Columns that would belong in the prompt, if they mean what they usually do.
-_UNUSED = {"completion": ("input", "history", "context"), "alpaca": ("context",), "messages": ("context",)}
+_UNUSED: dict[str, tuple[str, ...]] = {"completion": ("input", "history", "context"), "messages": ("context",)}
+_UNUSED["alpaca"] = ("context", "choices", "options", "reasoning", "reasoning_content", "rationale", "thinking", "cot")
+# Beside a text, a target is more often its class.
+_SURELY_ANSWERS = set(ANSWERS) - {"target", "targets"}
 _LABELLED: set[Shape] = {"completion", "alpaca", "messages"}
 _MEDIA = {
     "image": "images",
@@ -64,6 +67,8 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
         raise UserError(f"the shape {shape} needs {' and '.join(sorted(SHAPES[shape]))}. {_found(value)}")
     if shape == "text" and not reading.shape and "text" not in named:
         _refuse_structure(row)
+    if shape in ("alpaca", "messages") and not row.get("system"):
+        row = row | {"system": next(filter(None, map(row.get, SYSTEMS)), None)}
     lost.update(what for column, what in _MEDIA.items() if row.get(column))
     unused = set(_UNUSED.get(shape, ())) - {normal(theirs.partition(".")[0]) for theirs in reading.columns.values()}
     lost.update(f"column {name}, which their shape does not use" for name in unused if row.get(name))
@@ -88,8 +93,17 @@ def _refuse_structure(row: Columns) -> None:
     if isinstance(row["text"], str) and spells_messages(row["text"]):
         raise UserError("text holds messages written out. Set data.columns.messages=text, or else data.shape=text.")
     for name, cell in row.items():
-        if isinstance(cell, list) and cell and isinstance(cell[0], dict) and is_a_speaker(cell[0].get("role")):
+        first = cell[0] if isinstance(cell, list) and cell else None
+        if isinstance(first, dict) and is_a_speaker(first.get("role") or first.get("from")):
             raise UserError(f"{name} holds messages. Set data.columns.messages={name}, or else data.shape=text.")
+    said = {name: cell for name, cell in row.items() if name in SYNONYMS and isinstance(cell, str)}
+    is_written_out = all(cell.strip() in str(row["text"]) for cell in said.values())
+    if said.keys() & _SURELY_ANSWERS and not is_written_out:
+        role = "input" if has_question_and_answer(set(said)) else "instruction"
+        raise UserError(
+            f"text is not the whole example, which also has {' and '.join(said)}. To make it part of a conversation, "
+            f"set data.columns.{role}=text. To train on it alone, set data.shape=text."
+        )
 
 
 def _shapes(row: Columns, kind: Kind) -> set[Shape]:
@@ -124,7 +138,8 @@ def _choose(shapes: set[Shape], kind: Kind, named: Shape | None, value: dict[str
     needed = "; or ".join(" and ".join(sorted(SHAPES[shape])) for shape in _SUITS[kind])
     raise UserError(
         f"this row is for objective.name: {objective}. The run's objective needs rows with {needed}. {_found(value)}"
-        + " If the label is no preference, name the shape, as in data.shape=messages." * ("unpaired" in shapes)
+        + " If the label is no preference, name the shape: data.shape=alpaca for a question and its answer, "
+        "or else messages or completion." * ("unpaired" in shapes)
     )
 
 

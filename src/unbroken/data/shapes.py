@@ -67,7 +67,8 @@ class Builder:
                 raise UserError(
                     f"there is no prompt column, and chosen and rejected do not begin with one. If one of "
                     f"{', '.join(likely or others)} is the prompt, say so, as in "
-                    f"data.columns.prompt={(likely or others)[0]}; otherwise add an empty prompt."
+                    f"data.columns.instruction={(likely or others)[0]} for a chat model, or "
+                    f"data.columns.prompt={(likely or others)[0]} for plain text; otherwise add an empty prompt."
                 )
         elif not whole:
             raise UserError(

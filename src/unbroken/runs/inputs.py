@@ -213,9 +213,11 @@ def _as_first_prepared(
     if not all(map(is_prepared, folders)):
         return None
     log.warning(
-        "%s: going on with the targets that an earlier release chose, which were wrong under some chat templates. "
-        "To compare, run `unbroken prepare` with another run_dir.",
+        "%s: going on with the targets that an earlier release chose, which were wrong under some chat templates "
+        "and may not teach the model to stop. For right ones, start a new run from these weights: "
+        "run_dir=NEW model.path=%s",
         TRAIN,
+        checkpoint.folder,
     )
     return folders
 

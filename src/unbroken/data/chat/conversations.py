@@ -18,6 +18,9 @@ from unbroken.errors import UserError
 
 _SPLIT = "data.split_turns=true trains each reply as inference sees it"
 _CHATML = "model.chat_template=chatml writes all of it"
+_NO_DOCUMENTS = "the chat template has no place for them (put them into a message, or set model.chat_template)"
+_ONE_TOKEN = "if the template ends it with a marker, set model.eos_token to that; otherwise "
+_OPENED = "give it reasoning, or set enable_thinking to false in data.chat_template_kwargs"
 # No more replies than this can lie within one example's tokens, which each take a rendering to find.
 _TOKENS_IN_A_TURN = 2
 
@@ -77,7 +80,10 @@ class Chats:
         if as_prompted and found and (prompt := found[0].prompt) is not None:
             shift = len(prompt) - found[0].start
             text = prompt + text[found[0].start :]
-        notes.update(f"lose their {what}, since {NO_PLACE}" for what in self._what_is_not_shown(replies, text))
+        for what in self._what_is_not_shown(replies, text):
+            notes.add(f"lose their {what}, since {_NO_DOCUMENTS if what == 'documents' else NO_PLACE}")
+        if is_trained(replies.messages[0]):
+            notes.add("begin with a reply, which is not trained, since nothing prompts it")
         return Trained(text, [(reply.start + shift, reply.stop + shift) for reply in found])
 
     def _ended(self, text: str, last: Reply, has_calls: bool) -> tuple[str, Reply]:
@@ -102,10 +108,14 @@ class Chats:
                     yield f"lose their reasoning, since {NO_PLACE}"
                 else:
                     yield f"have a reply that the chat template does not write whole, in its {kind} ({_CHATML})"
+            if reply.departs and is_last:
+                yield f"end in a reply that does not begin as the template's prompt at inference does ({_OPENED})"
+            elif reply.departs and not reply.missing:
+                yield f"have an earlier reply that does not begin as the template's prompt at inference does ({_SPLIT})"
             if not reply.stops and is_last:
                 yield "end in no token that stops generation, since the tokenizer has none (set model.eos_token)"
             elif not reply.stops:
-                yield f"have an earlier reply that ends in no token that stops generation ({_SPLIT})"
+                yield f"have an earlier reply that ends in no token that stops generation ({_ONE_TOKEN}{_SPLIT})"
 
     def _what_is_not_shown(self, replies: Replies, text: str) -> Iterator[str]:
         shown = {given.turn for given in replies.whole.given}

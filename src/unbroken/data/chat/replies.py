@@ -28,6 +28,7 @@ class Reply:
         stops: Whether they end in a token that stops generation.
         missing: The kinds of its content that are not among them.
         prompt: What inference would put before the reply, if it can stand in the place of the text before `start`.
+        departs: Whether the text lacks the end of that prompt after a user's turn, such as an opening of reasoning.
     """
 
     turn: int
@@ -36,6 +37,7 @@ class Reply:
     stops: bool
     missing: frozenset[str]
     prompt: str | None
+    departs: bool
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Replies:
 
     def _find(self, turn: int) -> Reply:
         text = self.whole.text
-        start, prompt = self._start(turn)
+        start, prompt, departs = self._start(turn)
         bound = self._bound(turn, start)
         first = bound
         last = start
@@ -76,27 +78,29 @@ class Replies:
         if _has_calls_in_pythons_notation(self.messages[turn], text[start:stop]):
             missing.add(CALLS)
         tagged = self._tagged_start(start, stop, first)
-        return Reply(turn, tagged, stop, bool(stop_token), frozenset(missing), prompt if tagged == start else None)
+        if tagged != start:
+            prompt = None
+        return Reply(turn, tagged, stop, bool(stop_token), frozenset(missing), prompt, departs)
 
-    def _start(self, turn: int) -> tuple[int, str | None]:
-        """Where the reply starts, and its prompt if the text has all of that prompt's last part."""
+    def _start(self, turn: int) -> tuple[int, str | None, bool]:
+        """Where the reply starts, its prompt if the text has all of that prompt's last part, and whether it has not."""
         text = self.whole.text
         earlier = self.messages[:turn]
         try:
             prompt = self.template.render(earlier, self.arguments, generation_prompt=True)
         except Unrenderable:  # as some do until a user has spoken
-            return self._own_first_piece(turn), None
+            return self._own_first_piece(turn), None, False
         if text.startswith(prompt):
-            return len(prompt), prompt
+            return len(prompt), prompt, False
         # The template rewrites earlier turns as a conversation grows. So compare from the last place that both have.
         in_prompt, in_text = self._last_common_place(turn, prompt)
         header = prompt[in_prompt:]
         shared = shared_length(header, text[in_text : in_text + len(header)])
         if shared == len(header):
-            return in_text + shared, prompt
+            return in_text + shared, prompt, False
         while shared and not (header[shared - 1].isspace() or header[shared - 1] in ">]"):  # not within a marker
             shared -= 1
-        return in_text + shared, None
+        return in_text + shared, None, self.messages[turn - 1]["role"] == "user"
 
     def _last_common_place(self, turn: int, prompt: str) -> tuple[int, int]:
         if turn > 1 and self.messages[turn - 1]["role"] == "assistant":
