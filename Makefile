@@ -29,7 +29,7 @@ age: setup
 
 # Training steps on fake CUDA tensors. It needs g++ and a CPU build of torch.
 gpu-sim: setup
-	PYTHONPATH=benchmarks $(BIN)/python -m gpu_sim $(ARGS)
+	PYTHONPATH=benchmarks:. $(BIN)/python -m gpu_sim $(ARGS)
 
 # It installs nothing, so that it runs with no network, in whatever environment the machine has.
 gpu-check:

@@ -1,4 +1,4 @@
-"""The benchmark's inputs: a Llama, a BERT, one tokenizer, and real text in the shape that each job takes."""
+"""The benchmark's inputs: a Llama, a BERT, a hybrid, a mixture, one tokenizer, and real text in each job's shape."""
 
 import json
 from pathlib import Path
@@ -10,11 +10,22 @@ from transformers import (
     BertConfig,
     LlamaConfig,
     PreTrainedTokenizerFast,
+    Qwen3_5TextConfig,
+    Qwen3MoeConfig,
     set_seed,
 )
 
 STEPS = 4  # the first warms up and is not timed
 VOCABULARY = 8192
+# Qwen3.5's three layers of linear attention to one of full attention, and Qwen3's experts, with a Llama's active width.
+HYBRID = {"num_hidden_layers": 8, "intermediate_size": 1024, "num_key_value_heads": 2, "head_dim": 64}
+HYBRID |= {
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
+}
+MIXTURE = {"num_key_value_heads": 2, "num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
 # With no line end after a turn, which TRL alone would score.
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -40,7 +51,10 @@ def build(folder: Path, text_file: Path, pair_file: Path, vote_file: Path) -> li
     llama, bert = folder / "llama", folder / "bert"
     AutoModelForCausalLM.from_config(LlamaConfig(intermediate_size=1024, **shape)).save_pretrained(llama)
     AutoModelForMaskedLM.from_config(BertConfig(intermediate_size=1536, **shape)).save_pretrained(bert)
-    for model in (llama, bert):
+    hybrid, mixture = folder / "hybrid", folder / "mixture"
+    AutoModelForCausalLM.from_config(Qwen3_5TextConfig(**shape | HYBRID)).save_pretrained(hybrid)
+    AutoModelForCausalLM.from_config(Qwen3MoeConfig(**shape | MIXTURE)).save_pretrained(mixture)
+    for model in (llama, bert, hybrid, mixture):
         tokenizer.save_pretrained(model)
 
     def fitting(rows: list[dict]) -> list[dict]:
@@ -73,6 +87,8 @@ def build(folder: Path, text_file: Path, pair_file: Path, vote_file: Path) -> li
     return [
         write_job(folder, "Pretraining", "causal", llama, windows, batch_size=8, max_length=512),
         write_job(folder, "SFT", "causal", llama, chats, batch_size=8, max_length=1024),
+        write_job(folder, "SFT, hybrid", "causal", hybrid, chats, batch_size=8, max_length=1024),
+        write_job(folder, "SFT, mixture", "causal", mixture, chats, batch_size=8, max_length=1024),
         write_job(folder, "MLM", "mlm", bert, paragraphs[: 16 * STEPS], batch_size=16, max_length=512),
         write_job(folder, "DPO", "dpo", llama, pairs, batch_size=8, max_length=1024),
         write_job(folder, "KTO", "kto", llama, votes, batch_size=8, max_length=1024),

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import jobs
-from transformers import BertConfig, LlamaConfig, MixtralConfig, PreTrainedConfig
+from transformers import AutoConfig, BertConfig, LlamaConfig, PreTrainedConfig
 
 WORDS = [f"{first}{second}" for first in "bdfgklmnprst" for second in ("a", "e", "ion", "ust", "ong")]
 # Width, inner width, layers, heads, heads of keys, vocabulary.
@@ -14,6 +14,12 @@ SHAPES = {
     "1B": (2048, 8192, 16, 32, 8, 128256),
     "8B": (4096, 14336, 32, 32, 8, 128256),
     "70B": (8192, 28672, 80, 64, 8, 128256),
+}
+# Where those defaults lack a family's kinds of layer, or a published model is meant.
+_AS_PUBLISHED = {
+    "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]},
+    "granitemoehybrid": {"num_hidden_layers": 4, "layer_types": ["mamba", "mamba", "attention", "mamba"]},
+    "qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128},
 }
 # The jobs that are both simulated and timed on one GPU: the objective, model, batch size, length and other settings.
 ON_ONE_GPU = {
@@ -43,9 +49,9 @@ class Jobs:
 
 
 def architecture(model: str, masked: bool) -> PreTrainedConfig:
-    """BERT-base and Mixtral 8x7B are as published, dropout included. The others are Llamas, or BERTs without it."""
-    if model in ("bert", "mixtral"):
-        return BertConfig() if model == "bert" else MixtralConfig()
+    """A family has the sizes of transformers' defaults. The shapes are Llamas, or BERTs without dropout."""
+    if model not in SHAPES:
+        return AutoConfig.for_model(model, **_AS_PUBLISHED.get(model, {}))
     width, inner, layers, heads, key_heads, vocabulary = SHAPES[model]
     shape = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
     shape |= {"num_attention_heads": heads, "vocab_size": vocabulary}

@@ -26,7 +26,7 @@ def settings(job: dict) -> dict[str, tuple[int, dict]]:
         found[f"micro-batches of {job['batch_size'] // 4}"] = (job["batch_size"] // 4, {})
     else:
         found[f"{small}, precomputed"] = (least, {"precompute_ref_log_probs": True})
-    if job["name"] == "SFT":
+    if job["name"] in ("SFT", "SFT, mixture"):  # a hybrid's packed examples would leak into each other on a CPU
         found["packing"] = (1, {"packing": True, "gradient_accumulation_steps": 2})
     return found | {f"{small}, recomputed": (least, {"gradient_checkpointing": True})}
 

@@ -18,7 +18,7 @@ pytestmark = [
 
 
 def simulate(*arguments, folder=BENCHMARKS):
-    environment = os.environ | {"PYTHONPATH": f"{BENCHMARKS}:{folder}"}
+    environment = os.environ | {"PYTHONPATH": f"{BENCHMARKS}:{BENCHMARKS.parent}:{folder}"}
     command = [sys.executable, "-m", "gpu_sim", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 

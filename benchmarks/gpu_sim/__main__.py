@@ -15,6 +15,7 @@ from measure import in_process, table
 
 from gpu_sim import costs, preload, torchtitan
 from gpu_sim.step import simulate
+from tests.support import families
 from unbroken.config.load import parse_override
 from unbroken.gpus import GPUS
 
@@ -40,16 +41,25 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B pretraining": Case(("causal", "8B", 8, 2048, {}), ranks=8),
     "8B pretraining, length 8,192": Case(("causal", "8B", 2, 8192, {}), ranks=8),
     "Mixtral 8x7B": Case(("causal", "mixtral", 8, 2048, {}), ranks=64),
+    "Qwen3.5 9B": Case(("causal", "qwen3_5", 8, 2048, {}), ranks=8),
+    "Qwen3 30B-A3B": Case(("causal", "qwen3_moe", 4, 2048, {}), ranks=16),
     "70B pretraining": Case(("causal", "70B", 4, 4096, {}), ranks=512, changes={"engine.shard_size": 64}),
+}
+# Enough layers for one of each kind, on enough ranks that activations are much of the peak. Few would fit a GPU whole.
+_CUT = {"train.activation_checkpointing": False, "train.micro_batch_tokens": 8192}
+_DEPTHS = {"gemma3": 6, "gemma4": 6}
+FAMILIES = {
+    name: Case(("causal", name, 4, 2048, {}), 64, _CUT | {"model.overrides.num_hidden_layers": _DEPTHS.get(name, 4)})
+    for name in families.TEXTS
 }
 SHORT = ("1B pretraining", "8B LoRA", "1B KTO", "Mixtral 8x7B")
 PUBLISHED = "torchtitan's 8B"
 
 
-def problems(result: dict, gpu: str) -> list[str]:
+def problems(name: str, result: dict, gpu: str) -> list[str]:
     found = [f"a micro-batch waits for the GPU: {place}" for place in sorted(set(result["syncs_in_micro_batches"]))]
     found += [f"it does not compile whole: {reason}" for reason in result["compile_failures"]]
-    if result["peak"] + result["plan"]["reserve"] > GPUS[gpu].memory_gib * GIB:
+    if name not in FAMILIES and result["peak"] + result["plan"]["reserve"] > GPUS[gpu].memory_gib * GIB:
         found.append(f"it does not fit on {gpu}")
     if abs(plan_error(result)) > PLAN_TOLERANCE:
         found.append(f"plan is {plan_error(result):+.0%} from its peak")
@@ -122,17 +132,20 @@ def print_tables(cases: dict[str, Case], results: dict[str, dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="config keys for every job, as key=value")
-    parser.add_argument("--job", action="append", choices=[*CASES, PUBLISHED], help="repeatable; default: all")
+    parser.add_argument("--job", action="append", choices=[*CASES, PUBLISHED, *FAMILIES], help="repeatable")
+    parser.add_argument("--families", action="store_true", help="a few layers of each family, in place of the jobs")
     parser.add_argument("--short", action="store_true", help=f"only {', '.join(SHORT)}")
     parser.add_argument("--ranks", type=int, help="in place of each job's own")
     parser.add_argument("--gpu", choices=GPUS, help="for its memory; times are always an H100's")
     parser.add_argument("--json", type=Path, help="also write the modelled speed and memory to this file")
     arguments = parser.parse_args()
     names = arguments.job or (SHORT if arguments.short else [*CASES, PUBLISHED])
+    if arguments.families:
+        names = list(FAMILIES)
     overrides = dict(map(parse_override, arguments.overrides))
     cases = {
         name: Case(case.job, arguments.ranks or case.ranks, case.changes | overrides, arguments.gpu or case.gpu)
-        for name, case in CASES.items()
+        for name, case in (CASES | FAMILIES).items()
         if name in names
     }
     if PUBLISHED in names:
@@ -166,7 +179,9 @@ def main() -> None:
         keys = ("tokens_per_second", "mfu", "peak")
         figures = {name: {key: round(result[key], 3) for key in keys} for name, result in results.items()}
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
-    failures = [f"{name}: {each}" for name, result in results.items() for each in problems(result, cases[name].gpu)]
+    failures = [
+        f"{name}: {each}" for name, result in results.items() for each in problems(name, result, cases[name].gpu)
+    ]
     print("".join(f"\nFAILED {failure}" for failure in failures))
     sys.exit(bool(failures))
 

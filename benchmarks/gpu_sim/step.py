@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from gpu_sim import costs, fake_cuda, inductor, torchtitan
+from gpu_sim import costs, fake_cuda, inductor, recurrent, torchtitan
 from gpu_sim.trace import Trace
 from unbroken.config import Config
 from unbroken.data.prepare import PrepareOptions
@@ -64,6 +64,7 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
     world = _OnlyRank(0, ranks, 0, fake_cuda.DEVICE, dist.HashStore())
     trace = Trace(torchtitan.install() if as_torchtitan else costs.H100)
     inductor.install(trace)
+    recurrent.install(start.skeleton(), trace)
     _leave_out_values(trace, gpu)
     in_micro_batches: list[str] = []
     _label_work(trace, in_micro_batches)
@@ -109,7 +110,7 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
 def _leave_out_values(trace: Trace, gpu: str) -> None:
     """Fake tensors have no values to load or to check, so every kernel passes and nothing is read."""
     training_run.choose_kernels = lambda config, models, setup, fast, compiled, _: Kernels(
-        (FLASH_2,), compiled, compiled
+        (FLASH_2,), compiled, compiled, recurrent=True
     )
     device.smallest_gpu_bytes = lambda _: GPUS[gpu].memory_gib * 2**30
     Placement.restore = lambda self, engine, *_: engine.loaded(0)

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
 
-from tests.support import tiny
+from tests.support import families, tiny
 from unbroken.data.pack import next_tokens, pack
-from unbroken.models.flops import Flops
+from unbroken.models import flops as flops_module
+from unbroken.models.flops import Flops, active_parameters
 from unbroken.models.scorer import Scorer
 from unbroken.models.skeleton import Architecture
 
@@ -47,3 +49,48 @@ def test_attention_is_counted_within_each_layers_window():
     pairs = sum(((distance >= 0) & (distance < window)).sum().item() for window in (100, 1000))
     attention = flops.of_spans([(0, 1000)], 0, False) - flops.of_spans([(0, 1)] * 1000, 0, False)
     assert attention == pytest.approx(4 * config.num_attention_heads * config.head_dim * pairs, rel=0.01)
+
+
+class _Products(TorchDispatchMode):
+    """Counts the products with weights. Those of attention and recurrences are batched, or inside other operators."""
+
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.__name__.partition(".")[0] in ("mm", "addmm", "_grouped_mm", "grouped_mm_fallback"):
+            left, right = args[1:3] if "addmm" in function.__name__ else args[:2]
+            self.total += 2 * left.numel() * right.shape[-1]
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("family", families.TEXTS)
+def test_a_familys_products_are_counted_as_they_run(family, monkeypatch):
+    monkeypatch.setattr(flops_module, "_state_operations", lambda module: 0)
+    monkeypatch.setattr(Flops, "_pairs", lambda *_: 0)
+    model, packed = families.model(family), pack([next_tokens(np.arange(5, 25), np.arange(20) > 11)], padded=False)
+    flops = Flops(model, causal=True).of_pack(packed, backward=False)
+    with _Products() as counter, torch.no_grad():
+        Scorer(model, fast=True)(packed, summed=True)
+    assert flops == pytest.approx(counter.total, rel=0.04)  # the convolutions are counted, but are no products
+
+
+@pytest.mark.parametrize(
+    ("family", "pairs", "width"),
+    [
+        ("qwen3_5", 1000**2 / 2, 4 * 16),
+        ("nemotron_h", 1000**2 / 2, 4 * 16),
+        ("llama4", 125 * 8**2 / 2 + 1000**2 / 2, 4 * 16),
+        ("deepseek_v3", 1000**2, 4 * (16 + 12)),
+    ],
+)
+def test_attention_is_counted_only_in_the_layers_that_have_it(family, pairs, width):
+    flops = Flops(Architecture(families.config(family)).skeleton(), causal=True)
+    attention = flops.of_spans([(0, 1000)], 0, False) - flops.of_spans([(0, 1)] * 1000, 0, False)
+    assert attention == pytest.approx(2 * width * pairs, rel=0.01)
+
+
+@pytest.mark.parametrize(("family", "total", "active"), [("mixtral", 46.7, 12.9), ("deepseek_v3", 671, 37)])
+def test_active_parameters_are_as_published(family, total, active):
+    model = Architecture(AutoConfig.for_model(family)).skeleton()
+    assert model.num_parameters() / 1e9 == pytest.approx(total, rel=0.01)
+    assert active_parameters(model) / 1e9 == pytest.approx(active, rel=0.02)

@@ -83,8 +83,7 @@ def test_sizes_that_differ_between_layers_are_shrunk_too(kind, changes):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gpt_oss", {"num_local_experts": 4}, "sinks"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("minimax", {"num_local_experts": 4, "layer_types": ["linear_attention", "full_attention"]}, "leak"),
         (
             "llama",
             {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 32},

@@ -108,7 +108,8 @@ class TrainConfig(Section):
     """Instead of `batch_size`, for plain text: a multiple of `data.max_length`."""
     micro_batch_tokens: Free[Count | Literal["auto"]] = "auto"
     """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
-    512 on a CPU, and on a GPU [as many as fit](engines.md#what-auto-chooses), up to 16,384.
+    512 on a CPU, or up to 4,096 for a mixture of experts. On a GPU it is
+    [as many as fit](engines.md#what-auto-chooses), up to 16,384.
     """
     max_steps: Recorded[Count | None] = None
     """Takes precedence over `epochs`."""

@@ -5,18 +5,20 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from unbroken.config import Config
 from unbroken.engines.choose import engine_kind
 from unbroken.engines.optimizers import update_rule
+from unbroken.engines.widths import Widths
 from unbroken.models.head import chunk_rows, padded_vocabulary
 from unbroken.models.last_block import narrowing_changes_dropout
-from unbroken.models.settings import experts, experts_for_a_token, largest
+from unbroken.models.settings import experts, experts_for_a_token
 from unbroken.models.skeleton import blocks
 
 ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
@@ -27,78 +29,25 @@ _ZERO_BUCKET = 5 * 10**8
 
 
 @dataclass(frozen=True)
-class Widths:
-    """The values that a block makes for each token.
-
-    Attributes:
-        attention: Queries, keys, values and their output.
-        inner: The feed-forward layer's, over all the experts that a token goes to.
-        routed: The copies of the hidden state that go to those experts.
-        normalised: What the block's norms take in.
-        norms_in_fp32: Whether they are written in Python, and so keep fp32 values unless they are compiled.
-    """
-
-    hidden: int
-    attention: int
-    inner: int
-    gated: bool
-    routed: int
-    normalised: int
-    norms_in_fp32: bool
-
-    @classmethod
-    def of(cls, config: PreTrainedConfig, block: nn.Module) -> Self:
-        hidden = largest(config, "hidden_size") or 4096
-        heads = largest(config, "num_attention_heads") or 1
-        key_heads = largest(config, "num_key_value_heads") or heads
-        head_size = largest(config, "qk_head_dim") or largest(config, "head_dim") or hidden // heads
-        inner = largest(config, "intermediate_size", "ffn_dim", "n_inner", "hidden_dim") or 4 * hidden
-        active = 0
-        if experts(config):
-            active = experts_for_a_token(config)
-            each = largest(config, "moe_intermediate_size") or inner
-            shared = largest(config, "shared_expert_intermediate_size") or each * largest(config, "n_shared_experts")
-            inner = active * each + shared
-        norms = {name: module for name, module in block.named_modules() if "Norm" in type(module).__name__}
-        per_head = {"q_norm": heads * head_size, "k_norm": key_heads * head_size}
-        return cls(
-            hidden=hidden,
-            attention=2 * (heads + key_heads) * head_size,
-            inner=inner,
-            gated=any(word in name for name, _ in block.named_parameters() for word in ("gate", "w3", "Wi")),
-            routed=active * hidden,
-            normalised=sum(per_head.get(name.rpartition(".")[2], hidden) for name in norms),
-            norms_in_fp32=not all(isinstance(norm, nn.LayerNorm | nn.RMSNorm) for norm in norms.values()),
-        )
-
-    def kept_bytes(self, width: int, compiled: bool) -> int:
-        """What a block keeps for backward. Compiled, it keeps the inputs and outputs of products, and little else."""
-        values = 2 * self.hidden + self.normalised + self.attention + 2 * self.routed
-        values += self.inner * (3 if self.gated else 2)
-        if compiled:
-            return width * values
-        return width * (values + self.inner * self.gated) + 4 * self.normalised * self.norms_in_fp32
-
-    def selectively_kept_bytes(self, width: int) -> int:
-        return width * (3 * self.hidden + self.attention + self.inner * (2 if self.gated else 1))
-
-
-@dataclass(frozen=True)
 class Size:
     """A model's size. Counts are of parameters.
 
     Attributes:
         block: The largest block's, of which `block_trained` train.
+        neighbour: What the largest pair of adjacent blocks has besides, of which `neighbour_trained` train.
         root: All outside the blocks, of which `root_trained` train.
         blocks: How many blocks there are.
         idle_blocks: The first blocks that backward never reaches, because nothing in or before them trains.
         narrows_when_compiled: Whether the last feed-forward layer runs at the targets alone even then.
+        sparsity: A layer's experts over those that a token goes to, or 1.
     """
 
     trained: int
     frozen: int
     block: int
     block_trained: int
+    neighbour: int
+    neighbour_trained: int
     root: int
     root_trained: int
     vocabulary: int
@@ -107,10 +56,12 @@ class Size:
     blocks: int
     idle_blocks: int
     narrows_when_compiled: bool
+    sparsity: int
     widths: Widths
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
+        config = model.config.get_text_config()
         layers = list(blocks(model))
         each = [_count(block) for block in layers]
         each_trained = [_count(block, trained=True) for block in layers]
@@ -123,6 +74,8 @@ class Size:
             frozen=_count(model) - _count(model, trained=True),
             block=max(each, default=0),
             block_trained=max(each_trained, default=0),
+            neighbour=_beside_the_largest(each),
+            neighbour_trained=_beside_the_largest(each_trained),
             root=_count(model) - sum(each),
             root_trained=_count(model, trained=True) - sum(each_trained),
             vocabulary=len(head),
@@ -131,12 +84,17 @@ class Size:
             blocks=len(layers),
             idle_blocks=idle,
             narrows_when_compiled=narrowing_changes_dropout(model),
-            widths=Widths.of(model.config.get_text_config(), max(layers, key=_count, default=model)),
+            sparsity=max(1, experts(config) // experts_for_a_token(config)),
+            widths=Widths.mean([Widths.of(config, block) for block in layers or [model]]),
         )
 
     @property
     def total(self) -> int:
         return self.trained + self.frozen
+
+
+def _beside_the_largest(counts: list[int]) -> int:
+    return max(map(sum, pairwise([0, *counts])), default=0) - max(counts, default=0)
 
 
 def _count(module: nn.Module, trained: bool = False) -> int:
@@ -273,8 +231,12 @@ class MemoryModel:
         if recomputed >= size.blocks:
             activations += self._one_block(tokens)
         in_transit = self._resident_copies() + width * size.block_trained
-        if self._gathers:  # the head's gradient waits for the root's turn, and the last block's is being reduced
-            in_transit += width * size.head * size.head_trains + 4 * size.block_trained
+        if self._gathers:
+            in_transit += width * size.head * size.head_trains  # which waits for the root's turn
+            # A block later, one block's activations have gone and its gradient is being reduced.
+            freed = 0.0 if recomputed >= size.blocks else self._one_block(tokens)
+            if 4 * size.neighbour_trained > freed:
+                return activations - freed, in_transit + 4 * size.neighbour_trained
         return activations, in_transit
 
     def _at_end(self) -> tuple[float, float]:
@@ -285,7 +247,7 @@ class MemoryModel:
         """The weights that are gathered or cast for a pass, or the buckets that gradients pass through."""
         size = self.size
         if self._gathers:
-            return self.width * (size.root + 2 * size.block)
+            return self.width * (size.root + size.block + size.neighbour)
         if self.engine == "ddp":  # autocast's copies
             return self.width * size.total * (self.width < 4)
         if self.engine == "fsdp":

@@ -83,9 +83,12 @@ class BlockCompiler:
 
     def _install_in_parts(self, block: nn.Module) -> None:
         """Compile the norms and the feed-forward layer one by one, around a layer whose calls vary with the pack."""
-        for part in block.children():
-            attends = any(hasattr(module, "is_causal") for module in part.modules())
-            if not mixers_in(part) and not attends and next(part.parameters(), None) is not None:
+        parts = [getattr(mixer, "norm", None) for mixer in mixers_in(block)]
+        for child in block.children():
+            if not mixers_in(child) and not any(hasattr(module, "is_causal") for module in child.modules()):
+                parts.append(child)
+        for part in parts:
+            if part is not None and next(part.parameters(), None) is not None:
                 part.forward = partial(self._part, part.forward)
 
     def _part(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

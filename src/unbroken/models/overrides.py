@@ -44,6 +44,10 @@ def overridden(
             per_layer = "layer" in field and isinstance(value, list) and len(value) == config.num_hidden_layers
             if per_layer and field not in overrides:
                 settings[field] = [value[layer % len(value)] for layer in range(layers)]
+        if (own := settings.get("per_layer_config")) and "per_layer_config" not in overrides:
+            own = {int(layer): values for layer, values in own.items()}
+            origins = {layer: layer % config.num_hidden_layers for layer in range(layers)}
+            settings["per_layer_config"] = {layer: own[origin] for layer, origin in origins.items() if origin in own}
     return settings
 
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from accelerate import init_empty_weights
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
@@ -20,6 +21,8 @@ from transformers import (
 
 from unbroken.errors import UserError, summarise
 from unbroken.models.settings import per_layer
+
+_LARGEST_BUFFER = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Architecture:
 
     def skeleton(self) -> PreTrainedModel:
         try:
-            with init_empty_weights(include_buffers=False):
+            with init_empty_weights(include_buffers=False), _NoStackedZeros():
                 model = self.build()
         except Exception as error:  # a constructor given impossible sizes can raise anything
             kind = "masked" if self.masked else "causal"
@@ -99,6 +102,17 @@ class Architecture:
             if heads and shared and heads % shared:
                 problem = f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({shared})"
                 raise UserError(f"model.overrides: {problem}.")
+
+
+class _NoStackedZeros(TorchFunctionMode):
+    """Keeps a model from clearing gigabytes for its stacked experts, only to move them to the meta device."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.zeros:
+            shape = function(*args, **(kwargs or {}) | {"device": "meta"})
+            if shape.ndim == 3 and shape.numel() > _LARGEST_BUFFER:
+                return shape
+        return function(*args, **kwargs or {})
 
 
 def blocks(module: nn.Module) -> Iterator[nn.Module]:

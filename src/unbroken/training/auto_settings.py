@@ -11,6 +11,7 @@ from unbroken.objectives import objective_class
 
 # Few enough tokens to stay near a CPU's cache, and the activations that may be kept there.
 _CPU_TOKENS = 512
+_MOST_CPU_TOKENS = 4096
 _CPU_ACTIVATION_BYTES = 4 * 2**30
 # The plain path holds all its logits, several times over in fp32.
 _PLAIN_PATH_LOGITS = 1 << 29
@@ -50,7 +51,7 @@ def preferred_tokens(config: TrainConfig, size: Size, fast: bool, device_type: s
     if config.micro_batch_tokens != "auto":
         return config.micro_batch_tokens
     if device_type == "cpu":
-        return _CPU_TOKENS
+        return min(_CPU_TOKENS * size.sparsity, _MOST_CPU_TOKENS)  # so that each expert gets about as many
     tokens = 16384 if size.widths.hidden <= 2048 else 8192
     if fast:
         return tokens

@@ -28,7 +28,7 @@ class Reply:
         stops: Whether they end in a token that stops generation.
         missing: The kinds of its content that are not among them.
         prompt: What inference would put before the reply, if it can stand in the place of the text before `start`.
-        departs: Whether the text lacks the end of that prompt after a user's turn, such as an opening of reasoning.
+        departs: Whether the text of an answer to a user lacks the end of that prompt, such as `<think>`.
     """
 
     turn: int
@@ -100,7 +100,8 @@ class Replies:
             return in_text + shared, prompt, False
         while shared and not (header[shared - 1].isspace() or header[shared - 1] in ">]"):  # not within a marker
             shared -= 1
-        return in_text + shared, None, self.messages[turn - 1]["role"] == "user"
+        answers_a_user = earlier[-1]["role"] == "user" and not self.messages[turn].get("tool_calls")
+        return in_text + shared, None, answers_a_user
 
     def _last_common_place(self, turn: int, prompt: str) -> tuple[int, int]:
         if turn > 1 and self.messages[turn - 1]["role"] == "assistant":
