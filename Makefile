@@ -35,7 +35,7 @@ gpu-sim: setup
 gpu-check:
 	PYTHONPATH=src:$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
-# Rewrites the tables of docs/config.md from the schema.
+# Rewrites the tables of docs/config.md and docs/models.md.
 docs: setup
 	$(BIN)/python -m tests.config.manual
 

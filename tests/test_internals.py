@@ -49,6 +49,13 @@ def test_transformers_answers_as_it_did():
     assert transformers_internals.experts_implementation(model) in ("auto", "grouped_mm")
     assert transformers_internals.may_be_missing(model) == transformers_internals.may_be_unexpected(model) == []
     assert {"compiling", "global_var"} <= vars(transformers_internals._active_collector).keys()
+    gate_and_up = torch.randn(3, 32)
+    gated = transformers_internals.apply_gate(model.model.layers[0].mlp.experts, gate_and_up)
+    torch.testing.assert_close(gated, torch.nn.functional.silu(gate_and_up[:, :16]) * gate_and_up[:, 16:])
+    for width in (4, 5):  # torch's own product, and the one for rows that it cannot take
+        rows, matrices = torch.randn(3, width), torch.randn(2, width, width)
+        product = transformers_internals.grouped_product(rows, matrices, torch.tensor([1, 3], dtype=torch.int32))
+        torch.testing.assert_close(product, torch.cat([rows[:1] @ matrices[0], rows[1:] @ matrices[1]]))
     before = model.lm_head.weight.clone()
     model.lm_head.weight = torch.nn.Parameter(before.clone())
     transformers_internals.initialise(model, model.lm_head)

@@ -1,11 +1,13 @@
-"""Rewrites the tables of docs/config.md from the schema."""
+"""Rewrites the tables of docs/config.md from the schema, and that of docs/models.md from the families under test."""
 
 import re
 from pathlib import Path
 
+from tests.support import families
 from unbroken.config.describe import tables
 
 MANUAL = Path(__file__).parents[2] / "docs/config.md"
+MODELS = MANUAL.with_name("models.md")
 
 
 def up_to_date(text):
@@ -14,5 +16,10 @@ def up_to_date(text):
     return re.sub(r"(<!-- keys: (\w+) -->\n)(\|.*\n)+", lambda match: f"{match[1]}{made[match[2]]}\n", text)
 
 
+def with_families(text):
+    return re.sub(r"(<!-- families -->\n)(\|.*\n)+", lambda match: match[1] + families.table(), text)
+
+
 if __name__ == "__main__":
+    MODELS.write_text(with_families(MODELS.read_text()))
     MANUAL.write_text(up_to_date(MANUAL.read_text()))

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from tests.models.test_scorer import sequences
-from tests.support import tiny
+from tests.support import families, tiny
 from unbroken.config.schema import LoraConfig
 from unbroken.data.pack import completions, next_tokens, pack
 from unbroken.models import compiler, head, lora
@@ -63,6 +63,12 @@ def test_one_graph_serves_every_pack_and_every_block_of_a_kind(kind, traced_only
     model = tiny.model(kind, num_hidden_layers=4, **changes)
     assert_same(model, BLOCKS, packs(kind in tiny.MASKED), recomputed=2)
     assert counters["stats"]["unique_graphs"] == KINDS_OF_BLOCK.get(kind, 1)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss", "llama4"])
+def test_blocks_with_recurrences_sinks_or_chunks_compile_once_for_all_packs(family, traced_only):
+    assert_same(families.model(family), BLOCKS, packs(False), recomputed=1)
+    assert counters["stats"]["unique_graphs"] <= 5
 
 
 def test_inductor_gives_the_eager_values_and_gradients_with_an_adapter_over_frozen_layers():

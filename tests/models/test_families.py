@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
+from tests.config import manual
 from tests.models.test_scorer import gradients, own_logprobs, sequences
 from tests.support import families
 from tests.support.oracles import in_batches, labelled, padded, plain_loop
@@ -80,3 +81,8 @@ def test_an_adapter_loads_in_peft_on_the_declared_class_and_merges(shop, tokeniz
 @EVERY
 def test_the_start_up_check_admits_it_at_full_size(family):
     assert fast_path.unsupported_reason(Architecture(AutoConfig.for_model(family)), 4096) is None
+
+
+def test_the_manual_lists_these_families():
+    text = manual.MODELS.read_text()
+    assert text == manual.with_families(text), "run make docs"

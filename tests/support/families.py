@@ -7,6 +7,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import tiny
+from unbroken.models.experts import expert_layers
+from unbroken.models.settings import layer_types
+from unbroken.models.skeleton import Architecture, language_model
 
 _TEXT = {"vocab_size": tiny.VOCABULARY + 5, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT |= {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.1}
@@ -124,3 +127,29 @@ def load(family, folder):
 
 def is_beside_the_text(key):
     return any(word in key for word in ("vis", "audio", "projector", "mtp.", "eh_proj"))
+
+
+def table():
+    """The docs' table, from the layers that each family's model has."""
+    lines = ["| `model_type` | Besides full attention | Multimodal | Exported as |", "|---|---|---|---|"]
+    for family in TEXTS:
+        built = Architecture(config(family)).skeleton()
+        text = language_model(built)
+        names = " ".join(name for name, _ in text.named_parameters())
+        types = set(layer_types(text.config))
+        kinds = {
+            "sliding windows": "sliding_attention" in types
+            or (types == {None} and TEXTS[family].get("sliding_window")),
+            "soft caps": getattr(text.config, "attn_logit_softcapping", None),
+            "sinks": ".sinks" in names,
+            "chunks": "chunked_attention" in types,
+            "latent keys": ".kv_b_proj" in names,
+            "an indexer": ".indexer" in names,
+            "linear attention": ".linear_attn" in names,
+            "Mamba": ".D " in names,
+            "short convolutions": "conv" in types,
+            "experts": expert_layers(text),
+        }
+        found = ", ".join(kind for kind, present in kinds.items() if present)
+        lines.append(f"| `{family}` | {found} | {'yes' * (text is not built)} | `{type(built).__name__}` |")
+    return "\n".join(lines) + "\n"

@@ -167,7 +167,9 @@ class MemoryModel:
         widths = self.size.widths
         reached = size.blocks - size.idle_blocks
         recomputed = max(0, recomputed - size.idle_blocks)
-        light = widths.selectively_kept_bytes(self.width) if self.selective else self.width * widths.hidden
+        light = self.width * widths.hidden * widths.streams
+        if self.selective:
+            light = widths.selectively_kept_bytes(self.width)
         kept = tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
         if self.fast and recomputed < reached and (size.narrows_when_compiled or not self.compiled):
             # The last feed-forward layer keeps nothing for the tokens that are not targets.
@@ -212,7 +214,8 @@ class MemoryModel:
         """Return the activations and what is in transit while the head runs."""
         size = self.size
         width = self.width
-        ends = tokens * size.widths.hidden * (8 + 4 * width)  # the last norm, the targets' rows and their gradient
+        # The last norm, the targets' rows and their gradient.
+        ends = tokens * size.widths.hidden * size.widths.streams * (8 + 4 * width)
         if not self.fast:
             head = (12 + width) * tokens * size.vocabulary
         else:

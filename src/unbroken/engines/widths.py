@@ -15,7 +15,8 @@ class Widths:
     """The values that a block makes for each token.
 
     Attributes:
-        attention: Queries, keys, values and their output.
+        streams: The copies of the hidden state that pass from block to block.
+        attention: Queries, keys, values and their output, with any gate on that.
         recurrent: What a recurrent layer keeps under its GPU kernels.
         inner: The feed-forward layer's, over all the experts that a token goes to.
         routed: The copies of the hidden state that go to those experts.
@@ -24,6 +25,7 @@ class Widths:
     """
 
     hidden: int
+    streams: int
     attention: int
     recurrent: int
     inner: int
@@ -46,6 +48,11 @@ class Widths:
         is_only_a_mixer = any(name.startswith("mixer.") for name in names)
         active = experts_for_a_token(config) if experts(config) and any("experts." in name for name in names) else 0
 
+        queries = (module.out_features for name, module in block.named_modules() if name.endswith(".q_proj"))
+        gate = max(0, next(queries, 0) - heads * head_size)
+        repeated_keys = heads - key_heads if any(".indexer." in name for name in names) else 0
+        attention = 2 * (heads + key_heads + repeated_keys) * head_size + 3 * gate
+
         in_recurrent = {module for layer in recurrent for module in layer.modules()}
         norms = {name: module for name, module in block.named_modules() if "Norm" in type(module).__name__}
         per_head = {"q_norm": heads * head_size, "k_norm": key_heads * head_size, "v_norm": key_heads * head_size}
@@ -56,7 +63,8 @@ class Widths:
         )
         return cls(
             hidden=hidden,
-            attention=2 * (heads + key_heads) * head_size if attends or not (recurrent or is_only_a_mixer) else 0,
+            streams=largest(config, "hc_count") or 1,
+            attention=attention if attends or not (recurrent or is_only_a_mixer) else 0,
             recurrent=sum(map(_kept_by_recurrent, recurrent)),
             inner=0 if is_only_a_mixer and (attends or recurrent) else _inner(config, block, active) or 4 * hidden,
             gated=any(word in name for name in names for word in ("gate_", "w3", "Wi", "input_linear")),

@@ -32,7 +32,8 @@ def experts_for_a_token(config: PreTrainedConfig) -> int:
 
 
 def layer_types(config: PreTrainedConfig) -> list[str | None]:
-    return getattr(config, "layers_block_type", None) or per_layer(config, "layer_types")
+    listed = getattr(config, "layers_block_type", None) or getattr(config, "layer_types", None)
+    return listed or [None] * (largest(config, "num_hidden_layers") or 1)
 
 
 def router_weight(config: PreTrainedConfig) -> float:

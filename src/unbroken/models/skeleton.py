@@ -75,7 +75,7 @@ class Architecture:
 
     def skeleton(self) -> PreTrainedModel:
         try:
-            with init_empty_weights(include_buffers=False), _NoStackedZeros():
+            with init_empty_weights(include_buffers=False), _NoStackedExperts():
                 model = self.build()
         except Exception as error:  # a constructor given impossible sizes can raise anything
             kind = "masked" if self.masked else "causal"
@@ -104,11 +104,11 @@ class Architecture:
                 raise UserError(f"model.overrides: {problem}.")
 
 
-class _NoStackedZeros(TorchFunctionMode):
-    """Keeps a model from clearing gigabytes for its stacked experts, only to move them to the meta device."""
+class _NoStackedExperts(TorchFunctionMode):
+    """Keeps a model from allocating gigabytes for its stacked experts, only to move them to the meta device."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.zeros:
+        if function in (torch.empty, torch.zeros):
             shape = function(*args, **(kwargs or {}) | {"device": "meta"})
             if shape.ndim == 3 and shape.numel() > _LARGEST_BUFFER:
                 return shape

@@ -4,6 +4,7 @@ Queries, keys, values and outputs are [total, heads, size]. Keys and values may 
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
@@ -295,17 +296,24 @@ class _Recomputed:
         return Result(by_span(*call), empty_logsumexp(call.query).zero_(), rng_state)
 
     def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        generator = _generator(call.query.device)
-        current = generator.get_state()
-        if call.rule.dropout:
-            generator.set_state(result.rng_state)
-        with torch_internals.autograd_inside_operator():
+        with _drawing_again(call, result), torch_internals.autograd_inside_operator():
             inputs = [tensor.detach().requires_grad_() for tensor in (*call[:3], call.sinks) if tensor is not None]
             query, key, value, *sinks = inputs
             output = by_span(query, key, value, call.layout, call.rule, *sinks)
-            gradients = torch.autograd.grad(output, inputs, grad_output)
-        generator.set_state(current)
-        return gradients
+            return torch.autograd.grad(output, inputs, grad_output)
+
+
+@contextmanager
+def _drawing_again(call: Call, result: Result) -> Iterator[None]:
+    """Make dropout draw the masks that it drew in forward."""
+    if not call.rule.dropout:
+        yield
+        return
+    generator = _generator(call.query.device)
+    current = generator.get_state()
+    generator.set_state(result.rng_state)
+    yield
+    generator.set_state(current)
 
 
 def _generator(device: torch.device) -> torch.Generator:
