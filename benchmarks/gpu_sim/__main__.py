@@ -47,7 +47,7 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
 }
 # Enough layers for one of each kind, on enough ranks that activations are much of the peak. Few would fit a GPU whole.
 _CUT = {"train.activation_checkpointing": False, "train.micro_batch_tokens": 8192}
-_DEPTHS = {"gemma3": 6, "gemma4": 6}
+_DEPTHS = {"gemma3": 6, "gemma4": 6, "nemotron_h": 8}
 FAMILIES = {
     name: Case(("causal", name, 4, 2048, {}), 64, _CUT | {"model.overrides.num_hidden_layers": _DEPTHS.get(name, 4)})
     for name in families.TEXTS

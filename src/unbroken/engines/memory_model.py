@@ -16,6 +16,7 @@ from unbroken.config import Config
 from unbroken.engines.choose import engine_kind
 from unbroken.engines.optimizers import update_rule
 from unbroken.engines.widths import Widths
+from unbroken.models.experts import expert_layers
 from unbroken.models.head import chunk_rows, padded_vocabulary
 from unbroken.models.last_block import narrowing_changes_dropout
 from unbroken.models.settings import experts, experts_for_a_token
@@ -34,7 +35,8 @@ class Size:
 
     Attributes:
         block: The largest block's, of which `block_trained` train.
-        neighbour: What the largest pair of adjacent blocks has besides, of which `neighbour_trained` train.
+        neighbour: What the largest pair of adjacent blocks has besides.
+        transposed: The largest stack of experts that trains and is stored inputs first, whose gradient is copied.
         root: All outside the blocks, of which `root_trained` train.
         blocks: How many blocks there are.
         idle_blocks: The first blocks that backward never reaches, because nothing in or before them trains.
@@ -47,7 +49,7 @@ class Size:
     block: int
     block_trained: int
     neighbour: int
-    neighbour_trained: int
+    transposed: int
     root: int
     root_trained: int
     vocabulary: int
@@ -66,6 +68,8 @@ class Size:
         each = [_count(block) for block in layers]
         each_trained = [_count(block, trained=True) for block in layers]
         head = model.get_output_embeddings().weight
+        stacks = (layer for layer in expert_layers(model) if getattr(layer, "is_transposed", True))
+        inputs_first = (parameter for layer in stacks for parameter in layer.parameters())
         idle = next((place for place, count in enumerate(each_trained) if count), len(layers))
         if _count(model.get_input_embeddings(), trained=True):
             idle = 0
@@ -75,7 +79,7 @@ class Size:
             block=max(each, default=0),
             block_trained=max(each_trained, default=0),
             neighbour=_beside_the_largest(each),
-            neighbour_trained=_beside_the_largest(each_trained),
+            transposed=max((p.numel() for p in inputs_first if p.requires_grad and p.ndim == 3), default=0),
             root=_count(model) - sum(each),
             root_trained=_count(model, trained=True) - sum(each_trained),
             vocabulary=len(head),
@@ -236,10 +240,11 @@ class MemoryModel:
         in_transit = self._resident_copies() + width * size.block_trained
         if self._gathers:
             in_transit += width * size.head * size.head_trains  # which waits for the root's turn
-            # A block later, one block's activations have gone and its gradient is being reduced.
-            freed = 0.0 if recomputed >= size.blocks else self._one_block(tokens)
-            if 4 * size.neighbour_trained > freed:
-                return activations - freed, in_transit + 4 * size.neighbour_trained
+            # Then its activations and its gathered weights go, and its gradient is copied to fp32 to be reduced.
+            freed = self._one_block(tokens)
+            reducing = 4 * size.block_trained + width * (size.transposed - size.block)
+            if reducing > freed:
+                return activations - freed, in_transit + reducing
         return activations, in_transit
 
     def _at_end(self) -> tuple[float, float]:
