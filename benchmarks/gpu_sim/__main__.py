@@ -42,7 +42,7 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B pretraining, length 8,192": Case(("causal", "8B", 2, 8192, {}), ranks=8),
     "Mixtral 8x7B": Case(("causal", "mixtral", 8, 2048, {}), ranks=64),
     "Qwen3.5 9B": Case(("causal", "qwen3_5", 8, 2048, {}), ranks=8),
-    "Qwen3 30B-A3B": Case(("causal", "qwen3_moe", 4, 2048, {}), ranks=16),
+    "Qwen3 30B-A3B": Case(("causal", "qwen3_moe", 8, 2048, {}), ranks=16),
     "70B pretraining": Case(("causal", "70B", 4, 4096, {}), ranks=512, changes={"engine.shard_size": 64}),
 }
 # Enough layers for one of each kind, on enough ranks that activations are much of the peak. Few would fit a GPU whole.

@@ -102,7 +102,14 @@ def test_adapters_of_experts_pass_to_and_from_peft(shop, tokenizer, family, lora
 def test_an_adapter_loads_if_it_was_made_on_the_wrapper_or_on_its_text_alone(shop, tokenizer, family, alone):
     run = run_of(shop, family, {"model.adapter": shop.folder / "theirs"})
     auto = AutoModelForCausalLM if alone else families.auto_class(family)
-    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    settings = {"target_modules": ["q_proj", "v_proj"]}
+    if alone:
+        settings = {
+            "target_modules": r"model\.layers\.\d\.mlp\.up_proj",
+            "rank_pattern": {"model.layers.1.mlp.up_proj": 3},
+        }
+        settings["alpha_pattern"] = {"^model.layers.0.mlp.up_proj": 32}
+    lora = peft.LoraConfig(r=2, init_lora_weights=False, **settings)
     theirs = peft.get_peft_model(auto.from_pretrained(shop.folder / family), lora)
     theirs.save_pretrained(shop.folder / "theirs")
     assert_same_curve(run.train().lines(), plain_loop(theirs, batches(shop, tokenizer)))
@@ -111,6 +118,21 @@ def test_an_adapter_loads_if_it_was_made_on_the_wrapper_or_on_its_text_alone(sho
     )
     assert len(after) == len(before)
     assert all(torch.equal(after[key], before[key]) for key in filter(families.is_beside_the_text, before))
+
+
+def test_a_parameter_that_no_expert_has_is_refused(shop):
+    with pytest.raises(UserError, match=r"no parameter named experts\.gate_up_proj.*experts\.up_proj"):
+        run_of(shop, "nemotron_h", {"model.lora.target_parameters": ["experts.gate_up_proj"]}).train()
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_new_tokens_get_rows_in_the_embeddings_for_each_layer_too(shop, lora):
+    sizes = dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], tiny.VOCABULARY)
+    families.save("gemma4", shop.folder / "gemma4", **sizes)
+    rows = shop.data("rows", [{"prompt": "the<|new|>", "completion": " red"}] * 7)
+    settings = {"model.special_tokens": ["<|new|>"], "data.train": rows, "model.lora": lora, "export.merge": bool(lora)}
+    export = run_of(shop, "gemma4", settings).train().folder / "export"
+    assert families.load("gemma4", export)(torch.tensor([[1, tiny.VOCABULARY]])).logits.shape[2] == tiny.VOCABULARY + 1
 
 
 def test_freezing_counts_text_layers_and_takes_either_name(shop):
@@ -233,6 +255,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
         ("gpt_oss", {"rope_theta": 5.0}, {"rope_theta": 5.0, "rope_type": "yarn", "factor": 32.0}),
         ("gpt_oss", {"rope_scaling": None}, {"rope_theta": 150000.0, "rope_type": "default"}),
         ("mixtral", {"rope_scaling": {"type": "linear", "factor": 2.0}}, {"rope_theta": 1e6, "rope_type": "linear"}),
+        ("gemma3", {"rope_theta": 5.0, "rope_parameters": {"sliding_attention": {}}}, {"rope_theta": 5.0}),
         ("gemma3", {"rope_scaling": YARN}, YARN | {"rope_theta": 1e6}),
         ("gemma3", {"rope_parameters": {"full_attention": YARN}}, YARN | {"rope_theta": 1e6}),
     ],

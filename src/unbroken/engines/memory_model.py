@@ -240,11 +240,8 @@ class MemoryModel:
         in_transit = self._resident_copies() + width * size.block_trained
         if self._gathers:
             in_transit += width * size.head * size.head_trains  # which waits for the root's turn
-            # Then its activations and its gathered weights go, and its gradient is copied to fp32 to be reduced.
-            freed = self._one_block(tokens)
-            reducing = 4 * size.block_trained + width * (size.transposed - size.block)
-            if reducing > freed:
-                return activations - freed, in_transit + reducing
+            # The block's gathered weights give way to its gradient in fp32, which is then reduced.
+            in_transit += max(0, 4 * size.block_trained + width * (size.transposed - size.block))
         return activations, in_transit
 
     def _at_end(self) -> tuple[float, float]:

@@ -1,6 +1,9 @@
 """One run's adapter on one architecture: what it adds, what else it trains, and what it takes to save it."""
 
 import copy
+import operator
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 import peft
@@ -8,9 +11,10 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 
 from unbroken.config.schema import LoraConfig
+from unbroken.errors import UserError
 from unbroken.models.adapter import AdaptedWeights, MergedWeights, write_adapter
 from unbroken.models.lora import adapter_layers, base_name, inject, is_adapters, new_adapter, saved_adapter, saved_name
-from unbroken.models.skeleton import Architecture, aliases, vocabulary_tensors
+from unbroken.models.skeleton import Architecture, aliases, vocabulary_modules, vocabulary_tensors
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.wrapped import beside_the_text, text_only_names
 from unbroken.shards import TensorSource
@@ -60,7 +64,7 @@ class Adaptation:
         kept = {name for name, p in model.named_parameters() if p.requires_grad and not is_adapters(name)}
         kept |= {name for name, _ in model.named_parameters() if self._files and saved_name(name) in self._files.shapes}
         # peft restores a module of the base only if it is named, and each end of a tie is a module of its own.
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        ends = vocabulary_modules(model)
         for path, module in model.named_modules():
             whole = any(module is end for end in ends) and path not in layers
             named = any(path.endswith(name) for name in config.modules_to_save or [])
@@ -85,7 +89,11 @@ class Adaptation:
     def add_to(self, model: PreTrainedModel) -> peft.LoraConfig:
         """Add the adapter to a skeleton of `architecture`, and return its config as peft saves it."""
         vocabulary = [model.get_parameter(name) for name in vocabulary_tensors(model)]
-        config = inject(model, self._in_the_wrapper(model), self._key, self._towers_to_spare(model))
+        try:
+            wanted = self._in_the_wrapper(model)
+        except re.error as error:
+            raise UserError(f"{self._key}: {error.pattern!r} is not a regular expression: {error}.") from error
+        config = inject(model, wanted, self._key, self._towers_to_spare(model))
         for parameter in vocabulary if self._train_vocabulary else []:
             parameter.requires_grad_(True)
         return config
@@ -102,11 +110,25 @@ class Adaptation:
         """The config with the wrapper's paths for any that are those of its language model alone."""
         if not self.architecture.is_wrapped:
             return self._config
-        paths = {plain: path for path, plain in text_only_names(model).items() if plain.startswith("model.")}
+        names = {path: plain for path, plain in text_only_names(model).items() if plain.startswith("model.")}
+        modules = dict(model.named_modules())
+
+        def translated(pattern: str, matches: Callable[[str, str], object]) -> list[str]:
+            """The paths that a name or a pattern stands for, if it matches only the other names."""
+            if any(matches(pattern, path) for path in names):
+                return [pattern]
+            return [path for path, plain in names.items() if matches(pattern, plain)] or [pattern]
+
         config = copy.deepcopy(self._config)
-        for field in ("target_modules", "exclude_modules", "modules_to_save"):
-            if (names := getattr(config, field)) and not isinstance(names, str):
-                setattr(config, field, type(names)(paths.get(name, name) for name in names))
+        for field in ("target_modules", "exclude_modules", "modules_to_save", "target_parameters"):
+            given = getattr(config, field)
+            if isinstance(given, str) and (paths := translated(given, _matches_whole)) != [given]:
+                setattr(config, field, {path for path in paths if path in modules})
+            elif given and not isinstance(given, str):
+                setattr(config, field, type(given)(path for name in given for path in translated(name, operator.eq)))
+        for field in ("rank_pattern", "alpha_pattern"):
+            values = (getattr(config, field) or {}).items()
+            setattr(config, field, {path: value for key, value in values for path in translated(key, _matches_the_end)})
         return config
 
     def _towers_to_spare(self, model: PreTrainedModel) -> list[str]:
@@ -125,3 +147,12 @@ class Adaptation:
             if len(ends) == 1 or (ends and not torch.equal(*ends)):
                 return True
         return False
+
+
+def _matches_whole(pattern: str, path: str) -> bool:
+    return bool(re.fullmatch(pattern, path))
+
+
+def _matches_the_end(pattern: str, path: str) -> bool:
+    """Match as peft matches the keys of `rank_pattern`."""
+    return bool(re.match(rf"(.*\.)?({pattern})$", path))

@@ -81,7 +81,8 @@ class BaseWeights:
     def _resized(self) -> TensorSource:
         if self.origins is None:
             return self._saved
-        shapes = {name: self._saved.shapes.get(name, ()) for name in vocabulary_tensors(self.saved_as.skeleton())}
+        names = vocabulary_tensors(self.saved_as.skeleton()) & vocabulary_tensors(self.architecture.skeleton())
+        shapes = {name: self._saved.shapes.get(name, ()) for name in names}
         return ResizedWeights(self._saved, shapes, self.origins)
 
     @cached_property

@@ -97,6 +97,11 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
     paths = [name for name, _ in model.named_modules()]
     lists = (config.target_modules, config.exclude_modules, config.modules_to_save) if key == "model.lora" else ()
     listed = [name for names in lists if names and not isinstance(names, str) for name in sorted(names)]
+    parameters = [name for name, _ in model.named_parameters()]
+    for name in (config.target_parameters or []) if key == "model.lora" else ():
+        if not any(f".{path}".endswith(f".{name}") for path in parameters):
+            ends = {".".join(path.split(".")[-2:]) for path in parameters}
+            raise UserError(f"{key}: the model has no parameter named {name}.{did_you_mean(name, ends)}")
     if config.target_modules == "all-linear" and key == "model.lora":
         excluded = [*excluded, *_unadaptable(model)]
     if excluded:

@@ -74,8 +74,10 @@ def _rope(current: Settings, overrides: Settings, key: str) -> Settings:
     if "type" in named:
         named["rope_type"] = named.pop("type")
     types = [name for name, value in current.items() if isinstance(value, dict)]
-    if types and not named.keys() & types:
-        named = dict.fromkeys(["full_attention"] if "full_attention" in types else types, named)
+    if types:
+        loose = {name: value for name, value in named.items() if name not in types}
+        for_all = dict.fromkeys(["full_attention"] if "full_attention" in types else types, loose)
+        named = _merged(for_all, {name: value for name, value in named.items() if name in types})
     return _merged(current, named)
 
 

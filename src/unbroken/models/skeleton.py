@@ -23,6 +23,8 @@ from unbroken.errors import UserError, summarise
 from unbroken.models.settings import per_layer
 
 _LARGEST_BUFFER = 1 << 26
+# The size of Gemma's second table of embeddings.
+PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 
 
 @dataclass(frozen=True)
@@ -181,8 +183,15 @@ def position_limit(model: PreTrainedModel) -> int | None:
     return None
 
 
-def vocabulary_tensors(model: PreTrainedModel) -> set[str]:
-    """The parameters that have a row for each token: the input embedding's and the output head's."""
+def vocabulary_modules(model: PreTrainedModel) -> list[nn.Module]:
+    """The modules that have a row for each token: the embeddings, any that the layers have besides, and the head."""
     ends = [module for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module is not None]
-    parameters = {parameter for module in ends for parameter in module.parameters()}
+    config = model.config.get_text_config()
+    if getattr(config, PER_LAYER_VOCABULARY, None) == config.vocab_size:
+        ends += [module for name, module in model.named_modules() if name.endswith(".embed_tokens_per_layer")]
+    return ends
+
+
+def vocabulary_tensors(model: PreTrainedModel) -> set[str]:
+    parameters = {parameter for module in vocabulary_modules(model) for parameter in module.parameters()}
     return {name for name, parameter in model.named_parameters() if parameter in parameters}

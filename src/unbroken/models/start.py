@@ -20,7 +20,7 @@ from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
 from unbroken.models.leftovers import Leftovers, copy_processor
 from unbroken.models.pretrained import PretrainedWeights
 from unbroken.models.recipe import Recipe
-from unbroken.models.skeleton import Architecture, has_dropout, vocabulary_tensors
+from unbroken.models.skeleton import PER_LAYER_VOCABULARY, Architecture, has_dropout, vocabulary_tensors
 from unbroken.models.stopping import has_untrained_rows, saved_eos_ids
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.transforms import transform
@@ -103,7 +103,11 @@ class StartingModel:
     @cached_property
     def architecture(self) -> Architecture:
         """The architecture with the run's vocabulary, and without an adapter."""
-        return self.saved_as.changed(vocab_size=self.vocabulary.size, **self.vocabulary.token_ids)
+        saved = self.saved_as.config.get_text_config()
+        sizes = {"vocab_size": self.vocabulary.size}
+        if self.building > 1 and getattr(saved, PER_LAYER_VOCABULARY, None) == saved.vocab_size:
+            sizes[PER_LAYER_VOCABULARY] = self.vocabulary.size
+        return self.saved_as.changed(**sizes, **self.vocabulary.token_ids)
 
     @cached_property
     def adaptation(self) -> "Adaptation | None":
