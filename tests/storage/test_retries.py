@@ -207,3 +207,19 @@ def _forbid_reading_manifests_in_saves(world):
 def test_pruning_does_not_depend_on_reading_the_new_manifest_back(shop):
     run = shop.run(settings={"checkpoint": {"every_steps": 1, "keep": 1}})
     assert run.train(patch=_forbid_reading_manifests_in_saves).checkpoints() == [6]
+
+
+def test_a_rename_whose_answer_is_lost_counts_as_done(tmp_path, monkeypatch):
+    rename, lost = os.rename, [OSError(errno.EIO, "Input/output error")]
+
+    def unanswered(source, target):
+        rename(source, target)
+        if lost:
+            raise lost.pop()
+
+    (tmp_path / "draft").mkdir()
+    monkeypatch.setattr(os, "rename", unanswered)
+    Location.of(tmp_path / "draft").rename(Location.of(tmp_path / "export"))
+    assert [folder.name for folder in tmp_path.iterdir()] == ["export"]
+    with pytest.raises(FileNotFoundError):
+        Location.of(tmp_path / "draft").rename(Location.of(tmp_path / "export"))

@@ -233,7 +233,16 @@ class Location:
     def rename(self, other: Self) -> None:
         """A file or a folder, on any file system but an object store."""
         if self.is_local:
-            self._change(lambda path: os.rename(path, other.path))
+            moved = self._request(os.lstat)
+
+            def move(path: str) -> None:
+                try:
+                    os.rename(path, other.path)
+                except FileNotFoundError:  # also after an earlier try whose answer was lost, as happens on NFS
+                    if not os.path.samestat(os.lstat(other.path), moved):
+                        raise
+
+            self._change(move)
             other.parent._request(lambda path: disk.sync(Path(path)))
         else:
             self._change(lambda path: self.fs.mv(path, other.path, recursive=True))
