@@ -35,9 +35,14 @@ def in_memory(shop):
     return {"model": model, "tokenizer": tokenizer, "train_data": shop.rows}
 
 
+def _on_one_thread(function, *arguments):
+    torch.set_num_threads(1)  # as the ranks that it is compared with, since sums depend on the number of threads
+    function(*arguments)
+
+
 def in_a_process(function, *arguments):
     """As a notebook's kernel: one process, with no process group to begin with."""
-    process = FORKS.Process(target=function, args=arguments)
+    process = FORKS.Process(target=_on_one_thread, args=(function, *arguments))
     process.start()
     process.join(TIMEOUT)
     process.kill()
