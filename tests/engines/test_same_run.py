@@ -202,5 +202,5 @@ def test_the_router_loss_is_applied_as_transformers_applies_it(shop, tokenizer, 
     settings = {"model.path": folder, "data.shuffle": False, "train.max_steps": 3}
     run = shop.run(settings=settings).train(engine, 1, {"train.activation_checkpointing": True})
     batches = oracles.in_batches([oracles.labelled(tokenizer, row) for row in shop.rows[:21]], 7)
-    lines = [line | {"loss": line["loss"] + line["router_loss"]} for line in run.lines()]
-    assert_same_curve(lines, oracles.plain_loop(AutoModelForCausalLM.from_pretrained(folder), batches))
+    expected = oracles.plain_loop(AutoModelForCausalLM.from_pretrained(folder), batches)
+    assert_same_curve(run.lines(), expected, ["router_loss"])

@@ -16,23 +16,39 @@ from unbroken.models.skeleton import Architecture
 CPU = torch.device("cpu")
 
 
-def documented(query, key, value, query_starts, key_starts, scale, causal, left, right, softcap=0.0, drop=0.0, seed=0):
-    """FlashAttention's variable-length call: windows count from the bottom right corner, and -1 is unbounded."""
+def with_logsumexp(
+    query, key, value, query_starts, key_starts, scale, causal, left, right, softcap=0.0, drop=0.0, seed=0, given=None
+):
+    """FlashAttention's variable-length call: windows count from the bottom right corner, and -1 is unbounded.
+
+    Its backward takes the softmax's denominators from a `given` log-sum-exp.
+    """
     assert query_starts.dtype == key_starts.dtype == torch.int32
     assert query.shape[-1] == key.shape[-1] == value.shape[-1]
     assert query.shape[-1] % 8 == 0
     groups, generator = query.shape[1] // key.shape[1], torch.Generator().manual_seed(seed)
     key, value = (tensor.repeat_interleave(groups, 1).split(key_starts.diff().tolist()) for tensor in (key, value))
-    outputs = []
+    outputs, sums = [], []
     for q, k, v in zip(query.split(query_starts.diff().tolist()), key, value, strict=True):
         ahead = torch.arange(len(k)) - (torch.arange(len(q))[:, None] + len(k) - len(q))
         hidden = (left >= 0) & (ahead < -left) | (right >= 0) & (ahead > right) | causal & (ahead > 0)
         scores = torch.einsum("qhd,khd->hqk", q.float(), k.float()) * scale
         scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        own = scores.logsumexp(-1, keepdim=True)
+        weights = (scores - own).exp()
+        if given is not None:  # whatever it holds beyond the keys' own sum is a constant
+            done = sum(each.shape[1] for each in sums)
+            rest = (given[:, done : done + len(q), None] - own.detach()).expm1().clamp(min=0) * own.detach().exp()
+            weights = weights * own.exp() / (own.exp() + rest)
+        sums.append(own[..., 0])
         weights = weights * (torch.rand(weights.shape, generator=generator) >= drop) / (1 - drop)
         outputs.append(torch.einsum("hqk,khd->qhd", weights, v.float()))
-    return torch.cat(outputs).to(query.dtype)
+    return torch.cat(outputs).to(query.dtype), torch.cat(sums, dim=1)
+
+
+def documented(*arguments, **options):
+    return with_logsumexp(*arguments, **options)[0]
 
 
 def _differentiated(grad_output, inputs, *settings):
@@ -54,13 +70,19 @@ class StandIn:
         assert (most_q, most_k) == (max(2, q_starts.diff().max()), max(2, k_starts.diff().max()))
         self.calls.append((q.shape[1], k.shape[1]))
         seed = int(torch.randint(1, 2**31, ())) if drop else 0
-        output = documented(q, k, v, q_starts, k_starts, scale, causal, *self._window(**window), 0.0, drop, seed)
+        output, sums = with_logsumexp(
+            q, k, v, q_starts, k_starts, scale, causal, *self._window(**window), 0.0, drop, seed
+        )
         state = torch.tensor([seed, 0], dtype=torch.uint64)
-        return output, torch.zeros(q.shape[1], len(q)), state, torch.empty(0), torch.empty(0)
+        return output, sums, state, torch.empty(0), torch.empty(0)
 
-    def backward(self, grad, q, k, v, _, __, q_starts, k_starts, ___, ____, drop, causal, state, _____, *, scale, **w):
+    def backward(
+        self, grad, q, k, v, _, sums, q_starts, k_starts, ___, ____, drop, causal, state, _____, *, scale, **w
+    ):
         seed = 0 if self.forgets_mask else int(state[0])
-        return _differentiated(grad, (q, k, v), q_starts, k_starts, scale, causal, *self._window(**w), 0.0, drop, seed)
+        return _differentiated(
+            grad, (q, k, v), q_starts, k_starts, scale, causal, *self._window(**w), 0.0, drop, seed, sums
+        )
 
     def _window(self, window_size_left, window_size_right):
         return (-1, -1) if self.ignores_window else (window_size_left, window_size_right)

@@ -121,13 +121,10 @@ def test_a_kill_while_exporting_leaves_no_export_and_the_same_command_finishes_i
     assert not list(run.folder.glob(".*"))
 
 
-@pytest.mark.parametrize("kind", ["mamba", "bloom", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["mamba", "bloom"])
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_other_architectures_train_on_the_plain_path(shop, tokenizer, kind, engine):
-    changes = (
-        {"num_local_experts": 4, "intermediate_size": 16, "router_aux_loss_coef": 0.0} if kind == "gpt_oss" else {}
-    )
-    folder = tiny.save_model(kind, shop.folder / kind, **changes)
+    folder = tiny.save_model(kind, shop.folder / kind)
     run = shop.run(settings={"model.path": folder, "data.shuffle": False, "train.max_steps": 2}).train(engine, 2)
     assert run.lines("events.jsonl")[0]["fast_path"] is False
     batches = oracles.in_batches([oracles.labelled(tokenizer, row) for row in shop.rows[:14]], 7)

@@ -21,6 +21,8 @@ def plain_loop(model, batches):
         loss = output.loss - router_weight(model) * output.aux_loss if routed else output.loss
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
         lines.append({"loss": loss.item(), "grad_norm": norm.item(), "lr": schedule.get_last_lr()[0]})
+        if routed:
+            lines[-1]["router_loss"] = (output.loss - loss).item()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()

@@ -101,7 +101,7 @@ def test_a_range_of_fused_experts_reads_only_its_own_and_opens_the_file_once(tmp
 
 def _note_weight_files(folder, world):
     write.MAX_FILE_BYTES = 20000
-    before(Draft, "open", lambda self, name: _note(folder, world, name))
+    before(Draft, "open", lambda self, name: name.startswith("model-") and _note(folder, world, name))
 
 
 def test_the_ranks_divide_the_exports_files(shop):

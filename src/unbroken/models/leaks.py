@@ -34,8 +34,7 @@ def leak(scorer: Scorer, pack: Pack, dtype: torch.dtype) -> str | None:
         return "gradients leak between its examples"
 
     others = torch.where(inside, pack.tokens, pack.tokens.roll(1, dims=1))
-    with torch.no_grad():
-        changed = scorer(replace(pack, tokens=others)).logprobs[own]
+    changed = scorer(replace(pack, tokens=others)).logprobs[own].detach()
     if not (changed - values).norm() <= _VALUE_TOLERANCES[dtype] * values.norm():
         return "values leak between its examples"
     return None
