@@ -82,9 +82,9 @@ def rows(job: dict, turns: dict[str, list[dict]], tflops: float) -> list[list[st
     return lines
 
 
-def alone(job: dict, rounds: int, tflops: float) -> list[list[str]]:
+def alone(job: dict, rounds: int, tflops: float, compiles: bool) -> list[list[str]]:
     """The first round finds the peer's fastest setting. Only that one is compiled, and run again."""
-    turns = {"unbroken": [our_turn(job, {})], COMPILED: [our_turn(job, {"train.compile": True})]}
+    turns = {"unbroken": [our_turn(job, {})]}
     contenders = settings(job)
     turns |= {name: [in_process(peer, job, *setting)] for name, setting in contenders.items()}
     pace = {n: turns[n][0]["seconds"] / turns[n][0].get("tokens", turns["unbroken"][0]["tokens"]) for n in contenders}
@@ -93,10 +93,11 @@ def alone(job: dict, rounds: int, tflops: float) -> list[list[str]]:
     for number in range(rounds):
         if number:
             turns["unbroken"].append(our_turn(job, {}))
-            turns[COMPILED].append(our_turn(job, {"train.compile": True}))
             turns[fastest].append(in_process(peer, job, micro_batch, options))
-        compiled = in_process(peer, job, micro_batch, options | {"torch_compile": True})
-        turns.setdefault(f"{fastest}, compiled", []).append(compiled)
+        if compiles:
+            turns.setdefault(COMPILED, []).append(our_turn(job, {"train.compile": True}))
+            compiled = in_process(peer, job, micro_batch, options | {"torch_compile": True})
+            turns.setdefault(f"{fastest}, compiled", []).append(compiled)
     return rows(job, turns, tflops)
 
 
@@ -120,6 +121,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--jobs", nargs="+", help="such as DPO; default: all")
     parser.add_argument("--ranks", nargs="+", type=int, choices=(1, 2), default=(1, 2))
+    parser.add_argument("--eager", action="store_true", help="compile neither side")
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import jobs
@@ -133,7 +135,7 @@ def main() -> None:
         print(f"Matrix products run at {1000 * tflops:.0f} GFLOP/s.")
         heads = ["Job", "Side", "Seconds", "Relative", "Tokens/s", "Of that rate", "Peak MiB", "Loss gap", "Data wait"]
         if 1 in arguments.ranks:
-            table(heads, (row for job in chosen for row in alone(job, arguments.rounds, tflops)))
+            table(heads, (row for job in chosen for row in alone(job, arguments.rounds, tflops, not arguments.eager)))
         if 2 in arguments.ranks:
             table(heads, (row for job in chosen for row in sharded(job, tflops)))
 

@@ -65,6 +65,7 @@ def test_a_run_that_is_stopped_after_a_preemption_stays_stopped(slurm, shop):
     assert run.dir.status().state == "paused"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("code", "overrides"), [(0, []), (2, []), (1, ["resilience.max_restarts=0"])])
 def test_a_run_that_ends_during_grace_time_is_not_requeued(slurm, shop, code, overrides):
     job = stubborn_job(slurm, shop, overrides=overrides)
@@ -74,6 +75,7 @@ def test_a_run_that_ends_during_grace_time_is_not_requeued(slurm, shop, code, ov
     assert job.end()[1] == 0
 
 
+@pytest.mark.thorough
 def test_scancel_during_grace_time_is_not_taken_for_the_preemption(slurm, shop):
     job = stubborn_job(slurm, shop)
     preempt(slurm, shop)
@@ -84,6 +86,7 @@ def test_scancel_during_grace_time_is_not_taken_for_the_preemption(slurm, shop):
     assert job.end() == ("CANCELLED", 0)
 
 
+@pytest.mark.thorough
 def test_a_preemption_that_cancels_without_grace_requeues_unless_the_run_then_ends(slurm, shop):
     job = stubborn_job(slurm, shop, "--partition=cancel")
     preempt(slurm, shop)
@@ -94,6 +97,7 @@ def test_a_preemption_that_cancels_without_grace_requeues_unless_the_run_then_en
     assert not (shop.folder / "started-1").exists()
 
 
+@pytest.mark.thorough
 def test_a_save_that_outlasts_the_time_limit_is_requeued_within_the_budget(slurm, shop):
     run = shop.run().train(stop_at=1)
     job = stubborn_job(slurm, shop)
@@ -120,6 +124,7 @@ def test_gres_alone_starts_a_rank_for_each_gpu_where_nodes_are_private(slurm, sh
     assert_identical(shop.run(), clean)
 
 
+@pytest.mark.thorough
 def test_a_job_that_a_rank_of_another_job_submits_starts_and_requeues_as_itself(slurm, shop):
     child = executable(shop.folder / "child.sbatch", f"#!/bin/bash\nexec unbroken slurm-job {shop.file}\n")
     rank = "env RANK=1 WORLD_SIZE=2 MASTER_ADDR=10.77.0.9 SLURM_RESTART_COUNT=3"

@@ -20,6 +20,20 @@ from unbroken.models.scorer import Scorer
 from unbroken.models.skeleton import Architecture
 
 EVERY = pytest.mark.parametrize("family", families.TEXTS)
+# One of each way in which a family is more than a dense model.
+_KINDS = [
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen4",
+    "gemma4",
+    "mistral3",
+    "llama4",
+    "gpt_oss",
+    "deepseek_v3",
+    "lfm2",
+    "nemotron_h",
+]
+UNUSUAL = pytest.mark.parametrize("family", _KINDS)
 SHORT = {"train.max_steps": 3, "data.shuffle": False, "train.micro_batch_tokens": 96}
 
 
@@ -56,7 +70,7 @@ def test_a_run_follows_plain_transformers_and_loses_no_tensor(shop, tokenizer, f
     torch.testing.assert_close(families.load(family, export)(**inputs).loss, model(**inputs).loss, rtol=1e-4, atol=0)
 
 
-@EVERY
+@UNUSUAL
 def test_an_adapter_loads_in_peft_on_the_declared_class_and_merges(shop, tokenizer, family):
     base = families.save(family, shop.folder / "base")
     run = shop.run(settings=SHORT | {"model.path": base, "model.lora.r": 3, "optimizer.lr": 2e-2}).train()
@@ -78,7 +92,7 @@ def test_an_adapter_loads_in_peft_on_the_declared_class_and_merges(shop, tokeniz
 
 
 @pytest.mark.slow
-@EVERY
+@UNUSUAL
 def test_the_start_up_check_admits_it_at_full_size(family):
     assert fast_path.unsupported_reason(Architecture(AutoConfig.for_model(family)), 4096) is None
 

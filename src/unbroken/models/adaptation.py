@@ -13,7 +13,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from unbroken.config.schema import LoraConfig
 from unbroken.errors import UserError
 from unbroken.models.adapter import AdaptedWeights, MergedWeights, write_adapter
-from unbroken.models.lora import adapter_layers, base_name, inject, is_adapters, new_adapter, saved_adapter, saved_name
+from unbroken.models.lora import (
+    adapter_layers,
+    base_name,
+    check_parameters,
+    inject,
+    is_adapters,
+    new_adapter,
+    saved_adapter,
+    saved_name,
+)
 from unbroken.models.skeleton import Architecture, aliases, vocabulary_modules, vocabulary_tensors
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.wrapped import beside_the_text, text_only_names
@@ -93,6 +102,8 @@ class Adaptation:
             wanted = self._in_the_wrapper(model)
         except re.error as error:
             raise UserError(f"{self._key}: {error.pattern!r} is not a regular expression: {error}.") from error
+        if not self._files and self.architecture.knows_wrappers:  # a run from the first release goes on as it began
+            check_parameters(model, wanted)
         config = inject(model, wanted, self._key, self._towers_to_spare(model))
         for parameter in vocabulary if self._train_vocabulary else []:
             parameter.requires_grad_(True)

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -88,7 +88,7 @@ def _reported(key: str) -> Iterator[None]:
         raise UserError(f"{key}: {summarise(error)}") from error
 
 
-def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: list[str]) -> peft.LoraConfig:
+def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: Sequence[str] = ()) -> peft.LoraConfig:
     """Add the adapter and freeze all else. Returns the config with its modules spelled out, as peft saves it.
 
     Nothing at or under the `excluded` paths is adapted, here or wherever that config is loaded.
@@ -97,11 +97,6 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
     paths = [name for name, _ in model.named_modules()]
     lists = (config.target_modules, config.exclude_modules, config.modules_to_save) if key == "model.lora" else ()
     listed = [name for names in lists if names and not isinstance(names, str) for name in sorted(names)]
-    parameters = [name for name, _ in model.named_parameters()]
-    for name in (config.target_parameters or []) if key == "model.lora" else ():
-        if not any(f".{path}".endswith(f".{name}") for path in parameters):
-            ends = {".".join(path.split(".")[-2:]) for path in parameters}
-            raise UserError(f"{key}: the model has no parameter named {name}.{did_you_mean(name, ends)}")
     if config.target_modules == "all-linear" and key == "model.lora":
         excluded = [*excluded, *_unadaptable(model)]
     if excluded:
@@ -123,6 +118,15 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
     return config
 
 
+def check_parameters(model: PreTrainedModel, config: peft.LoraConfig) -> None:
+    """Refuse a name in `target_parameters` that matches nothing, of which peft says nothing either."""
+    parameters = [name for name, _ in model.named_parameters()]
+    for name in config.target_parameters or []:
+        if not any(f".{path}".endswith(f".{name}") for path in parameters):
+            ends = {".".join(path.split(".")[-2:]) for path in parameters}
+            raise UserError(f"model.lora: the model has no parameter named {name}.{did_you_mean(name, ends)}")
+
+
 def _unadaptable(model: PreTrainedModel) -> list[str]:
     """The linear layers on which peft's LoRA fails: routers that return more than a product, and Mamba's last."""
     paths = []
@@ -134,7 +138,7 @@ def _unadaptable(model: PreTrainedModel) -> list[str]:
     return paths
 
 
-def _excluding(given: Any, paths: list[str]) -> str:
+def _excluding(given: Any, paths: Sequence[str]) -> str:
     """One pattern for the modules that peft's `exclude_modules` names, and for all at or under these paths."""
     patterns = {re.sub(r"(?<=\.)\d+", r"\\d+", re.escape(path)) + r"(\..*)?" for path in paths}
     if isinstance(given, str):
