@@ -71,6 +71,7 @@ class Workshop:
         compiled = compiles(config.train, fast, DEVICE.type)
         attention = kernels.installed(DEVICE, DTYPES[config.train.precision]) if fast else []
         expected = {"attention": attention[::-1], "fused_head": compiled and fast, "compiled_blocks": compiled}
+        expected["recurrent"] = False  # none of these models has such layers
         assert ready["kernels"] == expected, f"a start-up check failed, and the run had only {ready['kernels']}"
         return run_dir
 

@@ -25,7 +25,7 @@ from unbroken.training.step import Stepper
 pytestmark = pytest.mark.slow
 
 COMPILED = {"train.compile": True}
-ALL_KERNELS = {"attention": [], "fused_head": True, "compiled_blocks": True}
+ALL_KERNELS = {"attention": [], "fused_head": True, "compiled_blocks": True, "recurrent": False}
 
 
 def _count_graphs(file, world):
