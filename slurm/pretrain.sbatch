@@ -13,6 +13,9 @@
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
+#
+# Keep the job when a node fails. To go on without that node, export UNBROKEN_MIN_NODES or UNBROKEN_SPARES.
+#SBATCH --no-kill
 
 # Load modules or activate an environment here, unless the shell that submits has done so.
 # For ranks in a container, export UNBROKEN_SRUN_OPTIONS="--container-image=IMAGE --container-mounts=DIR:DIR" here.

@@ -49,6 +49,10 @@ class RankError(Exception):
     """Another rank failed, and has reported why."""
 
 
+class Unfit(Exception):
+    """This rank's machine has failed the check at the start."""
+
+
 class Interrupted(Exception):
     """A notice arrived during long work that can be picked up again later."""
 

@@ -32,8 +32,8 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
-def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> bytes:
-    """The start of a file that holds these tensors in this order. Only their shapes and dtypes are read."""
+def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], size: int = 0) -> bytes:
+    """The start of a file that holds these tensors in this order, padded to `size`. Their values are not read."""
     entries: dict[str, object] = {"__metadata__": dict(metadata)}
     end = 0
     for name, tensor in tensors.items():
@@ -41,6 +41,7 @@ def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, st
         end = end + math.prod(tensor.shape) * tensor.element_size()
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
+    text = text.ljust(size - _LENGTH.size)
     text += b" " * (-len(text) % 8)
     return _LENGTH.pack(len(text)) + text
 

@@ -64,9 +64,9 @@ class Run:
     def config(self, changes=None):
         return load_config(self.file, {"run_dir": self.folder} | self.settings | (changes or {}))
 
-    def train(self, engine="fsdp", ranks=1, changes=None, stop_at=None, patch=None):
+    def train(self, engine="fsdp", ranks=1, changes=None, stop_at=None, patch=None, lodgings=None):
         """One attempt. With `stop_at`, the last rank gets a SIGTERM during that step. `patch` runs on each rank."""
-        outcomes = on_ranks(ranks, _attempt, self.config(ENGINES[engine] | (changes or {})), stop_at, patch)
+        outcomes = on_ranks(ranks, _attempt, self.config(ENGINES[engine] | (changes or {})), stop_at, patch, lodgings)
         self.outcome = outcomes[0]
         assert outcomes == [self.outcome] * ranks
         assert patch or self.outcome is (Outcome.INTERRUPTED if stop_at else Outcome.FINISHED)
@@ -104,7 +104,7 @@ class Run:
         }
 
 
-def _attempt(world, config, stop_at, patch):
+def _attempt(world, config, stop_at, patch, lodgings=None):
     take_step = Stepper.step
 
     def step_and_signal(self, micro_batches, step, *arguments):
@@ -116,7 +116,7 @@ def _attempt(world, config, stop_at, patch):
     notices = Notices().listen()
     if patch:
         patch(world)
-    return run_attempt(config, world, notices)
+    return run_attempt(config, world, notices, lodging=lodgings and lodgings[world.rank])
 
 
 def assert_same_curve(lines, expected, metrics=()):

@@ -51,6 +51,14 @@ class StoredTensor(BaseModel):
     shape: tuple[NonNegativeInt, ...]
     runs: list[tuple[NonNegativeInt, PositiveInt, PositiveInt]]
 
+    def ranges(self) -> Iterator[tuple[int, int, int]]:
+        """Yield each file with the start and the stop of the elements that it holds."""
+        offset = 0
+        for first, files, length in self.runs:
+            for file in range(first, first + files):
+                yield file, offset, offset + length
+                offset += length
+
     def overlapping(self, start: int, stop: int) -> Iterator[int]:
         """The files that hold any of elements `start` to `stop`."""
         offset = 0

@@ -74,8 +74,11 @@ class Checkpoint:
             self._headers[file] = pieces
         return self._headers[file]
 
+    def _location(self, file: int) -> Location:
+        return self.folder / self.manifest.files[file].name
+
     def _checked(self, file: int, start: int, stop: int, crc32: int) -> bytes:
-        location = self.folder / self.manifest.files[file].name
+        location = self._location(file)
         for _ in range(2):  # a checkpoint is given up for damage that is stored, and not for one bad transfer
             try:
                 data = location.read_bytes(start, stop)

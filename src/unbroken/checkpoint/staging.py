@@ -13,9 +13,10 @@ log = logging.getLogger(__name__)
 
 
 class Staging:
-    """A host buffer that is allocated once and reused. For shards on a GPU it is pinned, to copy at full speed."""
+    """A host buffer that is given or allocated once. For shards on a GPU it is pinned, to copy at full speed."""
 
-    def __init__(self, shards: list[Shard]) -> None:
+    def __init__(self, shards: list[Shard], given: torch.Tensor | None = None) -> None:
+        self._given = given
         self.gpu = next((shard.values.device for shard in shards if shard.values.is_cuda), None)
         self._sizes = [shard.values.numel() for shard in shards]
         self._buffer: Future[torch.Tensor] | None = None
@@ -47,7 +48,7 @@ class Staging:
             return self.copy(shards)
 
     def _allocate(self) -> torch.Tensor:
-        buffer = torch.zeros(sum(self._sizes), dtype=torch.float32)
+        buffer = torch.zeros(sum(self._sizes), dtype=torch.float32) if self._given is None else self._given
         if self.gpu:
             with torch.cuda.device(self.gpu):
                 self._pin(buffer)

@@ -4,6 +4,9 @@ import json
 import math
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
 
 from unbroken.checkpoint.format import (
     MANIFEST,
@@ -29,22 +32,34 @@ def own_share(shards: list[Shard], replica: int, replicas: int) -> list[Shard]:
     return [shard for shard in shards if owner[shard.name] == replica and shard.values.numel()]
 
 
-def write_rank(folder: Location, attempt: str, rank: int, shards: list[Shard]) -> None:
-    """Write shards that are on the host. Names carry the attempt, so that two attempts' files never mix."""
-    pieces = {
-        piece_key(shard.kind, shard.name, shard.offset + start): shard.values[start : start + PIECE_ELEMENTS]
-        for shard in shards
-        for start in range(0, shard.values.numel(), PIECE_ELEMENTS)
-    }
+class RankFile(NamedTuple):
+    header: bytes
+    contents: list[memoryview]
+    receipt: Receipt
+
+
+def rank_file(attempt: str, rank: int, shards: list[Shard], header_bytes: int = 0) -> RankFile:
+    """Make a file of shards that are on the host. Its name carries the attempt, so that two attempts' never mix."""
+    pieces = _pieces(shards)
     contents = [raw_bytes(piece) for piece in pieces.values()]
-    checksums = in_parallel(zlib.crc32, contents)
-    header = encode_header(pieces, {"crc32": json.dumps(checksums, separators=(",", ":"))})
+    header = _header(pieces, in_parallel(zlib.crc32, contents), header_bytes)
     name = f"rank-{rank:05d}-{attempt}.safetensors"
-    (folder / name).write_parts([header, *contents])
     receipt = Receipt(
         file=ShardFile(name=name, header_bytes=len(header), header_crc32=zlib.crc32(header)),
         ranges={shard.name: (shard.offset, shard.values.numel()) for shard in shards if shard.kind == WEIGHT},
     )
+    return RankFile(header, contents, receipt)
+
+
+def longest_header(shards: list[Shard]) -> int:
+    """Return the bytes that the header of these shards' file fits in, whatever their checksums."""
+    pieces = _pieces(shards)
+    return len(_header(pieces, [2**32 - 1] * len(pieces), 0))
+
+
+def write_rank(folder: Location, attempt: str, rank: int, shards: list[Shard]) -> None:
+    header, contents, receipt = rank_file(attempt, rank, shards)
+    (folder / receipt.file.name).write_parts([header, *contents])
     _receipt(folder, attempt, rank).write_bytes(receipt.model_dump_json().encode())
 
 
@@ -64,13 +79,28 @@ def commit(
     """Write the manifest, if the receipts show that every element of every tensor is stored exactly once."""
     may_commit()
     texts = in_parallel(lambda rank: _receipt(folder, attempt, rank).read_bytes(), range(ranks))
-    receipts = [Receipt.model_validate_json(text) for text in texts]
-    tensors = {name: _stored(name, shape, receipts) for name, shape in shapes.items()}
-    manifest = Manifest(**dict(state), files=[receipt.file for receipt in receipts], tensors=tensors)
+    manifest = manifest_of(state, shapes, [Receipt.model_validate_json(text) for text in texts])
     # Asked again just before it appears. A job that takes over from then on sweeps the unpublished file away.
     with (folder / MANIFEST).guarded(may_commit).writing() as file:
         file.write(encode_manifest(manifest))
     return manifest
+
+
+def manifest_of(state: RunState, shapes: dict[str, tuple[int, ...]], receipts: list[Receipt]) -> Manifest:
+    tensors = {name: _stored(name, shape, receipts) for name, shape in shapes.items()}
+    return Manifest(**dict(state), files=[receipt.file for receipt in receipts], tensors=tensors)
+
+
+def _pieces(shards: list[Shard]) -> dict[str, torch.Tensor]:
+    return {
+        piece_key(shard.kind, shard.name, shard.offset + start): shard.values[start : start + PIECE_ELEMENTS]
+        for shard in shards
+        for start in range(0, shard.values.numel(), PIECE_ELEMENTS)
+    }
+
+
+def _header(pieces: dict[str, torch.Tensor], checksums: list[int], size: int) -> bytes:
+    return encode_header(pieces, {"crc32": json.dumps(checksums, separators=(",", ":"))}, size)
 
 
 def _receipt(folder: Location, attempt: str, rank: int) -> Location:

@@ -14,10 +14,10 @@ from unbroken.cli.init import init
 from unbroken.cli.plan import plan
 from unbroken.cli.prepare import prepare
 from unbroken.cli.status import report, status
-from unbroken.errors import RankError, RunFailed, UserError, describe
+from unbroken.errors import RankError, RunFailed, Unfit, UserError, describe
 from unbroken.resilience.notices import Notices, ignore_notices
 
-_COMMANDS_THAT_TRAIN = ("train", "slurm-job", "ray")
+_COMMANDS_THAT_TRAIN = ("train", "slurm-job", "slurm-agent", "ray")
 
 app = typer.Typer(
     help="Train Hugging Face models on clusters that can be taken away at any moment.",
@@ -70,6 +70,7 @@ for command in (init, prepare, plan):
 app.command(context_settings={"ignore_unknown_options": True})(clusters.slurm)
 for command in (clusters.slurm_job, clusters.ray, status, report, runs.save, runs.stop, runs.abort, runs.verify):
     app.command()(command)
+app.command(hidden=True)(clusters.slurm_agent)
 app.command("eval")(models.evaluate)
 for command in (models.export, models.generate, drill):
     app.command()(command)
@@ -84,11 +85,11 @@ def main(arguments: list[str] | None = None) -> None:
         forgiving_console()  # to the very end, where a failed flush would change the exit code
     try:
         app(arguments, prog_name="unbroken")
-    except (UserError, RunFailed, RankError, OSError) as error:
+    except (UserError, RunFailed, RankError, Unfit, OSError) as error:
         from unbroken.launch import is_rank_zero, leave
         from unbroken.tracking.console import printable
 
-        if is_rank_zero() or isinstance(error, OSError):  # all ranks share the others
+        if is_rank_zero() or isinstance(error, OSError | Unfit):  # all ranks share the others
             message = describe(error) if isinstance(error, OSError) else str(error)
             print(f"error: {printable(message)}", file=sys.stderr)
         leave(2 if isinstance(error, UserError) else 1)

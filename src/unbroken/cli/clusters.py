@@ -9,6 +9,7 @@ from unbroken.resilience.notices import Notices, ignore_notices
 
 SrunOptions = Annotated[str, typer.Option(envvar="UNBROKEN_SRUN_OPTIONS", help="More options for srun, in one string.")]
 Python = Annotated[str, typer.Option(envvar="UNBROKEN_PYTHON", help="The command that runs Python for each rank.")]
+Spares = Annotated[int, typer.Option(min=0, envvar="UNBROKEN_SPARES", help="Nodes that wait to replace lost ones.")]
 
 
 def slurm(
@@ -23,13 +24,14 @@ def slurm(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script instead.")] = False,
     srun_options: SrunOptions = "",
     python: Python = "",
+    spares: Spares = 0,
 ) -> None:
     """Check the config, then write a batch script for it and submit that. Other options go to sbatch."""
     from unbroken.launch.slurm.script import batch_script, submit
     from unbroken.launch.slurm.step import StepOptions
 
     step = StepOptions.parse(srun_options, python)
-    script = batch_script(config, arguments or [], nodes, gpus_per_node, time, warning_seconds, step)
+    script = batch_script(config, arguments or [], nodes, gpus_per_node, time, warning_seconds, step, spares)
     if dry_run:
         print(script, end="")
     else:
@@ -38,18 +40,43 @@ def slurm(
 
 
 def slurm_job(
-    config: ConfigFile, overrides: Overrides = None, srun_options: SrunOptions = "", python: Python = ""
+    config: ConfigFile,
+    overrides: Overrides = None,
+    srun_options: SrunOptions = "",
+    python: Python = "",
+    min_nodes: Annotated[
+        int | None,
+        typer.Option(min=1, envvar="UNBROKEN_MIN_NODES", help="The fewest to go on with. Default: all but the spares."),
+    ] = None,
+    spares: Spares = 0,
+    grow_after: Annotated[
+        float,
+        typer.Option(min=0, envvar="UNBROKEN_GROW_AFTER", help="Seconds that nodes must be idle to requeue for them."),
+    ] = 600,
 ) -> None:
-    """For a batch script: start the ranks with srun, and requeue the job when that is due."""
+    """For a batch script: start the ranks with srun, restart them in place, and requeue the job when that is due."""
     notices = Notices().listen()
     from unbroken.launch.slurm.batch import run_batch
-    from unbroken.launch.slurm.step import StepOptions
+    from unbroken.launch.slurm.step import NodeOptions, StepOptions
 
+    nodes = NodeOptions(min_nodes, spares, grow_after)
     try:
-        code = run_batch(config, overrides or [], notices, StepOptions.parse(srun_options, python))
+        code = run_batch(config, overrides or [], notices, StepOptions.parse(srun_options, python), nodes)
     finally:
         ignore_notices()
     raise typer.Exit(code)
+
+
+def slurm_agent(config: ConfigFile, overrides: Overrides = None) -> None:
+    """What `slurm-job` starts for each rank."""
+    notices = Notices().listen()
+    from unbroken.config import load_config
+    from unbroken.launch.slurm.member import serve
+
+    try:
+        serve(load_config(config, overrides or ()), notices)
+    finally:
+        ignore_notices()
 
 
 def ray(

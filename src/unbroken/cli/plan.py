@@ -22,7 +22,8 @@ def plan(
     gpu: Annotated[str, typer.Option(help=f"Their kind: {', '.join(GPUS)}.")] = "h100",
     preemptions_per_day: Annotated[float, typer.Option(min=0.001, help="Of the whole job.")] = 4,
     storage_gbps: Annotated[float, typer.Option(min=0.001, help="Gigabytes a second, over all nodes.")] = 2,
-    restart_minutes: Annotated[float, typer.Option(min=0, help="From a kill until the ranks run again.")] = 5,
+    restart_minutes: Annotated[float, typer.Option(min=0, help="From a kill until a new job's ranks run.")] = 5,
+    restart_in_place_seconds: Annotated[float, typer.Option(min=0, help="The same within the job.")] = 60,
 ) -> None:
     """Work out memory, steps and how often to save, with no GPU and no weights. Exits 1 if the config does not fit."""
     from unbroken.config import load_config
@@ -34,7 +35,8 @@ def plan(
     from unbroken.tracking.console import printable, show_log
 
     show_log(is_rank_zero=False)
-    cluster = Cluster(gpus, GPUS[gpu.lower()], preemptions_per_day, storage_gbps * 1e9, 60 * restart_minutes)
+    restarts = (60 * restart_minutes, restart_in_place_seconds)
+    cluster = Cluster(gpus, GPUS[gpu.lower()], preemptions_per_day, storage_gbps * 1e9, *restarts)
     result = forecast(settings, cluster)
     print(printable("\n".join([*_memory(result, cluster, gpu), "", *_time(result, cluster)])))
     raise typer.Exit(int(sum(result.memory[result.engine].values()) > cluster.gpu.memory_gib * _GIB))
@@ -76,6 +78,12 @@ def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
     if result.steps and result.tokens:
         lines.append(f"{result.steps:,} steps over {result.tokens:,.0f} tokens.")
         pace += f", and the run {_duration(result.steps * result.step_seconds)}"
+    in_place = []
+    if snapshots := result.snapshots:
+        in_place.append(
+            f"Where the job outlives those kills, a snapshot every {_duration(snapshots.interval)} gives "
+            f"{snapshots.goodput:.1%}, and needs {snapshots.host_bytes / _GIB:,.1f} GiB more host memory on each rank."
+        )
     configured = saving.goodput_as_configured
     return [
         *lines,
@@ -86,6 +94,7 @@ def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
         f"With {cluster.preemptions_per_day:g} kills a day and no notice, checkpoint.every_minutes="
         f"{max(0.1, saving.interval / 60):.1f} gives the best goodput: {saving.goodput:.1%}. "
         + (f"This config's gives {configured:.1%}." if configured else "This config makes no routine saves."),
+        *in_place,
     ]
 
 

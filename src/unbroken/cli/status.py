@@ -53,8 +53,14 @@ def _described(now: "Status") -> str:
         )
     if now.tokens_per_second:
         rows["Speed"] = f"{now.tokens_per_second:,.0f} tokens/s"
+    if now.stragglers:
+        rows["Stragglers"] = now.stragglers
+    if now.left_out:
+        rows["Left out"] = now.left_out
     saved = "none yet" if now.checkpoint_step is None else f"step {now.checkpoint_step:,}"
     fate = "at risk" if now.state == "running" else "to replay"
+    if now.snapshots:
+        fate = "held only by snapshots in memory"
     at_risk = f"; {now.steps_at_risk:,} steps ({_duration(now.seconds_at_risk)}) {fate}" if now.steps_at_risk else ""
     rows |= {"Checkpoint": saved + at_risk, "Attempts": str(now.attempts), "Goodput": f"{now.goodput:.0%}"}
     return "\n".join(f"{name:<12}{text}" for name, text in rows.items())

@@ -188,6 +188,8 @@ class CheckpointConfig(Section):
     every_steps: Free[Count | None] = None
     every_minutes: Free[Positive | None] = 15
     """Since the last save; null turns it off."""
+    snapshot_every_steps: Free[Count | Literal["auto"] | None] = "auto"
+    """Steps between [snapshots](fault-tolerance.md#snapshots) in node memory; null for none."""
     keep: Free[Count] = 3
     """How many of the newest checkpoints to keep."""
     keep_every_steps: Free[Count | None] = None

@@ -13,6 +13,10 @@ log = logging.getLogger(__name__)
 _LONGEST_PAUSE = 60
 
 
+class BudgetSpent(RunFailed):
+    """Restarts have not helped, so there will be no more."""
+
+
 @dataclass
 class FailureBudget:
     """A count of the failures since the last new checkpoint.
@@ -27,8 +31,9 @@ class FailureBudget:
     began: float = field(default_factory=time.time)
     # What to take for the earlier failures, if they may have gone unrecorded.
     unrecorded: int = 0
-    # A restart with leaner settings costs nothing, since it differs from the last try and there are only so many.
+    # A restart with leaner settings or without a lost node is free: it differs from the last, and there are few such.
     stepped_down: bool = False
+    lost_a_node: bool = False
 
     @classmethod
     def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "FailureBudget":
@@ -42,11 +47,12 @@ class FailureBudget:
             last = {}
         return cls(config, job, last.get("failures", 0), last.get("saved_step"), began, unrecorded=restarts)
 
-    def spend(self, cause: str) -> None:
-        """Record a failure, and raise `RunFailed` if it is one too many, or `UserError` if memory ran out."""
+    def spend(self, cause: str, lost_a_node: bool = False) -> None:
+        """Record a failure, and raise `BudgetSpent` if it is one too many, or `UserError` if memory ran out."""
         run_dir = RunDir.of(self.config.run_dir)
         allowed = self.config.resilience.max_restarts
         self.stepped_down = False
+        self.lost_a_node = lost_a_node
         try:
             saved_step = run_dir.newest_step()
             last = run_dir.events.summary().latest
@@ -59,14 +65,14 @@ class FailureBudget:
             saved_step = self.saved_step
         if saved_step != self.saved_step:
             self.failures = 0
-        if not self.stepped_down:
+        if not self.stepped_down and not lost_a_node:
             self.failures += 1
         self.saved_step = saved_step
         record = {"failures": self.failures, "saved_step": saved_step, "gave_up": self.failures > allowed}
         if not run_dir.events.record(None, "failure", message=cause, job=self.job, **record):
             self.failures = max(self.failures, self.unrecorded + 1)
         if self.failures > allowed:
-            raise RunFailed(f"{cause} Giving up: resilience.max_restarts ({allowed}) brought no new checkpoint.")
+            raise BudgetSpent(f"{cause} Giving up: resilience.max_restarts ({allowed}) brought no new checkpoint.")
 
     @property
     def pause(self) -> int:
@@ -76,4 +82,6 @@ class FailureBudget:
     def __str__(self) -> str:
         if self.stepped_down:
             return "with settings that need less memory"
+        if self.lost_a_node:
+            return "on the nodes that are left"
         return f"restart {self.failures} of {self.config.resilience.max_restarts}"

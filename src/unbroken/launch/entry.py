@@ -1,10 +1,11 @@
 """Chooses how a run starts. Nothing here imports torch until signals are being listened for."""
 
 import os
+import socket
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn
+from typing import Literal, NoReturn
 
 from unbroken.config import Config
 from unbroken.errors import UserError, summarise
@@ -24,9 +25,11 @@ def start(
 ) -> Outcome:
     """Train on `nproc` ranks, or as a rank that another launcher started. If `supervised`, one rank gets a process."""
     observer = partial(_observe, on_step) if on_step else None
-    untouched = "torch" not in sys.modules
+    method = start_method()
     gpus = count_gpus()
-    from unbroken.launch import local, rank
+    from unbroken.launch import rank
+    from unbroken.launch.agent import Agent
+    from unbroken.runs.agent_save import save_snapshot
 
     notices.job = task.job()
     if adopt_scheduler():
@@ -40,10 +43,17 @@ def start(
     ranks = nproc or gpus or 1
     if ranks == 1 and not supervised:
         return rank.run_here(config, notices, launched=False, on_step=observer)
-    # Forked ranks share this process's imports, but a fork is safe only before torch has used a GPU or a thread pool.
-    group = local.Group(config, ranks, "fork" if untouched and not gpus else "spawn")
-    group.warm_up()
-    return restarting(lambda: group.run(notices, observer), config, notices)
+    with Agent(config, ranks, method, socket.gethostname()) as agent:
+        save = partial(save_snapshot, config.run_dir, agent, notices.job)
+        return restarting(partial(agent.run, notices, observer), config, notices, save)
+
+
+def start_method() -> Literal["fork", "spawn"]:
+    """Return how ranks can start. A fork is safe only before torch has used a GPU or a thread pool."""
+    is_untouched = "torch" not in sys.modules
+    if not count_gpus() and is_untouched:
+        return "fork"
+    return "spawn"
 
 
 def _observe(on_step: Callable[[dict[str, float]], object], metrics: dict[str, float]) -> None:

@@ -13,6 +13,7 @@ from unbroken.distributed import World, join, share_cores
 from unbroken.errors import UserError
 from unbroken.launch.allocation import check_gpus_usable
 from unbroken.launch.roll_call import take_seat
+from unbroken.resilience import fitness
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.pulse import GRACE_SECONDS, Pulse
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, deadline
@@ -20,6 +21,7 @@ from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
 from unbroken.tracking.console import warn
 from unbroken.training.attempt import run_attempt
+from unbroken.training.protection import Lodging
 
 
 def run_rank(
@@ -30,25 +32,35 @@ def run_rank(
     ranks: int,
     local_rank: int,
     on_step: OnStep | None = None,
+    lodging: Lodging | None = None,
 ) -> Outcome:
-    return _run(config, notices, join(rank, ranks, local_rank, store), on_step)
+    return _run(config, notices, join(rank, ranks, local_rank, store), on_step, lodging)
 
 
-def run_here(config: Config, notices: Notices, launched: bool, on_step: OnStep | None) -> Outcome:
-    return _run(config, notices, world_here(launched), on_step)
+def run_here(
+    config: Config, notices: Notices, launched: bool, on_step: OnStep | None, lodging: Lodging | None = None
+) -> Outcome:
+    return _run(config, notices, world_here(launched), on_step, lodging)
 
 
-def _run(config: Config, notices: Notices, joining: AbstractContextManager[World], on_step: OnStep | None) -> Outcome:
+def _run(
+    config: Config,
+    notices: Notices,
+    joining: AbstractContextManager[World],
+    on_step: OnStep | None,
+    lodging: Lodging | None,
+) -> Outcome:
     limit = config.resilience.hang_seconds
     with ExitStack() as stack:
         with deadline(limit and FIRST_TIME_PATIENCE * limit + GRACE_SECONDS):
             world = stack.enter_context(joining)
+            fitness.check(world)
         if limit and world.size > 1:
             stack.enter_context(Pulse(world, limit, warn).running())
         world.each(lambda: check_gpus_usable(is_rank_zero=world.is_leader))
         devices = [world.device] if world.device.type == "cuda" else []
         stack.enter_context(torch.random.fork_rng(devices))  # every step seeds it, and it may be a caller's
-        return run_attempt(config, world, notices, on_step)
+        return run_attempt(config, world, notices, on_step, lodging)
 
 
 @contextmanager

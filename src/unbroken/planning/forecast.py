@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+from unbroken.checkpoint.snapshot_policy import SECONDS_AT_RISK, STALL_SHARE
 from unbroken.config import Config
 from unbroken.config.data import TRAIN
+from unbroken.config.schema import CheckpointConfig
 from unbroken.data.corpus import Corpus
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
@@ -23,6 +25,9 @@ from unbroken.training.schedule import Plan
 ASSUMED_MFU = 0.4
 _HOST_COPY_BYTES_PER_SECOND = 10e9
 _SHORTEST_STALL = 0.2
+_GPUS_IN_A_NODE = 8
+# A rank's share of 25 Gbit/s between the hosts.
+_PEER_BYTES_PER_SECOND = 25e9 / 8 / _GPUS_IN_A_NODE
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Cluster:
     preemptions_per_day: float
     storage_bytes_per_second: float
     restart_seconds: float
+    restart_in_place_seconds: float = 60.0
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,15 @@ class Saving:
     interval: float
     goodput: float
     goodput_as_configured: float | None
+
+
+@dataclass(frozen=True)
+class Snapshotting:
+    """The seconds between snapshots, their bytes on each rank's host, and the goodput if the job outlives each kill."""
+
+    interval: float
+    host_bytes: float
+    goodput: float
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,7 @@ class Forecast:
     step_seconds: float
     checkpoint_bytes: int
     saving: Saving
+    snapshots: Snapshotting | None = None
 
 
 def forecast(config: Config, cluster: Cluster) -> Forecast:
@@ -106,6 +122,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         step_seconds=step_seconds,
         checkpoint_bytes=checkpoint_bytes,
         saving=_saving(checkpoint_bytes, step_seconds, config, cluster),
+        snapshots=snapshotting(checkpoint_bytes, step_seconds, config.checkpoint, cluster),
     )
 
 
@@ -151,3 +168,25 @@ def _saving(size: float, step_seconds: float, config: Config, cluster: Cluster) 
     saves = config.checkpoint
     set_to = min(60 * (saves.every_minutes or math.inf), (saves.every_steps or math.inf) * step_seconds)
     return Saving(stall, write, best, goodput(best), goodput(max(shortest, set_to)) if set_to < math.inf else None)
+
+
+def snapshotting(size: float, step_seconds: float, saves: CheckpointConfig, cluster: Cluster) -> Snapshotting | None:
+    """Work out what snapshots cost, for kills that take a node, or a rank if there is only one node."""
+    if saves.snapshot_every_steps is None:
+        return None
+    share = size / cluster.gpus
+    has_peers = cluster.gpus > _GPUS_IN_A_NODE
+    copy = share / _HOST_COPY_BYTES_PER_SECOND
+    transfer = share / _PEER_BYTES_PER_SECOND if has_peers else 0.0
+    stall = max(0.0, copy - step_seconds)  # the copy runs beside the next step
+    if isinstance(saves.snapshot_every_steps, int):
+        interval = max(saves.snapshot_every_steps * step_seconds, copy + transfer)
+    else:
+        seconds = max(SECONDS_AT_RISK - step_seconds - copy - transfer, copy + transfer, stall / STALL_SHARE)
+        interval = math.ceil(seconds / step_seconds) * step_seconds
+    # A kill loses half an interval and the time to complete a snapshot; then come the restart and the transfer back.
+    lost = interval / 2 + copy + transfer + cluster.restart_in_place_seconds + transfer + copy
+    between_saves = min(60 * (saves.every_minutes or math.inf), (saves.every_steps or math.inf) * step_seconds)
+    stalled = stall / interval + max(_SHORTEST_STALL, copy) / between_saves
+    goodput = math.exp(-lost * cluster.preemptions_per_day / 86400) / (1 + stalled)
+    return Snapshotting(interval, (4 if has_peers else 2) * share, goodput)

@@ -22,6 +22,11 @@ from unbroken.tracking.metrics import Metrics
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SUMMARIES = 60.0
+_SOURCES = {
+    "storage": ", from its checkpoint",
+    "memory": ", from memory",
+    "peer": ", from another node's copy in memory",
+}
 
 OnStep = Callable[[dict[str, float]], None]
 
@@ -40,7 +45,7 @@ class Recorder:
 
     def event(self, name: str, **details: Any) -> None: ...
 
-    def restored(self, step: int, useful_seconds: float | None) -> None: ...
+    def restored(self, step: int, useful_seconds: float | None, source: str) -> None: ...
 
     def track(self, step: int, sizes: Mapping[str, int]) -> None: ...
 
@@ -87,15 +92,16 @@ class LeadRecorder(Recorder):
         useful = {} if self.useful_seconds is None else {"useful_seconds": round(self.useful_seconds, 3)}
         self._events.append(event_line(self._attempt, name, details | useful))
 
-    def restored(self, step: int, useful_seconds: float | None) -> None:
+    def restored(self, step: int, useful_seconds: float | None, source: str) -> None:
         """The run is back at `step`, so whatever came after it was in vain. The first manifests had no seconds."""
         lost = self._metrics.rewind(step)
         if useful_seconds is None:
             useful_seconds = sum(line.get("step_seconds") or 0.0 for line in self._metrics.read())
         self.useful_seconds = useful_seconds
         if step or lost:
-            self.event("restore", step=step, lost_steps=len(lost), seconds=sum(lost))
-            log.info("Continuing from step %d%s", step, f"; {len(lost)} steps will be replayed" if lost else "")
+            self.event("restore", step=step, lost_steps=len(lost), seconds=sum(lost), source=source)
+            replay = f"; {len(lost)} steps will be replayed" if lost else ""
+            log.info("Continuing from step %d%s%s", step, _SOURCES[source] if step else "", replay)
 
     def track(self, step: int, sizes: Mapping[str, int]) -> None:
         """Start the trackers, under an id that the run's first start gave it."""

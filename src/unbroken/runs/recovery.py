@@ -1,7 +1,7 @@
 """Rank 0's decisions on where a run continues from, after damage or divergence too."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -17,6 +17,7 @@ from unbroken.checkpoint.format import (
     step_of,
 )
 from unbroken.checkpoint.retention import set_aside
+from unbroken.checkpoint.snapshots import Snapshot
 from unbroken.config.schema import ResilienceConfig
 from unbroken.errors import UserError
 from unbroken.resilience.divergence import Diverged
@@ -24,17 +25,39 @@ from unbroken.runs.progress import Progress
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.run_dir import RunDir
 from unbroken.storage import Location
+from unbroken.tracking.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class StartingPoint:
-    """A checkpoint, or None for the beginning; and the data that the run's rollbacks have ruled out."""
+    """A checkpoint or a snapshot, or neither for the beginning; and the data that rollbacks have ruled out."""
 
     checkpoint: Location | None
     progress: Progress
     skips: list[tuple[int, int]]
+    snapshot: Snapshot | None = None
+
+
+def newest_usable(snapshots: Sequence[Snapshot], run_dir: RunDir, saved_step: int) -> Snapshot | None:
+    """Return the first of the snapshots that is past `saved_step` and still belongs to the run's history.
+
+    It does not if a rollback has ruled it out, if another command has had the run since it was taken, or if a start
+    that could not reach it has gone back to an earlier step.
+    """
+    if not (later := [snapshot for snapshot in snapshots if snapshot.step > saved_step]):
+        return None
+    attempts = run_dir.events.summary().attempts_of_launch
+    logged_step = next(Metrics(run_dir.root).newest_first(), {"step": 0})["step"]
+    for snapshot in later:
+        if (
+            snapshot.attempt in attempts
+            and snapshot.step <= logged_step
+            and not run_dir.is_ruled_out(snapshot.manifest)
+        ):
+            return snapshot
+    return None
 
 
 @dataclass(frozen=True)
@@ -44,8 +67,8 @@ class Recovery:
     run_dir: RunDir
     recorder: Recorder
 
-    def starting_point(self) -> StartingPoint:
-        """The newest checkpoint that can be read and that no rollback has ruled out."""
+    def starting_point(self, snapshots: Sequence[Snapshot] = ()) -> StartingPoint:
+        """The newest checkpoint or snapshot that can be read and that no rollback has ruled out."""
         self._sweep()
         checkpoint = None
         progress = Progress()
@@ -55,7 +78,10 @@ class Recovery:
                 progress = saved
                 break
             set_aside(folder, "diverged")
-        if checkpoint is None and self._steps_saved():
+        if snapshot := newest_usable(snapshots, self.run_dir, progress.step):
+            checkpoint = None
+            progress = Progress.read(snapshot.manifest.progress)
+        elif checkpoint is None and self._steps_saved():
             raise UserError(
                 f"{self.run_dir.checkpoints} has held checkpoints, but none is usable now, and starting again from "
                 "step 0 would hide that. Put one back from a backup, or name a new run_dir."
@@ -64,11 +90,12 @@ class Recovery:
         if progress.health.rollbacks < len(rollbacks):
             health = replace(progress.health, bad_steps=0, spikes=0, rollbacks=len(rollbacks))
             progress = replace(progress, health=health)
-        if progress.best and not (folder_of(self.run_dir.checkpoints, progress.best[0]) / MANIFEST).exists():
-            log.warning("The checkpoint of the best step, %d, has gone, so the search starts again.", progress.best[0])
+        best_step = progress.best[0] if progress.best else progress.step
+        if best_step != progress.step and not (folder_of(self.run_dir.checkpoints, best_step) / MANIFEST).exists():
+            log.warning("The checkpoint of the best step, %d, has gone, so the search starts again.", best_step)
             progress = replace(progress, best=None)
         skips = [(rollback["start"], rollback["stop"]) for rollback in rollbacks]
-        return StartingPoint(checkpoint, progress, [(start, stop) for start, stop in skips if start < stop])
+        return StartingPoint(checkpoint, progress, [(start, stop) for start, stop in skips if start < stop], snapshot)
 
     def discard(self, folder: Location, damage: DamagedCheckpoint) -> None:
         self.recorder.event("damage", step=step_of(folder), message=str(damage))

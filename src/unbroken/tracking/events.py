@@ -35,9 +35,9 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "notice": {"reasons": list},
     "failure": {"message": str, "failures": int},
     "end": {"outcome": str},
-    **{name: {"seconds": _NUMBER} for name in ("ready", "stall", "evaluation")},
+    **{name: {"seconds": _NUMBER} for name in ("ready", "stall", "snapshot_stalls", "evaluation")},
     **{name: {"step": int} for name in ("save", "damage")},
-    **{name: {"message": str} for name in ("hang", "out_of_memory")},
+    **{name: {"message": str} for name in ("hang", "out_of_memory", "stragglers", "left_out")},
     **dict.fromkeys(("auto", "step_down"), _SETTINGS),
 }
 

@@ -20,7 +20,9 @@ _ENDINGS: dict[str, tuple[State, str]] = {
 class Status:
     """What `unbroken status` shows.
 
-    `seconds_left` is of training, at the recent speed. Work is at risk until a checkpoint holds it.
+    `seconds_left` is of training, at the recent speed. Work is at risk until a checkpoint holds it, though while
+    there are `snapshots` that takes the loss of the whole job. `stragglers` and `left_out` name slow ranks and the
+    node that was last left out.
     """
 
     state: State
@@ -35,6 +37,9 @@ class Status:
     seconds_at_risk: float
     attempts: int
     goodput: float
+    snapshots: bool = False
+    stragglers: str | None = None
+    left_out: str | None = None
 
 
 def status_from(events: Summary, recent: list[Line], checkpoint_step: int | None, owner: str | None) -> Status:
@@ -62,6 +67,9 @@ def status_from(events: Summary, recent: list[Line], checkpoint_step: int | None
         seconds_at_risk=at_risk * (pace or 0.0),
         attempts=events.attempts,
         goodput=events.goodput()["goodput"],
+        snapshots=state == "running" and "snapshots" in events.latest,
+        stragglers=events.latest.get("stragglers", {}).get("message") or None,
+        left_out=events.last_ever.get("left_out", {}).get("message"),
     )
 
 

@@ -10,12 +10,14 @@ from unbroken.tracking.journal import Line
 _PARTS = {
     "restore": "replayed_seconds",
     "stall": "save_stall_seconds",
+    "snapshot_stalls": "snapshot_stall_seconds",
     "ready": "start_up_seconds",
     "evaluation": "evaluation_seconds",
     "export": "export_seconds",
 }
 ROLLBACK_FIELDS = ("step", "to_step", "start", "stop")
 _SAVES_REMEMBERED = 16
+_ATTEMPTS_REMEMBERED = 16
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Summary:
 
     Attributes:
         first_attempt: The id of the run's first start.
+        attempts_of_launch: The last few starts that one command has made in a row.
         latest: The last event of each kind since the last start.
         last_ever: The last event of each kind.
         settings: The last choice of micro-batch size and recomputed blocks, for each layout.
@@ -34,6 +37,7 @@ class Summary:
 
     attempts: int = 0
     first_attempt: str | None = None
+    attempts_of_launch: list[str] = field(default_factory=list)
     latest: dict[str, Line] = field(default_factory=dict)
     last_ever: dict[str, Line] = field(default_factory=dict)
     settings: dict[str, Line] = field(default_factory=dict)
@@ -55,6 +59,9 @@ class Summary:
         if name == "start":
             self.attempts += 1
             self.first_attempt = self.first_attempt or event.get("attempt")
+            is_same_launch = event.get("launch") == self.latest.get("start", {}).get("launch")
+            earlier = self.attempts_of_launch[-_ATTEMPTS_REMEMBERED:] if is_same_launch else []
+            self.attempts_of_launch = [*earlier, event.get("attempt", "")]
             self.latest = {}
         elif name in ("auto", "step_down"):
             self.settings[event["layout"]] = event

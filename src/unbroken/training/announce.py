@@ -15,7 +15,7 @@ from unbroken.training.sizing import CHOSEN, Sizing
 log = logging.getLogger(__name__)
 
 
-def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, began: float) -> None:
+def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, began: float, nodes: list[str]) -> None:
     """Log and record the start. `began` is when this start-up did. Only the claim's holder may call this."""
     config = run.spec.config
     world = run.setup.world
@@ -29,7 +29,10 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
     log.info("Running %s", sizing.describe(run.settings))
     if blend := run.progress.blend:
         log.info("That makes %s", passes(config, run.train_batches.corpus, blend, run.plan))
-    recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0)
+    if run.snapshot:
+        recorder.restored(step, run.snapshot.manifest.useful_seconds, run.snapshot.source)
+    else:
+        recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0, "storage")
     recorder.track(step, counts)
     if step < run.plan.steps and not {STOP, ABORT} & Control(run_dir.root).requested():
         run_dir.reopen(evaluates=bool(run.eval_batches))
@@ -46,6 +49,7 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
         dtype=str(run.setup.dtype),
         layout_matters=_layout_matters(run),
         kernels=asdict(run.kernels),
+        nodes=sorted(set(nodes)),
         **counts,
     )
 

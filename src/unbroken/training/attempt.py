@@ -13,6 +13,7 @@ from functools import partial
 from unbroken.checkpoint.format import DamagedCheckpoint, folder_of
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.saver import Hooks
+from unbroken.checkpoint.snapshots import Snapshot, complete_snapshots
 from unbroken.config import Config
 from unbroken.data.prepare import PrepareOptions
 from unbroken.distributed import World
@@ -38,15 +39,19 @@ from unbroken.tracking.console import forgiving_console, show_log, warn
 from unbroken.training import device, out_of_memory
 from unbroken.training.announce import announce, parameter_counts
 from unbroken.training.compile_cache import CompileCache
+from unbroken.training.kernels import proven_kernels
 from unbroken.training.loop import Loop, Services
 from unbroken.training.preflight import check_before_claiming, preflight
+from unbroken.training.protection import Lodging
 from unbroken.training.run import Run, RunSpec, Supervision, build
 from unbroken.training.sizing import SteppedDown
 
 log = logging.getLogger(__name__)
 
 
-def run_attempt(config: Config, world: World, notices: Notices, on_step: OnStep | None = None) -> Outcome:
+def run_attempt(
+    config: Config, world: World, notices: Notices, on_step: OnStep | None = None, lodging: Lodging | None = None
+) -> Outcome:
     with forgiving_console(), device.kernel_settings(config.train):
         show_log(is_rank_zero=world.is_leader)
         dtype = device.precision(config.train, world.device)
@@ -55,14 +60,17 @@ def run_attempt(config: Config, world: World, notices: Notices, on_step: OnStep 
         try:
             check_shared(config.run_dir, world)
             world.lead(lambda: check_before_claiming(config))
-            return Attempt(config, world, notices, on_step).run()
+            return Attempt(config, world, notices, on_step, lodging).run()
         except Interrupted:
             log.info("Interrupted, with no step unsaved. The same command continues.")
             return Outcome.INTERRUPTED
 
 
 class Attempt:
-    def __init__(self, config: Config, world: World, notices: Notices, on_step: OnStep | None) -> None:
+    def __init__(
+        self, config: Config, world: World, notices: Notices, on_step: OnStep | None, lodging: Lodging | None
+    ) -> None:
+        self._lodging = lodging
         self._config = config
         self._world = world
         self._notices = notices
@@ -112,7 +120,7 @@ class Attempt:
             services.compile_cache.load()
         discarded = set()
         while True:
-            point = self._world.lead(recovery.starting_point)
+            point = self._starting_point(recovery, spec)
             being_read = point.checkpoint
             try:
                 outcome, progress, facts = self._train_from(spec, point, services, began)
@@ -125,14 +133,37 @@ class Attempt:
                     raise
                 log.warning(str(stepped_down))
             except DamagedCheckpoint as damage:
-                if being_read is None or being_read in discarded:
+                if point.snapshot and being_read is None:
+                    log.warning("Doing without the snapshot of step %d: %s", point.snapshot.step, damage)
+                    self._keep_only(None)
+                elif being_read is None or being_read in discarded:
                     raise RunFailed(f"{damage} It has just been written, so check the storage.") from damage
-                discarded.add(being_read)
-                self._world.lead(partial(recovery.discard, being_read, damage))
+                else:
+                    discarded.add(being_read)
+                    self._world.lead(partial(recovery.discard, being_read, damage))
             except Diverged as diverged:
                 self._world.lead(partial(recovery.roll_back, diverged, self._config.resilience))
             began = time.time()
             spec = self._resolve_again(spec)
+
+    def _starting_point(self, recovery: Recovery, spec: RunSpec) -> StartingPoint:
+        if self._lodging is None:
+            return self._world.lead(recovery.starting_point)
+        held = self._world.collect(self._lodging.slots.held())
+
+        def choose() -> StartingPoint:
+            snapshots = complete_snapshots(held)
+            return recovery.starting_point([each for each in snapshots if each.manifest.identity == spec.identity])
+
+        point = self._world.lead(choose)
+        self._keep_only(point.snapshot)
+        return point
+
+    def _keep_only(self, snapshot: Snapshot | None) -> None:
+        """Empty the slots of all other snapshots, before the run takes another course than theirs."""
+        assert self._lodging is not None
+        kept = (snapshot.attempt, snapshot.step) if snapshot else (None, None)
+        self._world.each(partial(self._lodging.slots.keep_only, *kept))
 
     def _resolve_again(self, earlier: RunSpec) -> RunSpec:
         """Another starting point may need the base where this one did not, or the other way round."""
@@ -144,12 +175,16 @@ class Attempt:
     def _train_from(
         self, spec: RunSpec, point: StartingPoint, services: Services, began: float
     ) -> tuple[Outcome, Progress, dict[str, float]]:
-        supervision = Supervision(services.watchdog, self._notices, services.report_fallback, self._run_dir.root.guard)
+        proven = None
+        if self._lodging:
+            proven = self._world.lead(lambda: proven_kernels(self._run_dir.events.summary(), services.nodes))
+        guard = self._run_dir.root.guard
+        supervision = Supervision(services.watchdog, self._notices, services.report_fallback, guard, proven)
         with build(spec, self._world, point, supervision) as run, closing(Loop(run, services)) as loop:
             sizing = run.sizing
             assert sizing is not None
             self._world.lead(partial(self._settle_base, run))
-            self._world.lead(partial(announce, run, sizing, self._run_dir, self._recorder, began))
+            self._world.lead(partial(announce, run, sizing, self._run_dir, self._recorder, began, services.nodes))
             try:
                 outcome = loop.run()
             except Exception as error:
@@ -194,6 +229,8 @@ class Attempt:
             hooks=Hooks(self._may_commit, self._committed, partial(self._alarm, "save_failed")),
             compile_cache=compile_cache,
             report_fallback=partial(self._alarm, "fallback"),
+            nodes=world.all_gather(self._lodging.slots.node) if self._lodging else hosts,
+            lodging=self._lodging,
         )
 
     def _begin(self, stack: ExitStack, spec: RunSpec, processes: list[tuple[str, int]]) -> list[str]:
@@ -203,6 +240,7 @@ class Attempt:
         self._recorder = stack.enter_context(closing(LeadRecorder(spec.config, self._run_dir, self._id, self._on_step)))
         layout = {"ranks": len(processes), "engine": self._config.engine.name, "fast_path": spec.fast}
         place = {"processes": processes, "directory": os.getcwd()}
+        place["launch"] = self._lodging.slots.launch if self._lodging else self._id
         self._recorder.event("start", began=self._notices.attempt_started, **layout, **place)
         self._recorder.flush()  # from here on the folder is a run
         self._run_dir.write_config(spec.config, spec.inputs.pins)

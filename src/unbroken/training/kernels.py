@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from pydantic import TypeAdapter
 
 from unbroken.config import Config
 from unbroken.distributed import World
@@ -16,6 +17,7 @@ from unbroken.models.scorer import NO_KERNELS, Kernels
 from unbroken.models.self_check import Probe
 from unbroken.models.start import StartingModel
 from unbroken.objectives import objective_class
+from unbroken.tracking.summary import Summary
 from unbroken.training.auto_settings import preferred_tokens
 
 # Enough for the compiler to tune its kernels as it would for any larger micro-batch.
@@ -81,3 +83,11 @@ def _probe(config: Config, model: StartingModel, setup: Setup, fast: bool, train
         tokens=min(max(tokens, _FEWEST_PROBE_TOKENS), _MOST_PROBE_TOKENS),
         max_length=config.data.max_length,
     )
+
+
+def proven_kernels(events: Summary, nodes: list[str]) -> Kernels | None:
+    """Return the kernels that this command's last start chose, if it has checked them on all of these nodes."""
+    ready = events.last_ever.get("ready", {})
+    if ready.get("attempt") not in events.attempts_of_launch or not set(nodes) <= set(ready.get("nodes", ())):
+        return None
+    return TypeAdapter(Kernels).validate_python(ready["kernels"])

@@ -1,13 +1,15 @@
 """Fills every rank's shards, with the reading or initialising divided among the ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from unbroken.checkpoint.snapshots import HeldFiles, Snapshot
 from unbroken.distributed import World
 from unbroken.engines import Frozen
 from unbroken.shards import Shard, TensorSource, fill, owners
@@ -19,6 +21,17 @@ Watching = Callable[[], AbstractContextManager[None]]
 Loader = Callable[[list[Shard]], None]
 # Of each tensor that a rank wants, the start and stop of its range.
 Ranges = dict[str, tuple[int, int]]
+
+_ELEMENTS_IN_A_ROUND = 1 << 25
+
+
+class _Transfer(NamedTuple):
+    holder: int
+    receiver: int
+    name: str
+    kind: str
+    start: int
+    stop: int
 
 
 def load(shards: list[Shard], placed: Frozen, loader: Loader, watching: Watching) -> None:
@@ -67,3 +80,66 @@ def _make(source: TensorSource, name: str | None, sizes: dict[str, int], wanted:
         return [torch.empty(0) for _ in wanted]
     values = source.read(name, 0, sizes[name]).float()
     return [values[slice(*ranges.get(name, (0, 0)))] for ranges in wanted]
+
+
+@torch.no_grad()
+def receive_snapshot(snapshot: Snapshot, world: World, watching: Watching, shards: list[Shard]) -> None:
+    """Fill from a snapshot, of which a rank can read only its own slots. It checks them, and sends out their ranges."""
+    files = HeldFiles(snapshot)
+    wanted = world.all_gather({shard.name: (shard.offset, shard.stop) for shard in shards})
+    kinds = sorted({kind for part in world.all_gather({shard.kind for shard in shards}) for kind in part})
+    targets = {(shard.name, shard.kind): shard for shard in shards}
+
+    def transfers(name: str) -> Iterator[_Transfer]:
+        """Yield those that this rank has a part in, in the same order on every rank."""
+        for file, start, stop in snapshot.manifest.tensors[name].ranges():
+            holder = snapshot.places[file][0]
+            for rank in range(world.size) if holder == world.rank else [world.rank]:
+                low, high = wanted[rank].get(name, (0, 0))
+                if max(low, start) < min(high, stop):
+                    yield from (_Transfer(holder, rank, name, kind, max(low, start), min(high, stop)) for kind in kinds)
+
+    def read(moves: list[_Transfer]) -> list[torch.Tensor]:
+        outgoing: list[list[torch.Tensor]] = [[torch.empty(0)] for _ in range(world.size)]
+        for move in moves:
+            if move.holder == world.rank:
+                values = files.read(move.name, move.start, move.stop, move.kind)
+                if move.receiver == world.rank:
+                    target(move).copy_(values)
+                else:
+                    outgoing[move.receiver].append(values)
+        return [torch.cat(pieces) for pieces in outgoing]
+
+    def target(move: _Transfer) -> torch.Tensor:
+        shard = targets[move.name, move.kind]
+        return shard.values[move.start - shard.offset : move.stop - shard.offset]
+
+    for names in _rounds(snapshot, min(world.size, len(snapshot.places)) * _ELEMENTS_IN_A_ROUND // len(kinds)):
+        moves = [move for name in names for move in transfers(name)]
+        outgoing = world.each(partial(read, moves))
+        if world.size == 1:
+            continue
+        expected: list[list[torch.Tensor]] = [[] for _ in range(world.size)]
+        for move in moves:
+            if move.holder != world.rank:
+                expected[move.holder].append(target(move))
+        incoming = [torch.empty(sum(map(len, places))) for places in expected]
+        with watching():
+            world.all_to_all(outgoing, incoming)
+        for places, received in zip(expected, incoming, strict=True):
+            for place, values in zip(places, received.split(list(map(len, places))) if places else (), strict=True):
+                place.copy_(values)
+
+
+def _rounds(snapshot: Snapshot, elements: int) -> Iterator[list[str]]:
+    """Divide the tensors into groups of about so many elements, which bounds the memory that is in transit."""
+    names: list[str] = []
+    total = 0
+    for name, tensor in snapshot.manifest.tensors.items():
+        names.append(name)
+        total += math.prod(tensor.shape)
+        if total >= elements:
+            yield names
+            names = []
+            total = 0
+    yield names

@@ -29,6 +29,7 @@ from unbroken.training.compile_cache import CompileCache
 from unbroken.training.evaluation_state import EvaluationTotals, StoredEvaluation
 from unbroken.training.meter import Meter
 from unbroken.training.profiler import Profiler
+from unbroken.training.protection import Lodging, Snapshots, StragglerWatch
 from unbroken.training.rescue import Rescue
 from unbroken.training.run import Run
 from unbroken.training.samples import Sampler
@@ -46,6 +47,7 @@ class Services:
     """What lasts for a whole attempt, however often it goes back to a checkpoint.
 
     Writes to `run_dir` are guarded by the claim. `claim_lost` says, on rank 0, whether another job has taken over.
+    `nodes` names each rank's machine.
     """
 
     attempt: str
@@ -57,6 +59,8 @@ class Services:
     hooks: Hooks
     compile_cache: CompileCache | None
     report_fallback: Callable[[str], None]
+    nodes: list[str]
+    lodging: Lodging | None
 
 
 class Loop:
@@ -89,6 +93,16 @@ class Loop:
         self.cadence = Cadence(config.eval, config.checkpoint, len(run.train_batches.corpus), run.plan.steps, eval_data)
         flops = Flops(run.start.skeleton(), causal=not run.start.masked)
         self.meter = Meter(flops, world, config.tracking.peak_tflops, run_dir.root)
+        self.snapshots = Snapshots(
+            config.checkpoint,
+            services.lodging,
+            run.engine,
+            world,
+            services.attempt,
+            self.recorder,
+            self.meter.leave_out,
+        )
+        self.straggler_watch = StragglerWatch(world, services.nodes, self.recorder)
         self.stepper = Stepper(
             run.engine,
             run.objective,
@@ -97,6 +111,7 @@ class Loop:
             self.watchdog.beat,
             self.meter.count,
             balances_the_batch=config.train.router_loss_over == "batch",
+            before_update=self.snapshots.before_update,
         )
         self.sampler = Sampler(
             run.engine, run.objective, config.eval, run.start, config.data.chat_template_kwargs, world
@@ -116,6 +131,8 @@ class Loop:
             self.evaluation_totals = world.lead(partial(self.stored_evaluation.read, run.checkpoint.manifest))
 
         self.saved_step = run.progress.step if run.checkpoint else None
+        self.first_step = run.progress.step
+        self.owes_save = run.snapshot is not None  # or a run that is killed often would never reach its timer
         self.evaluated_step: int | None = None
         self.sampled_step: int | None = None
         self.unrecorded: dict[str, float] | None = None
@@ -124,12 +141,13 @@ class Loop:
     def close(self) -> None:
         self.profiler.close()
         self.saver.close()
+        if self.world.size == 1:  # it may go on in this process, and has no partner to wait for
+            self.snapshots.finish()
 
     def run(self) -> Outcome:
         """Train until something ends the attempt. An error is raised only once the steps before it are saved."""
         self._check_keep_best()
-        first_step = self.progress.step
-        showing = self.recorder.showing(first_step, self.plan.steps)
+        showing = self.recorder.showing(self.first_step, self.plan.steps)
         with showing, _without_automatic_collection(), self.rescue.listening():
             try:
                 return self._steps()
@@ -137,7 +155,7 @@ class Loop:
                 raise
             except Exception:
                 is_between_steps = not self.stepper.updating.is_set()
-                if self.progress.step > first_step and is_between_steps and not self.saver.has_failed():
+                if self.progress.step > self.first_step and is_between_steps and not self.saver.has_failed():
                     self.rescue.call()
                 raise
 
@@ -162,6 +180,7 @@ class Loop:
             self._check_health()
             if evaluates or inspected:  # a notice may have come meanwhile
                 due = self._agree()
+        self._finish_snapshots()
         return outcome
 
     def _record_step(self, evaluation: dict[str, float] | None) -> None:
@@ -179,6 +198,8 @@ class Loop:
             "timer": self.saver.timer_due(),
             "saving": self.saver.busy(),
             "save_failed": self.saver.has_failed(),
+            **self.snapshots.flags(),
+            **self.straggler_watch.flags(),
             **{name: name in requested for name in REQUESTS},
         }
 
@@ -215,19 +236,37 @@ class Loop:
 
         if outcome or due & {SAVE, "warning"}:
             self._save(background=False, needed=bool(step or ending or SAVE in due))
-        elif self.cadence.saves(self.progress, timer="timer" in due and "saving" not in due):
+        elif self.cadence.saves(self.progress, timer=self.owes_save or ("timer" in due and "saving" not in due)):
             self._save(background=True, needed=bool(step))
         elif "save_failed" in due or "saving" not in due:
             self.saver.wait()
         if due & {SAVE, STOP}:
             self.world.lead(partial(self.control.answered, due))
+        if not outcome:
+            self._protect(due)
         return outcome
+
+    def _protect(self, due: set[str]) -> None:
+        step = self.progress.step
+        # A restart from a later snapshot would pass over a checkpoint that is to be kept.
+        awaits_a_save = "saving" in due and self.saved_step in self.progress.pinned - {step}
+        if StragglerWatch.DUE in due:
+            with self.watchdog.watching():
+                self.straggler_watch.look(step)
+        if step > self.first_step and not awaits_a_save and self.snapshots.is_due(step, due):
+            with self.watchdog.watching():
+                self.snapshots.take(self._state())
+
+    def _finish_snapshots(self) -> None:
+        with self.watchdog.watching():
+            self.snapshots.finish()
 
     @contextmanager
     def _watched_step(self) -> Iterator[None]:
         self.saver.get_ready()
         self.profiler.before(self.progress.step + 1)
-        with self.watchdog.watching(1 if self.warm else FIRST_TIME_PATIENCE):
+        watching = self.watchdog.watching(1 if self.warm else FIRST_TIME_PATIENCE)
+        with watching, self.snapshots.during_step(self.progress.step + 1, self.saved_step):
             self.meter.start()
             yield
         if self.compile_cache and not self.warm:
@@ -290,6 +329,7 @@ class Loop:
     def _give_up_steps(self) -> NoReturn:
         now = self.progress
         self.saver.wait()
+        self._finish_snapshots()
         raise Diverged(now.step, now.health.suspect_from, now.position, now.adam_steps, now.health.rollbacks)
 
     def _evaluate(self) -> dict[str, float] | None:
@@ -323,6 +363,7 @@ class Loop:
             with self.recorder.timing("stall", progress.step):
                 self.saver.save(self._state(), progress.pinned, background)
             self.saved_step = progress.step
+            self.owes_save = False
         elif not background:
             self.saver.wait()
         if self.evaluation_totals and self.saved_step == progress.step and not background:

@@ -43,6 +43,9 @@ class Meter:
     def got_data(self) -> None:
         self._waited = time.perf_counter() - self._began
 
+    def leave_out(self, seconds: float) -> None:
+        self._began += seconds
+
     def count(self, pack: Pack, backward: bool) -> None:
         self._done += self._flops.of_pack(pack, backward)
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from unbroken.checkpoint.read import Checkpoint
+from unbroken.checkpoint.snapshots import Snapshot
 from unbroken.engines import Engine, Frozen, Setup, start_engine, start_frozen
 from unbroken.models.scorer import NO_KERNELS, Kernels, Scorer
 from unbroken.models.skeleton import stored_buffers
 from unbroken.models.start import StartingModel
 from unbroken.shards import WEIGHT, TensorSource
-from unbroken.training.loading import Loader, Watching, load, make_and_scatter, read_ranges
+from unbroken.training.loading import Loader, Watching, load, make_and_scatter, read_ranges, receive_snapshot
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,21 @@ class Placement:
         with self.watching():
             return start_engine(scorer, self.setup)
 
-    def restore(self, engine: Engine, start: StartingModel, checkpoint: Checkpoint | None, applied_steps: int) -> None:
-        """What trains comes from the checkpoint if there is one; all else always comes from the starting model."""
+    def restore(
+        self, engine: Engine, start: StartingModel, saved: Checkpoint | Snapshot | None, applied_steps: int
+    ) -> None:
+        """What trains comes from `saved` if there is one; all else always comes from the starting model."""
         world = self.setup.world
         starting = world.each(start.weights)
         self._fill_frozen(engine, start, starting)
-        if checkpoint:
-            shards = engine.shards()
-            loader: Loader = partial(read_ranges, checkpoint, world, not checkpoint.folder.is_local)
+        shards = engine.shards()
+        loader: Loader
+        if isinstance(saved, Snapshot):
+            loader = partial(receive_snapshot, saved, world, self.watching)
+        elif saved:
+            loader = partial(read_ranges, saved, world, not saved.folder.is_local)
         else:
-            shards = [shard for shard in engine.shards() if shard.kind == WEIGHT]
+            shards = [shard for shard in shards if shard.kind == WEIGHT]
             loader = self._loader(start, starting)
         load(shards, engine, loader, self.watching)
         engine.loaded(applied_steps)

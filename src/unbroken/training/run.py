@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from unbroken.checkpoint.read import Checkpoint, TrainedWeights
+from unbroken.checkpoint.snapshots import Snapshot
 from unbroken.config import Config
 from unbroken.config.data import EVAL, TRAIN
 from unbroken.data.balance import Budget
@@ -118,12 +119,14 @@ class Supervision:
     Attributes:
         report_fallback: Is told, on rank 0, of each kernel that fails its check.
         guard: Raises unless this job may still write to the run directory.
+        proven: The kernels that have passed their checks on these nodes before a restart.
     """
 
     watchdog: Watchdog
     notices: Notices
     report_fallback: Callable[[str], None]
     guard: Callable[[], None] | None = None
+    proven: Kernels | None = None
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,8 @@ class Run:
     """One rank's parts of a run, filled and ready for the next step.
 
     Attributes:
-        checkpoint: What the weights were restored from, if anything.
+        checkpoint: What the weights were restored from, if that was in storage.
+        snapshot: The same, if it was in memory.
         eval_batches: Each evaluation set, by the prefix of its metrics' names.
     """
 
@@ -145,6 +149,7 @@ class Run:
     plan: Plan
     progress: Progress
     checkpoint: Checkpoint | None
+    snapshot: Snapshot | None
     train_batches: Batches
     eval_batches: dict[str, Batches]
     model: Frozen
@@ -187,7 +192,8 @@ def build(
     # The kernels that pass their checks, and with them the micro-batch size and the blocks to recompute.
     compiled = device.compiles(config.train, spec.fast, world.device.type)
     with watching():
-        kernels = choose_kernels(config, models, setup, spec.fast, compiled, supervision.report_fallback)
+        report = supervision.report_fallback
+        kernels = supervision.proven or choose_kernels(config, models, setup, spec.fast, compiled, report)
     if trains:
         memory = spec.memory_model(world.size, dtype, kernels.compiled_blocks, holds_reference=mode == "copy")
         sizing = Sizing(Chooser.of(config, memory, corpora[TRAIN], device.smallest_gpu_bytes(world)), run_dir.events)
@@ -228,7 +234,7 @@ def build(
         if trains:
             selective = config.train.activation_checkpointing == "selective"
             engine = stack.enter_context(closing(placement.policy(start, settings.recomputed_blocks, selective)))
-            placement.restore(engine, start, checkpoint, progress.adam_steps)
+            placement.restore(engine, start, point.snapshot or checkpoint, progress.adam_steps)
             if mode == "adapter_off":
                 reference = adapter_off_reference(engine)
             model = engine
@@ -245,6 +251,7 @@ def build(
             plan=plan,
             progress=progress,
             checkpoint=checkpoint,
+            snapshot=point.snapshot,
             train_batches=train_batches,
             eval_batches=eval_batches,
             model=model,

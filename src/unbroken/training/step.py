@@ -150,6 +150,7 @@ class Stepper(Evaluator):
     updating: threading.Event = field(default_factory=threading.Event)
     holding_update: AbstractContextManager[object] = field(default_factory=threading.Lock)
     balances_the_batch: bool = True
+    before_update: Callable[[], None] = lambda: None
 
     def step(
         self, micro_batches: list[MicroBatch], step: int, lr: float, loss_scale: float, norm_limit: float
@@ -176,6 +177,7 @@ class Stepper(Evaluator):
             self.beat()
             tally.add(batch, Terms(terms.loss, terms.metrics | ({"router_loss": router[0]} if router else {})))
         loads = balancing.load_metrics()
+        self.before_update()
         with self.holding_update:
             self.updating.set()
         for batch, _ in prepared if loads else ():

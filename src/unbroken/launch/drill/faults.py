@@ -10,6 +10,8 @@ from unbroken.launch.drill.job import DrillJob
 from unbroken.storage import Location
 
 SAVE_EVERY = 3
+# The first step's snapshot is known to be on another node once the second's has begun.
+_STEPS_TO_A_COPY = 3
 
 # A fault returns a remark if it did not land as its name says.
 Fault = Callable[[DrillJob, random.Random], str | None]
@@ -89,6 +91,19 @@ def damaged_data(job: DrillJob, rng: random.Random) -> str | None:
     return "the tokens were not prepared again"
 
 
+def lost_node(job: DrillJob, rng: random.Random) -> None:
+    job.kill_last_node()
+
+
+def spread_over_nodes(job: DrillJob, rng: random.Random) -> None:
+    """Start the job again as a cluster with a spare node, and let it take snapshots."""
+    readies = len(job.events("ready"))
+    if _preempt(job, rng):
+        step = job.step()
+        job.start(spare_nodes=1, overrides=["checkpoint.snapshot_every_steps=1"])
+        job.until(lambda: len(job.events("ready")) > readies and job.step() >= step + _STEPS_TO_A_COPY)
+
+
 def another_rank_count(job: DrillJob, rng: random.Random) -> None:
     if _preempt(job, rng):
         job.ranks = job.ranks // 2 or 2
@@ -111,8 +126,11 @@ FAULTS: dict[str, Fault] = {
         corrupted_shard,
         storage_outage,
         damaged_data,
+        lost_node,
         another_rank_count,
     )
 }
+# What must be done before a fault can strike. It is no part of the recovery's time.
+PREPARATIONS = {"lost-node": spread_over_nodes}
 # The faults that the ranks live through.
 WITHOUT_A_RESTART = ("storage-outage", "damaged-data")

@@ -2,14 +2,17 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+import psutil
 
 from unbroken.config import Config, dump_config
 from unbroken.errors import RunFailed, UserError
@@ -19,16 +22,20 @@ from unbroken.tracking.metrics import Metrics
 
 
 class DrillJob:
-    def __init__(self, config: Config, ranks: int) -> None:
+    def __init__(self, config: Config, ranks: int, spare_nodes: int | None = None) -> None:
         self.folder = Path(config.run_dir)
         self.cache = Path(config.data.cache_url)
         self.ranks = ranks
         self._file, self._log = self.folder.with_suffix(".yaml"), self.folder.with_suffix(".log")
         self._file.write_text(dump_config(config), encoding="utf-8")
-        self.start()
+        self.start(spare_nodes)
 
-    def start(self) -> None:
+    def start(self, spare_nodes: int | None = None, overrides: Sequence[str] = ()) -> None:
+        """Start the job. With a number of `spare_nodes`, each rank is a node of a cluster on this machine."""
         command = [sys.executable, "-m", "unbroken", "train", str(self._file), f"--nproc={self.ranks}"]
+        if spare_nodes is not None:
+            command[2:] = ["unbroken.launch.drill.cluster", str(self.ranks), str(spare_nodes), str(self._file)]
+        command += overrides
         self._process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
@@ -83,6 +90,11 @@ class DrillJob:
     def signal_rank(self, rank: int, number: int) -> None:
         with suppress(ProcessLookupError):  # it has just finished
             os.kill(self.events("start")[-1]["processes"][rank][1], number)
+
+    def kill_last_node(self) -> None:
+        """Kill the last rank's agent, which takes the rank and the node's memory with it."""
+        with suppress(psutil.NoSuchProcess):  # it has just finished
+            os.kill(psutil.Process(self.events("start")[-1]["processes"][-1][1]).ppid(), signal.SIGKILL)
 
     def _copy_to_log(self, console: IO[bytes], closed: threading.Event) -> None:
         with console, self._log.open("ab", buffering=0) as log:

@@ -12,7 +12,7 @@ from typing import Any
 
 from unbroken.config import Config
 from unbroken.errors import UserError, did_you_mean
-from unbroken.launch.drill.faults import FAULTS, SAVE_EVERY, WITHOUT_A_RESTART
+from unbroken.launch.drill.faults import FAULTS, PREPARATIONS, SAVE_EVERY, WITHOUT_A_RESTART
 from unbroken.launch.drill.job import DrillJob
 
 RESHAPE = "another-rank-count"
@@ -91,6 +91,7 @@ def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float |
     settings["train"] |= {"max_steps": steps, "deterministic": True}  # or a GPU's atomics would change the last bits
     settings["optimizer"]["warmup_steps"] = min(config.optimizer.warmup_steps, steps // 4)
     settings["checkpoint"] = {"every_steps": SAVE_EVERY, "keep": 2}
+    settings["checkpoint"]["snapshot_every_steps"] = config.checkpoint.snapshot_every_steps
     settings["resilience"] |= {
         "hang_seconds": hang_seconds,
         "time_limit_minutes": None,
@@ -103,6 +104,8 @@ def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float |
 def _strike(job: DrillJob, name: str, step: int, rng: random.Random) -> FaultResult:
     if not job.until(lambda: job.step() >= step):
         return FaultResult(name, job.step(), None, None, "the run had ended")
+    if prepare := PREPARATIONS.get(name):
+        prepare(job, rng)
     readies = len(job.events("ready"))
     struck_at = time.time()
     step = job.step()

@@ -35,3 +35,9 @@ def follow_driver(folder: str) -> None:
     """Work in the driver's directory, so that relative paths mean the same. Without it, Ray's own copy of it serves."""
     if os.path.isdir(folder):
         os.chdir(folder)
+
+
+def node_name(node_id: str) -> str:
+    """Return a node's address and the start of its id, since one machine may hold several nodes."""
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    return f"{addresses.get(node_id, 'unknown')} ({node_id[:8]})"

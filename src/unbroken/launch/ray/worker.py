@@ -14,7 +14,7 @@ from ray.train.collective import broadcast_from_rank_zero
 
 from unbroken.config import Config
 from unbroken.errors import RunFailed, UserError
-from unbroken.launch.ray.cluster import follow_driver
+from unbroken.launch.ray.cluster import follow_driver, node_name
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.repeat import repeating
 from unbroken.runs.outcome import Outcome
@@ -40,6 +40,7 @@ class Assignment:
 def work(assignment: Assignment) -> Outcome | Exception:
     """An error that no restart can cure is returned, since Ray Train would count it as a worker's failure."""
     from unbroken.launch.rank import run_rank
+    from unbroken.training.protection import Lodging
 
     context = ray.train.get_context()
     mailbox = assignment.mailbox
@@ -58,13 +59,16 @@ def work(assignment: Assignment) -> Outcome | Exception:
             notices.received.append(reason)
 
     store = _shared_store(rank)
+    node = ray.get_runtime_context().get_node_id()
+    memory = ray.get(mailbox.memory_for.remote(rank, node, assignment.job, node_name(node)))
+    lodging = Lodging(ray.get(memory.slots.remote(context.get_local_world_size()))[context.get_local_rank()])
     done = threading.Event()
     liaison = threading.Thread(target=_liaise, args=(assignment.config, notices, rank, done), name="ray", daemon=True)
     liaison.start()
     result: Outcome | Exception
     try:
         with repeating(read_mail, _SECONDS_BETWEEN_LOOKS, "mailbox"):
-            result = run_rank(assignment.config, notices, store, rank, ranks, context.get_local_rank())
+            result = run_rank(assignment.config, notices, store, rank, ranks, context.get_local_rank(), None, lodging)
     except (UserError, RunFailed) as error:
         result = error
     done.set()

@@ -73,3 +73,9 @@ def first_address(nodes: str) -> str:
         if name == os.environ.get("SLURMD_NODENAME"):
             return socket.gethostname()
         return name
+
+
+def idle_nodes(partition: str) -> int:
+    """Count a partition's nodes that are idle, and neither drained, reserved nor out of reach."""
+    states = ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%t")
+    return states.split().count("idle")

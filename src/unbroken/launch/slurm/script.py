@@ -52,6 +52,7 @@ def batch_script(
     limit: str | None,
     warning_seconds: int,
     step: StepOptions | None = None,
+    spares: int = 0,
 ) -> str:
     """Write the batch script. A wrong config raises `UserError` now, and not after hours in the queue."""
     overrides, passed = split_arguments(arguments)
@@ -70,15 +71,19 @@ def batch_script(
         raise UserError(f"--time: {limit} leaves no time to train before --warning-seconds ({warning_seconds}).")
 
     name = re.sub(r"[^\w.-]+", "-", config.run_dir.rstrip("/").rpartition("/")[2]).strip(".-") or "unbroken"
-    options = [[f"--job-name={name}"], [f"--nodes={nodes}"]]
+    counts = [int(count) for count in nodes.split("-")]
+    options = [[f"--job-name={name}"], ["--nodes=" + "-".join(str(count + spares) for count in counts)]]
     if gpus:
         options.append([f"--gpus-per-node={gpus}"])
     if tasks := _tasks_to_reserve(gpus, passed):
         # A count of tasks would hold Slurm to the least number of nodes, so a range takes its CPUs as whole nodes.
         options.append(["--exclusive" if "-" in nodes else f"--ntasks-per-node={tasks}"])
     options += [[f"--time={limit}"]] if limit else []
-    options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--open-mode=append"], *passed]
-    command = [sys.executable, "-m", "unbroken", "slurm-job", *step.arguments(), "--", config_file, *overrides]
+    options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--no-kill"], ["--open-mode=append"], *passed]
+    command = [sys.executable, "-m", "unbroken", "slurm-job", f"--min-nodes={counts[0]}"]
+    if spares:
+        command.append(f"--spares={spares}")
+    command += [*step.arguments(), "--", config_file, *overrides]
     directives = "".join(f"#SBATCH {' '.join(map(_directive_word, option))}\n" for option in options)
     return f"#!/bin/bash\n{directives}\ncd {shlex.quote(str(Path.cwd()))} || exit 2\nexec {shlex.join(command)}\n"
 

@@ -10,8 +10,6 @@ from typing import Self
 from unbroken.errors import UserError
 from unbroken.launch.slurm.job import BatchJob, Record
 
-# How long the other ranks may outlive the first to end. `--kill-on-bad-exit` would take exit 75 for a failure.
-_SECONDS_TO_FOLLOW = 30
 # How Pyxis's options begin, and Slurm's own for OCI containers.
 CONTAINER_OPTIONS = ("--container", "--no-container")
 
@@ -58,6 +56,31 @@ def _words(text: str, option: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
+class NodeOptions:
+    """The user's say in which nodes train.
+
+    Attributes:
+        least: The fewest that the run goes on with, rather than be requeued. By default it is all but the spares.
+        spares: How many wait to replace others, as far as that leaves `least`.
+        grow_after: For how long idle nodes must have been able to replace lost ones before the job is requeued.
+    """
+
+    least: int | None = None
+    spares: int = 0
+    grow_after: float = 600
+
+    def range_in(self, allocated: int) -> "NodeRange":
+        most = min(allocated, max(allocated - self.spares, self.least or 1))
+        return NodeRange(min(self.least or most, most), most)
+
+
+@dataclass(frozen=True)
+class NodeRange:
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
 class Layout:
     """How many ranks a job starts, and what there is for them. `cpus_per_node` is that of the smallest node."""
 
@@ -95,7 +118,7 @@ class Layout:
     def srun_options(self) -> list[str]:
         options = [f"--nodes={self.nodes}", f"--ntasks={self.ranks}", f"--ntasks-per-node={self.ranks_per_node}"]
         options += ["--distribution=block", "--label", "--export=ALL"]
-        options += ["--kill-on-bad-exit=0", f"--wait={_SECONDS_TO_FOLLOW}"]
+        options += ["--kill-on-bad-exit=0", "--wait=0", "--no-kill"]  # the agents that are left go on
         # A job that asks for GPUs but no tasks is given one task's CPUs, which its ranks then share.
         if self.lacks_cpus:
             options.append("--overcommit")

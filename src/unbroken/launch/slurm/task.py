@@ -6,15 +6,13 @@ import zlib
 from unbroken.errors import UserError
 from unbroken.launch.slurm.control import first_address
 
-# Set by our batch step, under which even a lone task is a rank, since the restarts are then Slurm's.
-OUR_STEP = "UNBROKEN_SLURM_STEP"
 # Below the range from which Linux gives ports to outgoing connections.
 _PORTS = range(20000, 32000)
 
 
 def is_rank() -> bool:
     """A batch script or a shell has Slurm's variables too, but it is alone, and starts its own ranks."""
-    return "SLURM_STEP_ID" in os.environ and (OUR_STEP in os.environ or os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1")
+    return "SLURM_STEP_ID" in os.environ and os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1"
 
 
 def job() -> tuple[str, int] | None:

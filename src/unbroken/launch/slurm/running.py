@@ -1,0 +1,119 @@
+"""A job's step while it runs: srun with the agents, and the thread that restarts the ranks under them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+from unbroken.config import Config
+from unbroken.errors import RunFailed, UserError
+from unbroken.launch.budget import BudgetSpent, FailureBudget
+from unbroken.launch.restarts import restarting
+from unbroken.launch.slurm import task
+from unbroken.launch.slurm.control import first_address
+from unbroken.launch.slurm.crew import Crew, TooFewNodes
+from unbroken.launch.slurm.step import Layout, NodeRange
+from unbroken.resilience.notices import Notices
+from unbroken.runs.outcome import Outcome
+from unbroken.stopwatch import Stopwatch
+from unbroken.tracking.console import printable, warn
+
+# After that srun is only waiting for a node that has gone.
+_SECONDS_TO_LEAVE = 5.0
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """How a step ended.
+
+    Attributes:
+        is_final: Another start would change nothing, or undo a `stop`.
+        failure: What a requeue would spend the budget on, if anything.
+    """
+
+    code: int
+    is_final: bool
+    failure: str | None = None
+
+
+class Step:
+    def __init__(self, command: list[str], config: Config, notices: Notices, layout: Layout, nodes: NodeRange) -> None:
+        job = task.job()
+        assert job is not None
+        self._config = config
+        self._notices = notices
+        self._job = job
+        address = os.environ.get("MASTER_ADDR") or first_address(os.environ["SLURM_JOB_NODELIST"])
+        self._crew = Crew(config, notices, nodes, (layout.ranks, layout.ranks_per_node), job, address)
+        self._srun = subprocess.Popen(command, env=os.environ | self._crew.environment, stdin=subprocess.DEVNULL)
+        self._told = False
+        self._result: Future[StepResult] = Future()
+        threading.Thread(target=self._run, name="step", daemon=True).start()
+
+    @property
+    def nodes_in_use(self) -> int:
+        return self._crew.nodes_in_use
+
+    def tell_to_leave(self) -> None:
+        if not self._told:
+            self._told = True
+            self._srun.send_signal(signal.SIGUSR1)  # which it passes to the agents; on SIGTERM it would kill them
+
+    def end_within(self, seconds: float) -> bool:
+        return not wait([self._result], seconds).not_done
+
+    def wait(self) -> StepResult:
+        return self._result.result()
+
+    def _run(self) -> None:
+        try:
+            result = self._train()
+            self._dismiss()
+        except Exception as error:
+            self._srun.terminate()
+            self._result.set_exception(error)
+        else:
+            self._result.set_result(result)
+
+    def _train(self) -> StepResult:
+        crew = self._crew
+        if not crew.assemble(lambda: self._srun.poll() is not None):
+            return self._without_a_start()
+        budget = FailureBudget.recalled(self._config, *self._job, self._notices.job_started)
+        try:
+            outcome = restarting(crew.attempt, self._config, self._notices, self._save_snapshot, budget)
+        except (UserError, BudgetSpent) as error:
+            print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+            return StepResult(2 if isinstance(error, UserError) else 1, is_final=True)
+        except RunFailed as error:
+            warn(str(error))
+            is_counted = isinstance(error, TooFewNodes) and crew.nodes_in_use > 0
+            return StepResult(1, is_final=False, failure=None if is_counted else str(error))
+        return StepResult(outcome.exit_code, is_final=outcome is not Outcome.INTERRUPTED)
+
+    def _save_snapshot(self) -> int | None:
+        from unbroken.runs.agent_save import save_snapshot
+
+        return save_snapshot(self._config.run_dir, self._crew, self._crew.next_job())
+
+    def _without_a_start(self) -> StepResult:
+        """A notice has come while the agents were starting, or srun has ended with the highest of their codes."""
+        code = self._srun.poll()
+        if code is not None and code < 0:
+            code = 128 - code
+        if code is None or code == Outcome.INTERRUPTED.exit_code or (self._told and code == 128 + signal.SIGUSR1):
+            return StepResult(Outcome.INTERRUPTED.exit_code, is_final=False)
+        how = f"was killed by signal {code - 128}" if code > 128 else f"failed with exit code {code}"
+        return StepResult(code, is_final=code in (0, 2), failure=f"A task {how}.")
+
+    def _dismiss(self) -> None:
+        waited = Stopwatch()
+        while self._srun.poll() is None:
+            self._crew.dismiss()
+            if waited.seconds() > _SECONDS_TO_LEAVE:
+                self._srun.kill()  # Slurm ends what is left of the step with the job
+            time.sleep(0.05)

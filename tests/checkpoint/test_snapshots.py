@@ -1,0 +1,281 @@
+"""Snapshots on real ranks, whose nodes' memory this process holds as their agents would."""
+
+import os
+import time
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.support.faults import before, spoil
+from tests.support.ranks import KILLED
+from tests.support.runs import assert_identical, assert_same_curve
+from unbroken.checkpoint import memory, saver, snapshot_policy, snapshotter
+from unbroken.checkpoint.memory import NodeMemory
+from unbroken.checkpoint.snapshot_policy import Pace, bytes_by_node, free_bytes, partners
+from unbroken.checkpoint.snapshots import complete_snapshots
+from unbroken.checkpoint.snapshotter import Snapshotter
+from unbroken.runs.agent_save import save_snapshot
+from unbroken.training.protection import Lodging
+from unbroken.training.step import Stepper
+
+EVERY_TWO = {"checkpoint.snapshot_every_steps": 2}
+DROPOUT = {"model.overrides.attention_dropout": 0.1}
+
+
+class Nodes:
+    """Each letter of a layout is one rank's node."""
+
+    def __init__(self, launch="one"):
+        self.memories = {name: NodeMemory(launch, name) for name in "abc"}
+
+    def lodgings(self, layout):
+        slots = {name: iter(self.memories[name].slots(layout.count(name))) for name in set(layout)}
+        return [Lodging(next(slots[name])) for name in layout]
+
+    def lose(self, name):
+        self.memories[name].close()
+
+    def held(self):
+        return [each.held() for each in self.memories.values()]
+
+    def store(self, folder, slots):
+        for each, own in zip(self.memories.values(), slots, strict=True):
+            each.store(folder, own)
+
+    def steps(self):
+        return [snapshot.step for snapshot in complete_snapshots(self.held())]
+
+
+@pytest.fixture
+def nodes():
+    held = Nodes()
+    yield held
+    for name in "abc":
+        held.lose(name)
+
+
+@pytest.fixture(scope="module")
+def clean(module_shop):
+    return module_shop.run("clean").train(ranks=2)
+
+
+def _die_in(step, also, world):
+    """All ranks die in that step, once the snapshots that they have begun are complete."""
+    takers = []
+    before(Snapshotter, "take", lambda self, state: takers.append(self))
+
+    def die(self, batches, number, *rest):
+        if number == step:
+            for taker in takers[-1:]:
+                taker.wait()
+            world.any(done=True)
+            os._exit(KILLED)
+
+    before(Stepper, "step", die)
+    if also:
+        also(world)
+
+
+def kill(run, nodes, layout, step, engine="fsdp", also=None, changes=None):
+    with pytest.raises(ChildProcessError):
+        run.train(engine, len(layout), changes, patch=partial(_die_in, step, also), lodgings=nodes.lodgings(layout))
+
+
+def finish(run, nodes, layout, engine="fsdp", **options):
+    run.train(engine, len(layout), lodgings=nodes.lodgings(layout), **options)
+    return [(event["step"], event["source"], event["lost_steps"]) for event in run.events("restore")]
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3", "ddp"])
+def test_ranks_continue_from_memory_bit_for_bit_and_save_at_once(shop, nodes, engine):
+    run = shop.run(settings=EVERY_TWO | DROPOUT)
+    kill(run, nodes, "aa", 6, engine)
+    assert (run.checkpoints(), nodes.steps()) == ([], [4, 2])
+    assert finish(run, nodes, "aa", engine) == [(4, "memory", 1)]
+    assert run.checkpoints() == [4, 6]
+    assert_identical(run, shop.run("clean", DROPOUT).train(engine, 2))
+
+
+@pytest.mark.parametrize(("lost", "layout"), [("a", "bc"), ("b", "ac")])
+def test_a_spare_takes_a_lost_nodes_place_bit_for_bit(shop, nodes, clean, lost, layout):
+    run = shop.run(settings=EVERY_TWO)
+    kill(run, nodes, "ab", 5)
+    nodes.lose(lost)
+    assert finish(run, nodes, layout) == [(4, "peer", 0)]
+    assert_identical(run, clean)
+
+
+def test_snapshots_go_to_other_ranks_and_engines_through_one_loss_after_another(shop, nodes, clean):
+    run = shop.run(settings={"checkpoint.snapshot_every_steps": 1})
+    kill(run, nodes, "abc", 3)
+    nodes.lose("b")
+    kill(run, nodes, "aac", 5, "zero3")
+    assert finish(run, nodes, "a", "ddp") == [(2, "peer", 0), (4, "peer", 0)]
+    assert_same_curve(run.lines(), clean.lines())
+
+
+def test_without_a_copy_of_every_part_the_checkpoint_is_used(shop, nodes, clean):
+    run = shop.run(settings=EVERY_TWO).train(ranks=2, stop_at=1)
+    kill(run, nodes, "abc", 5)
+    nodes.lose("a")
+    nodes.lose("b")
+    assert finish(run, nodes, "c")[-1] == (1, "storage", 3)
+    assert_same_curve(run.lines(), clean.lines())
+
+
+def _die_inside_the_snapshot_of_step_4(world):
+    publish = memory.publish
+
+    def publish_or_die(slot, size, record):
+        if world.rank == 1 and b'"step":4' in record:
+            os._exit(KILLED)
+        publish(slot, size, record)
+
+    memory.publish = publish_or_die
+
+
+def test_a_kill_inside_a_snapshot_leaves_the_one_before_and_so_does_one_inside_the_next_starts_first(
+    shop, nodes, clean
+):
+    run = shop.run(settings=EVERY_TWO)
+    for _ in range(2):
+        kill(run, nodes, "aa", 6, also=_die_inside_the_snapshot_of_step_4)
+        assert nodes.steps() == [2]
+    assert finish(run, nodes, "aa")[-1][0] == 2
+    assert_identical(run, clean)
+
+
+def test_a_damaged_snapshot_is_done_without(shop, nodes, clean):
+    run = shop.run(settings=EVERY_TWO).train(ranks=2, stop_at=1)
+    kill(run, nodes, "aa", 5)
+    _, slot = complete_snapshots(nodes.held())[0].places[1]
+    with open(slot, "r+b") as file:
+        file.seek(os.path.getsize(slot) // 2)
+        file.write(b"damage")
+    assert finish(run, nodes, "aa")[-1] == (1, "storage", 3)
+    assert_identical(run, clean)
+
+
+def test_a_snapshot_is_stale_once_another_command_has_had_the_run(shop, nodes):
+    run = shop.run(settings=EVERY_TWO)
+    kill(run, nodes, "a", 5)
+    kill(run, Nodes("another"), "a", 6, changes={"optimizer.lr": 0.1})
+    assert save_snapshot(str(run.folder), nodes, None) is None
+    assert finish(run, nodes, "a")[-1] == (0, "storage", 5)
+
+
+def test_a_snapshot_is_stale_once_the_run_has_gone_back_without_it(shop, nodes):
+    run = shop.run(settings=EVERY_TWO)
+    kill(run, nodes, "a", 5)
+    kill(run, nodes, "b", 2)
+    assert finish(run, nodes, "ab")[-1] == (0, "storage", 1)
+
+
+def test_a_snapshot_of_other_data_is_not_used(shop, nodes):
+    run = shop.run(settings=EVERY_TWO)
+    kill(run, nodes, "a", 5)
+    shop.data("train", shop.rows[::-1])
+    assert finish(run, nodes, "a") == [(0, "storage", 4)]
+
+
+def test_a_rollback_passes_over_the_snapshots_that_it_rules_out(shop, nodes):
+    settings = {"resilience.max_bad_steps": 2, "checkpoint.every_steps": 2, "train.max_steps": 8}
+    diverge = partial(spoil, {5, 6}, float("nan"))
+    run = shop.run(settings=settings | {"checkpoint.snapshot_every_steps": 1})
+    assert [source for _, source, _ in finish(run, nodes, "aa", patch=diverge)] == ["storage"]
+    assert_identical(run, shop.run("without", settings).train(ranks=2, patch=diverge))
+
+
+def test_the_best_step_is_kept_though_the_kill_came_before_its_checkpoint(shop, nodes):
+    settings = {"data.holdout": 0.2, "eval.every_steps": 4, "checkpoint.keep_best": "eval_loss", "checkpoint.keep": 1}
+    run = shop.run(settings=EVERY_TWO | settings | {"eval.every_epoch": False})
+    kill(run, nodes, "a", 5, also=_never_commit)
+    kill(run, nodes, "a", 6, also=_never_commit)
+    assert nodes.steps() == [4]
+    assert finish(run, nodes, "a")[-1] == (4, "memory", 1)
+    assert 4 in [event["step"] for event in run.events("save")]
+
+
+def _never_commit(world):
+    before(saver, "commit", lambda *_: time.sleep(60))
+
+
+def test_the_agents_save_what_the_ranks_left_and_any_command_continues_from_it(shop, nodes, clean):
+    run = shop.run(settings=EVERY_TWO)
+    kill(run, nodes, "ab", 6)
+    nodes.lose("a")
+    assert save_snapshot(str(run.folder), nodes, None) == 4
+    assert save_snapshot(str(run.folder), nodes, None) is None
+    assert_identical(run.train(ranks=2), clean)
+    assert run.events("restore")[-1]["step"] == 4
+
+
+def test_an_adapters_snapshot_holds_only_what_trains(shop, nodes):
+    run = shop.run(settings=EVERY_TWO | {"model.lora.r": 2})
+    kill(run, nodes, "a", 3)
+    assert all("lora" in name for name in complete_snapshots(nodes.held())[0].manifest.tensors)
+    assert finish(run, nodes, "a") == [(2, "memory", 0)]
+    assert_identical(run, shop.run("clean", {"model.lora.r": 2}).train())
+
+
+def _at_every_chance(world):
+    snapshot_policy.SECONDS_AT_RISK = 0
+    snapshot_policy.STALL_SHARE = 1e9
+
+
+def _with_little_memory(world):
+    _at_every_chance(world)
+    snapshotter.free_bytes = lambda: 2**20 if world.rank else 2**40
+
+
+def test_auto_takes_them_and_counts_their_stalls_unless_a_node_is_short_of_memory(shop, nodes, clean):
+    run = shop.run("short").train(ranks=2, patch=_with_little_memory, lodgings=nodes.lodgings("ab"))
+    assert (nodes.steps(), run.events("snapshots")) == ([], [])
+    run = shop.run().train(ranks=2, patch=_at_every_chance, lodgings=nodes.lodgings("ab"))
+    assert nodes.steps()
+    (stalls,) = run.events("snapshot_stalls")
+    assert run.json("train_results.json")["snapshot_stall_seconds"] == stalls["seconds"] > 0
+    assert_identical(run, clean)
+
+
+@pytest.mark.parametrize(
+    ("pace", "since", "takes"),
+    [
+        (Pace(0.1, 0.1, 0.001), 4.0, False),
+        (Pace(0.1, 0.1, 0.001), 4.8, True),
+        (Pace(2.0, 0.5, 0.001), 2.0, True),
+        (Pace(30, 1.0, 0.001), 30, True),
+        (Pace(1.0, 2.0, 1.0), 49, False),
+        (Pace(1.0, 2.0, 1.0), 51, True),
+    ],
+    ids=str,
+)
+def test_auto_risks_five_seconds_unless_that_would_stall_for_over_two_percent(pace, since, takes):
+    assert (pace.is_due(since) and not pace.is_too_soon(since)) == takes
+
+
+@pytest.mark.parametrize(
+    ("layout", "copied"), [("aa", 0), ("ab", 2), ("aabbcc", 6), ("abab", 4), ("aabc", 4), ("aaab", 2)]
+)
+def test_each_copy_is_on_another_node_and_no_rank_keeps_two(layout, copied):
+    pairs = partners(list(layout))
+    assert all(layout[rank] != layout[partner] for rank, partner in pairs.items())
+    assert len(pairs) == len(set(pairs.values())) == copied
+    assert sum(bytes_by_node(list(layout), [1] * len(layout)).values()) == 2 * (len(layout) + copied)
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "usage"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon 300\nfile 5000\nshmem 100"),
+        ("4:memory:/job/step", "memory/job", "memory.limit_in_bytes", "total_rss 300\ntotal_shmem 100"),
+    ],
+)
+def test_a_jobs_memory_limit_counts_and_its_page_cache_does_not(tmp_path, line, folder, limit, usage):
+    files = {"proc/self/cgroup": f"1:cpu:/job\n{line}\n", f"sys/fs/cgroup/{folder}/step/{limit}": "max\n"}
+    files |= {f"sys/fs/cgroup/{folder}/{limit}": "1000\n", f"sys/fs/cgroup/{folder}/memory.stat": usage}
+    for name, text in files.items():
+        Path(tmp_path, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(tmp_path, name).write_text(text)
+    assert free_bytes(tmp_path) == 600
