@@ -11,6 +11,7 @@ from tests.support.runs import Workshop
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = {"train.max_steps": 100, "optimizer.lr": 1e-3, "checkpoint.every_steps": 4}
+ONLY_SNAPSHOTS = ["checkpoint.every_steps=null", "checkpoint.snapshot_every_steps=1"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,9 +1,9 @@
-"""A private Slurm of two nodes, with a partition whose jobs preempt the other's."""
+"""A private Slurm of two nodes, with a partition whose jobs preempt the other's, and one that has a third node."""
 
 import os
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -34,10 +34,11 @@ PreemptMode=REQUEUE
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName=n[1-2] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17002] CPUs=2 RealMemory=8 Gres=gpu:2
-PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
-PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
-PartitionName=cancel Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
+NodeName=n[1-3] NodeHostname=localhost NodeAddr=127.0.0.1 Port=[17001-17003] CPUs=2 RealMemory=8 Gres=gpu:2
+PartitionName=low Nodes=n[1-2] Default=YES PriorityTier=1 GraceTime=20
+PartitionName=high Nodes=n[1-2] PriorityTier=2 PreemptMode=OFF
+PartitionName=cancel Nodes=n[1-2] PriorityTier=1 PreemptMode=CANCEL
+PartitionName=wide Nodes=ALL PriorityTier=1
 PrivateData=nodes
 """
 
@@ -69,9 +70,29 @@ class Slurm:
         """What a job that has once been in GraceTime is recorded as when it succeeds."""
         return "PREEMPTED" if self.version >= "24.05" else "COMPLETED"
 
+    def lose_node(self, job, node):
+        """Kill all that the job runs on a node, and have Slurm find the node down."""
+        tasks = [process for process in psutil.process_iter() if _place(process) == (job.number, node)]
+        assert tasks
+        for process in tasks:
+            with suppress(psutil.NoSuchProcess):  # it died with its parent
+                process.kill()
+        self.call("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
+
+    def restore_node(self, node):
+        self.call("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
     def clear(self):
         self.call("scancel", "--user=root")
         until(lambda: not self.call("squeue", "--noheader"))
+        for node in set(self.call("sinfo", "--noheader", "--Node", "--states=down", "--format=%N").split()):
+            self.restore_node(node)
+
+
+def _place(process):
+    with suppress(psutil.Error):
+        variables = process.environ()
+        return variables.get("SLURM_JOB_ID"), variables.get("SLURMD_NODENAME")
 
 
 class Job:
@@ -142,9 +163,9 @@ def slurm_cluster(folder: Path, version="installed"):
         start("munged", "--foreground", "--force", *(f"--{name}={folder}/munge.{end}" for name, end in files.items()))
         until((folder / "munge.sock").exists)
         start("slurmctld", "-D")
-        start("slurmd", *node_options, "-N", "n1")
-        start("slurmd", *node_options, "-N", "n2")
-        until(lambda: slurm.call("sinfo", "--noheader", "--partition=low", "--format=%D %t").strip() == "2 idle", 30)
+        for node in ("n1", "n2", "n3"):
+            start("slurmd", *node_options, "-N", node)
+        until(lambda: slurm.call("sinfo", "--noheader", "--partition=wide", "--format=%D %t").strip() == "3 idle", 30)
         assert not unpacked or slurm.version.startswith(unpacked.name.removeprefix("slurm-"))
         yield slurm
         slurm.clear()

@@ -4,9 +4,10 @@ import subprocess
 
 import pytest
 
+from tests.cluster.conftest import ONLY_SNAPSHOTS, SETTINGS
 from tests.cluster.ray import ray_cluster
 from tests.support.prepared import prepared_bytes
-from tests.support.runs import assert_same_curve
+from tests.support.runs import assert_identical, assert_same_curve
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -42,8 +43,8 @@ def test_a_run_outlives_a_killed_worker_a_drained_node_a_resize_and_a_stop(ray, 
     attempt = training(job, run, ranks=1, after=attempt)
     (notice,) = run.events("notice")
     assert "draining" in notice["reasons"][0]
-    assert run.events("restore")[-1]["step"] == notice["step"]
-    assert run.events("restore")[-1]["lost_steps"] > 0  # it trained on until it was taken down
+    assert notice["step"] in [event["step"] for event in run.events("save")]
+    assert run.events("restore")[-1]["step"] > notice["step"]  # it trained on until it was taken down
     assert len(run.events("failure")) == 1, job.log()
 
     ray.start_node(2)
@@ -63,15 +64,31 @@ def test_a_run_outlives_a_killed_worker_a_drained_node_a_resize_and_a_stop(ray, 
     assert f"'loss': {json.dumps(run.curve('loss')[-1])}" in logs  # as Ray Train got it
 
 
-def test_a_lost_node_restarts_the_run_on_the_other(ray, shop, clean):
-    run, job = shop.run(), ray.submit(shop.file, "--workers=1:2")
+def test_a_lost_node_restarts_the_run_on_the_other_from_the_copy_that_it_holds(ray, shop, clean):
+    run, job = shop.run(), ray.submit(shop.file, "--workers=1:2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
+    job.until(lambda: run.dir.status().step >= 3)
     ray.kill_node(2)
     (shop.folder / "hurry").touch()
     assert job.end() == "succeeded", job.log()
     ray.start_node(2)
     assert [event["ranks"] for event in run.events("start")] == [2, 1]
+    (restore,) = run.events("restore")
+    assert restore["source"] == "peer"
+    assert restore["lost_steps"] <= 1
     assert_same_curve(run.lines(), clean.lines())
+
+
+def test_the_driver_saves_the_nodes_snapshot_when_it_gives_up(ray, shop, clean):
+    run, job = shop.run(), ray.submit(shop.file, "--workers=2", "resilience.max_restarts=0", *ONLY_SNAPSHOTS)
+    training(job, run, ranks=2)
+    job.until(lambda: run.dir.status().step >= 3)
+    ray.workers(2)[0].kill()
+    assert job.end() == "failed"
+    (save,) = run.events("save")
+    assert save["source"] == "memory", job.log()
+    assert save["step"] >= run.curve("step")[-1] - 1
+    assert_identical(shop.run(settings=SETTINGS).train(ranks=2), clean)
 
 
 def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):

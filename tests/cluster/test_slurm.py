@@ -32,7 +32,7 @@ def test_a_preempted_run_comes_back_on_one_node_and_finishes(slurm, shop, clean)
     assert_same_curve(run.lines(), clean.lines())
 
 
-def test_the_time_limits_warning_and_a_killed_rank_each_requeue_once(slurm, shop, clean):
+def test_the_time_limits_warning_requeues_and_a_killed_rank_is_replaced_in_the_allocation(slurm, shop, clean):
     options = ["--nodes=2", "--time=2", "--signal=B:USR1@60"]
     run, job = shop.run(), slurm.submit(shop.folder, *options, "slurm/finetune.sbatch", shop.file)
     job.until(lambda: job["Restarts"] == "1")
@@ -42,8 +42,8 @@ def test_the_time_limits_warning_and_a_killed_rank_each_requeue_once(slurm, shop
     assert run.events("restore")[0]["lost_steps"] == 0
     os.kill(run.events("start")[-1]["processes"][1][1], signal.SIGKILL)
     (shop.folder / "hurry").touch()
-    assert job.end() == ("COMPLETED", 2)
-    assert [event["message"] for event in run.events("failure")] == ["A rank was killed by signal 9."]
+    assert job.end() == ("COMPLETED", 1)
+    assert [event["message"] for event in run.events("failure")] == ["Rank 1 was killed by SIGKILL."]
     assert_identical(run, clean)
 
 
@@ -68,7 +68,7 @@ def test_a_wrong_config_is_never_requeued_and_crashes_are_within_the_budget(slur
 
     (shop.folder / "crash").touch()
     job = slurm.submit(shop.folder, "slurm/pretrain.sbatch", shop.file, "resilience.max_restarts=1")
-    assert job.end() == ("FAILED", 1)
+    assert job.end() == ("FAILED", 0)
     assert len(re.findall(r"^0: .*RuntimeError: a rank's own trouble", job.log(), re.M)) == 2, job.log()
     assert "Giving up" in job.log()
     assert (shop.run().dir.status().state, shop.run().dir.status().reason) == ("failed", "a rank's own trouble")

@@ -142,7 +142,10 @@ def kill_a_rank_of_the_next_attempt(run, attempts):
 
 def test_only_failures_without_progress_spend_the_budget(shop):
     run = shop.run()
-    with training(shop, "--nproc=2", "resilience.max_restarts=1") as (launcher, _):
+    with training(shop, "--nproc=2", "resilience.max_restarts=1", "checkpoint.snapshot_every_steps=null") as (
+        launcher,
+        _,
+    ):
         for attempt in (1, 2, 3):
             assert call(*UNBROKEN, "save", run.folder).stdout == "Saved.\n"
             kill_a_rank_of_the_next_attempt(run, attempt)
@@ -187,10 +190,11 @@ def test_the_drill_survives_every_fault(shop):
     faulty = shop.run("drill/faulty")
     assert_same_curve(faulty.lines(), shop.run("drill/clean").lines())
     assert re.search(r"^notice +\d+ +0 +[\d.]+ s$", result.stdout, re.M)  # a notice loses no step
-    assert [len(faulty.events(name)) for name in ("failure", "damage", "notice")] == [3, 1, 4]
+    assert [len(faulty.events(name)) for name in ("failure", "damage", "notice")] == [4, 1, 5]
     assert faulty.events("save_failed")
+    assert [event["node"] for event in faulty.events("left_out")] == ["node1"]
     assert "being prepared again" in (shop.folder / "drill/faulty.log").read_text()
-    assert [event["ranks"] for event in faulty.events("start")] == [2] * 7 + [1]
+    assert [event["ranks"] for event in faulty.events("start")] == [2] * 9 + [1]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_the_ranks_fit_what_the_job_was_given(changes, variables, ranks, extra):
     variables = {"JOB_NUM_NODES": "2", "JOB_CPUS_PER_NODE": "64(x2)"} | variables
     layout = Layout.of(JOB | changes, {f"SLURM_{name}": value for name, value in variables.items()})
     assert layout.ranks == ranks
-    assert layout.srun_options()[8:] == extra
+    assert layout.srun_options()[9:] == extra
 
 
 @pytest.mark.parametrize(

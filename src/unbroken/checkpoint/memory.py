@@ -51,14 +51,15 @@ class Slots:
         node: Names the machine, whose slots are all lost together.
         own: For this rank's parts.
         copies: For those of a rank on another node.
-        inherited: The slots of ranks that an earlier layout had on this node. They are only read.
+        inherited: The slots of ranks that an earlier layout had on this node, and whether each was for copies. They
+            are only read.
     """
 
     launch: str
     node: str
     own: list[str]
     copies: list[str]
-    inherited: list[str] = field(default_factory=list)
+    inherited: dict[str, bool] = field(default_factory=dict)
 
     @property
     def all(self) -> list[str]:
@@ -66,7 +67,8 @@ class Slots:
 
     def held(self) -> list[Held]:
         records = {slot: read_record(slot) for slot in self.all}
-        return [Held(slot, record, slot in self.copies) for slot, record in records.items() if record]
+        is_copy = {slot: slot in self.copies for slot in self.all} | self.inherited
+        return [Held(slot, record, is_copy[slot]) for slot, record in records.items() if record]
 
     def keep_only(self, attempt: str | None, step: int | None) -> None:
         """Empty every slot but those of one snapshot."""
@@ -89,9 +91,9 @@ class NodeMemory:
         while len(self._files) < ranks:
             self._files.append([nameless_file() for _ in range(4)])
         paths = [list(map(path_of, files)) for files in self._files]
-        left_over = [path for group in paths[ranks:] for path in group]
+        left_over = [(path, path in group[2:]) for group in paths[ranks:] for path in group]
         return [
-            Slots(self._launch, self._node, group[:2], group[2:], left_over[rank::ranks])
+            Slots(self._launch, self._node, group[:2], group[2:], dict(left_over[rank::ranks]))
             for rank, group in enumerate(paths[:ranks])
         ]
 

@@ -1,0 +1,79 @@
+"""What an agent does for its ranks when they die, hang or are warned, through the real command."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.launch.test_command_line import ENDLESS, assert_gone, training
+from tests.support.runs import assert_identical
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+EVERY_STEP = "checkpoint.snapshot_every_steps=1"
+SPAWNING = """
+import sys, torch, unbroken, unbroken.launch.agent
+if __name__ == "__main__":
+    unbroken.launch.agent.SECONDS_BEFORE_SPARES = 0
+    sys.exit(unbroken.train(unbroken.load_config(sys.argv[1], sys.argv[2:]), nproc=2).exit_code)
+"""
+
+
+def ranks_after_some_steps(run, attempt=1):
+    until(lambda: len(run.events("ready")) == attempt)
+    step = run.dir.status().step
+    until(lambda: run.dir.status().step >= step + 4)
+    return [psutil.Process(pid) for _, pid in run.events("start")[-1]["processes"]]
+
+
+def assert_as_if_unharmed(shop):
+    settings = {"optimizer.schedule": "constant", "train.max_steps": shop.run().curve("step")[-1] + 2}
+    assert_identical(shop.run(settings=settings).train(ranks=2), shop.run("clean", settings).train(ranks=2))
+
+
+def test_a_killed_rank_costs_a_step_or_two_and_the_last_crash_is_saved_by_the_agent(shop):
+    run = shop.run()
+    with training(shop, "--nproc=2", EVERY_STEP, "resilience.max_restarts=1") as (launcher, _):
+        ranks_after_some_steps(run)[0].kill()
+        ranks = ranks_after_some_steps(run, 2)
+        (restore,) = run.events("restore")
+        assert restore["source"] == "memory"
+        assert restore["lost_steps"] <= 2
+        assert run.dir.status().snapshots
+
+        ranks[1].suspend()
+        launcher.send_signal(signal.SIGTERM)
+        assert launcher.wait(60) == 1
+        assert "The ranks are stuck in a step. A notice has come too" in launcher.stderr.read()
+    assert run.events("save")[-1]["source"] == "memory"
+    assert run.checkpoints()[-1] >= run.curve("step")[-1] - 2
+    assert_as_if_unharmed(shop)
+
+
+def test_spawned_ranks_are_replaced_by_spares_and_a_killed_agent_leaves_no_memory(shop):
+    run, script = shop.run(), shop.folder / "script.py"
+    script.write_text(SPAWNING)
+    with training(shop, command=[sys.executable, script, shop.file, *ENDLESS, EVERY_STEP]) as (launcher, _):
+        ranks = ranks_after_some_steps(run)
+        waiting = {child.pid for child in launcher.children()} - {rank.pid for rank in ranks}
+        ranks[1].kill()
+        assert {rank.pid for rank in ranks_after_some_steps(run, 2)} <= waiting
+        slots = _snapshot_files(launcher.pid)
+        assert len(slots) >= 4
+        processes = launcher.children(recursive=True)
+        launcher.kill()
+        assert_gone(processes)
+    assert not slots & {inode for pid in psutil.pids() for inode in _snapshot_files(pid)}
+
+
+def _snapshot_files(pid):
+    """The nameless files that a process holds. One that none holds has been freed."""
+    try:
+        links = list(Path(f"/proc/{pid}/fd").iterdir())
+        return {link.stat().st_ino for link in links if os.readlink(link).startswith("/memfd:unbroken")}
+    except OSError:  # it has ended, or closed a file meanwhile
+        return set()

@@ -1,0 +1,134 @@
+"""Which nodes train, which are left out, and who may speak to a batch script."""
+
+import pickle
+import queue
+import socket
+import time
+from functools import partial
+from multiprocessing import AuthenticationError
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.support.ranks import on_ranks
+from unbroken.errors import RankError, Unfit
+from unbroken.launch.slurm import growth
+from unbroken.launch.slurm.link import Link, Switchboard
+from unbroken.launch.slurm.step import NodeOptions, NodeRange
+from unbroken.launch.suspects import Crash, FailedCheck, Suspects
+from unbroken.resilience import fitness
+
+
+@pytest.mark.parametrize(
+    ("options", "allocated", "least", "most"),
+    [
+        (NodeOptions(), 4, 4, 4),
+        (NodeOptions(spares=1), 5, 4, 4),
+        (NodeOptions(least=2), 4, 2, 4),
+        (NodeOptions(least=2, spares=2), 3, 2, 2),
+        (NodeOptions(least=8), 4, 4, 4),
+        (NodeOptions(spares=3), 2, 1, 1),
+    ],
+    ids=str,
+)
+def test_spares_are_held_back_only_as_far_as_the_minimum_allows(options, allocated, least, most):
+    assert options.range_in(allocated) == NodeRange(least, most)
+
+
+@pytest.mark.parametrize(
+    ("hours_left", "nodes", "most", "pays"),
+    [(1, 1, 2, True), (0.2, 1, 2, False), (5, 63, 64, False), (24, 63, 64, True)],
+)
+def test_growing_must_gain_twice_what_a_requeue_costs(hours_left, nodes, most, pays):
+    assert growth.pays(3600 * hours_left, nodes, most) == pays
+
+
+@pytest.mark.parametrize(
+    ("failures", "can_be_spared", "is_left_out"),
+    [
+        ([(FailedCheck, "a", 0)], False, True),
+        ([(Crash, "a", 0), (Crash, "a", 10), (Crash, "a", 20)], True, True),
+        ([(Crash, "a", 0), (Crash, "a", 10), (Crash, "a", 20)], False, False),
+        ([(Crash, "a", 0), (Crash, "b", 10), (Crash, "a", 20)], True, False),
+        ([(Crash, "a", 0), (Crash, "a", 10), (Crash, "a", 3605)], True, False),
+        ([(RankError, "a", 0), (RankError, "a", 10), (RankError, "a", 20)], True, False),
+    ],
+)
+def test_a_node_is_left_out_for_one_failed_check_or_three_crashes_in_an_hour(failures, can_be_spared, is_left_out):
+    suspects = Suspects()
+    *earlier, last = [suspects.reason_to_leave_out(node, kind(), at, can_be_spared) for kind, node, at in failures]
+    assert not any(earlier)
+    assert bool(last) == is_left_out
+
+
+def _check_with(owner, name, world):
+    """Have one value of rank 1's results come out wrong."""
+    original = getattr(owner, name)
+
+    def wrong(first, *others):
+        result = original(first, *others)
+        (first if result is None else result).view(-1)[77] += 1
+        return result
+
+    if world.rank == 1:
+        setattr(owner, name, wrong)
+    try:
+        fitness.check(world)
+    except Unfit as error:
+        return str(error).partition(": ")[2]
+
+
+def test_the_check_finds_one_wrong_value_in_a_product_or_a_sum():
+    verdicts = on_ranks(2, partial(_check_with, dist, "all_reduce"))
+    assert verdicts == [None, "an all-reduce gives its cpu a wrong sum."]
+    assert on_ranks(1, _check_as_rank_one) == ["its cpu gets a matrix product wrong."]
+
+
+def _check_as_rank_one(world):
+    multiply = torch.Tensor.__matmul__
+
+    def wrong(left, right):
+        product = multiply(left, right)
+        if product.dtype == torch.float32:
+            product[3, 0] += 1
+        return product
+
+    torch.Tensor.__matmul__ = wrong
+    return _check_with(dist, "all_reduce", world)
+
+
+def test_a_rank_is_a_straggler_after_three_slow_timings_in_a_row():
+    stragglers = fitness.Stragglers()
+    timings = [[1, 2, 1], [1, 2, 9], [1, 1, 9], [1, 2, 3], [1, 2, 3], [1, 2, 1]]
+    assert [stragglers.after([*seconds, 1]) for seconds in timings] == [{}, {}, {}, {2: 3}, {2: 3}, {1: 2}]
+
+
+def _slow_second_rank(world):
+    fitness.SECONDS_BETWEEN_TIMINGS = 0
+    fitness.time_product = lambda device: 1 + 2 * world.rank
+
+
+def test_a_straggler_is_named_in_the_status(shop):
+    run = shop.run().train(ranks=2, stop_at=4, patch=_slow_second_rank)
+    assert run.dir.status().stragglers == f"rank 1 on {socket.gethostname()} is 3.0 times slower"
+    assert len(run.events("stragglers")) == 1
+
+
+@pytest.fixture
+def heard():
+    inbox = queue.Queue()
+    inbox.address = Switchboard("127.0.0.1", "secret", lambda link, message: inbox.put(message)).address
+    return inbox
+
+
+def test_only_an_agent_with_the_secret_is_heard_and_a_hang_up_is_news(heard):
+    with pytest.raises(AuthenticationError):
+        Link.to(heard.address, "guess")
+    with socket.create_connection(("127.0.0.1", int(heard.address.rpartition(":")[2]))) as stranger:
+        stranger.sendall(pickle.dumps({"kind": "hello"}))
+        time.sleep(0.1)
+    agent = Link.to(heard.address, "secret")
+    agent.send("hello", node="n1")
+    agent.hang_up()
+    assert [heard.get(timeout=10) for _ in range(2)] == [{"kind": "hello", "node": "n1"}, {"kind": "gone"}]
