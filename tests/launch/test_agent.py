@@ -66,7 +66,7 @@ def test_spawned_ranks_are_replaced_by_spares_and_a_killed_agent_leaves_no_memor
         assert len(slots) >= 4
         processes = launcher.children(recursive=True)
         launcher.kill()
-        assert_gone(processes)
+        assert_gone(processes, 120)  # a spare learns of it once it has done its imports
     assert not slots & {inode for pid in psutil.pids() for inode in _snapshot_files(pid)}
 
 

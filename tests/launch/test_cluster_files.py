@@ -121,7 +121,7 @@ def test_a_containers_options_go_to_srun_and_its_paths_are_not_looked_for_here(s
     script = subprocess.check_output(command, text=True, timeout=120)
     assert not re.search("#SBATCH .*(container|srun|python)", script)
     words = shlex.split(script.splitlines()[-1])
-    srun, python = (word.partition("=")[2] for word in words[words.index("slurm-job") + 1 : words.index("--")])
+    srun, python = (word.partition("=")[2] for word in words[words.index("--min-nodes=1") + 1 : words.index("--")])
     assert shlex.split(srun) == ["--mpi=none", *options[:4]]
     assert python == "/opt/env/bin/python -u"
 

@@ -66,8 +66,8 @@ def training(shop, *arguments, command=None):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def assert_gone(processes):
-    _, alive = psutil.wait_procs(processes, timeout=10)
+def assert_gone(processes, seconds=10):
+    _, alive = psutil.wait_procs(processes, timeout=seconds)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 

@@ -62,40 +62,34 @@ def test_a_node_is_left_out_for_one_failed_check_or_three_crashes_in_an_hour(fai
     assert bool(last) == is_left_out
 
 
-def _check_with(owner, name, world):
-    """Have one value of rank 1's results come out wrong."""
-    original = getattr(owner, name)
+def _check_with_a_wrong_value(operation, world):
+    multiply, all_reduce = torch.Tensor.__matmul__, dist.all_reduce
 
-    def wrong(first, *others):
-        result = original(first, *others)
-        (first if result is None else result).view(-1)[77] += 1
-        return result
-
-    if world.rank == 1:
-        setattr(owner, name, wrong)
-    try:
-        fitness.check(world)
-    except Unfit as error:
-        return str(error).partition(": ")[2]
-
-
-def test_the_check_finds_one_wrong_value_in_a_product_or_a_sum():
-    verdicts = on_ranks(2, partial(_check_with, dist, "all_reduce"))
-    assert verdicts == [None, "an all-reduce gives its cpu a wrong sum."]
-    assert on_ranks(1, _check_as_rank_one) == ["its cpu gets a matrix product wrong."]
-
-
-def _check_as_rank_one(world):
-    multiply = torch.Tensor.__matmul__
-
-    def wrong(left, right):
+    def wrong_product(left, right):
         product = multiply(left, right)
         if product.dtype == torch.float32:
             product[3, 0] += 1
         return product
 
-    torch.Tensor.__matmul__ = wrong
-    return _check_with(dist, "all_reduce", world)
+    def wrong_sum(tensor):
+        all_reduce(tensor)
+        tensor[3, 0] += world.rank
+
+    if operation == "product":
+        torch.Tensor.__matmul__ = wrong_product
+    else:
+        dist.all_reduce = wrong_sum
+    try:
+        fitness.check(world)
+    except Unfit as error:
+        return str(error).partition(": ")[2]
+    finally:
+        dist.all_reduce = all_reduce
+
+
+def test_the_check_finds_one_wrong_value_in_a_product_or_a_sum():
+    assert on_ranks(1, partial(_check_with_a_wrong_value, "product")) == ["its cpu gets a matrix product wrong."]
+    assert on_ranks(2, partial(_check_with_a_wrong_value, "sum")) == [None, "an all-reduce gives its cpu a wrong sum."]
 
 
 def test_a_rank_is_a_straggler_after_three_slow_timings_in_a_row():

@@ -14,6 +14,7 @@ def test_every_second_is_accounted_for():
         {"time": 101, "event": "start", "began": 100},
         {"time": 110, "event": "ready", "seconds": 10, "useful_seconds": 0},
         {"time": 151, "event": "stall", "seconds": 1, "useful_seconds": 40},
+        {"time": 160, "event": "snapshot_stalls", "seconds": 2, "useful_seconds": 48},
         {"time": 170, "event": "failure"},
         {"time": 202, "event": "start", "began": 200},
         {"time": 205, "event": "restore", "seconds": 15, "useful_seconds": 40},
@@ -27,11 +28,12 @@ def test_every_second_is_accounted_for():
         "useful": 125,
         "replayed": 15,
         "save_stall": 1,
+        "snapshot_stall": 2,
         "start_up": 15,
         "evaluation": 7,
         "export": 3,
     }
-    assert Summary.of(events).goodput() == {"goodput": 0.625, "waiting_seconds": 34} | {
+    assert Summary.of(events).goodput() == {"goodput": 0.625, "waiting_seconds": 32} | {
         f"{k}_seconds": v for k, v in seconds.items()
     }
 

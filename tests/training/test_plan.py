@@ -92,6 +92,17 @@ def test_the_advised_interval_beats_others(shop):
         assert other.goodput_as_configured < best.goodput < 1 - 300 / 7200 * 0.97
 
 
+def test_snapshots_are_planned_as_a_simulation_of_random_kills_finds_them():
+    cluster = Cluster(512, GPUS["h100"], 8, 1e9, 300, restart_in_place_seconds=60)
+    planned = snapshotting(512 * 1e9, 2.0, CheckpointConfig(every_minutes=None, snapshot_every_steps=10), cluster)
+    assert (planned.interval, planned.host_bytes) == (20, 4e9)
+    moving = 1e9 / 10e9 + 1e9 / (25e9 / 64)  # to the host, and on to another node
+    lives = np.random.default_rng(0).exponential(3 * 3600, 100_000)
+    kept = np.floor((lives - 60 - 2 * moving).clip(0) / 20) * 20
+    assert planned.goodput == pytest.approx(kept.sum() / lives.sum(), abs=1e-4)
+    assert snapshotting(1e9, 2.0, CheckpointConfig(snapshot_every_steps=None), cluster) is None
+
+
 def test_offloaded_frozen_weights_are_counted_on_the_host(shop):
     planned = forecast(shop.run().config({"model.lora.r": 1}), Cluster(1, GPUS["h100"], 4, 1e9, 300))
     assert planned.memory["zero3_offload"]["weights"] == 0

@@ -173,8 +173,11 @@ class _Processes:
 
     def end(self) -> None:
         with self._files:
-            for pid in self.living():
+            living = self.living()
+            for pid in living:
                 os.kill(pid, signal.SIGKILL)
+            for pid in living:  # or elastic would warn of each
+                os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
             self.context.close(signal.SIGKILL)
 
 
