@@ -79,12 +79,13 @@ def test_a_lost_node_restarts_the_run_on_the_other_from_the_copy_that_it_holds(r
     assert_same_curve(run.lines(), clean.lines())
 
 
-def test_the_driver_saves_the_nodes_snapshot_when_it_gives_up(ray, shop, clean):
-    run, job = shop.run(), ray.submit(shop.file, "--workers=2", "resilience.max_restarts=0", *ONLY_SNAPSHOTS)
+def test_the_driver_saves_the_nodes_snapshot_when_it_is_stopped_and_the_workers_are_stuck(ray, shop, clean):
+    run, job = shop.run(), ray.submit(shop.file, "--workers=2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
     job.until(lambda: run.dir.status().step >= 3)
-    ray.workers(2)[0].kill()
-    assert job.end() == "failed"
+    ray.workers(2)[0].suspend()
+    job.stop()
+    assert job.end() == "was stopped"
     (save,) = run.events("save")
     assert save["source"] == "memory", job.log()
     assert save["step"] >= run.curve("step")[-1] - 1

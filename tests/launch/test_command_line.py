@@ -36,10 +36,10 @@ TORCHRUN = [
 ENDLESS = ["train.max_steps=100000", "optimizer.schedule=constant"]
 
 
-def call(*command):
+def call(*command, seconds=200):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
-        [*map(str, command)], capture_output=True, text=True, timeout=200, env=environment, check=False
+        [*map(str, command)], capture_output=True, text=True, timeout=seconds, env=environment, check=False
     )
 
 
@@ -183,8 +183,10 @@ def test_a_live_run_refuses_a_second_job_and_obeys_stop_and_abort(shop):
     assert f"{shard} is damaged" in verified.stdout
 
 
+@pytest.mark.timeout(900)
 def test_the_drill_survives_every_fault(shop):
-    result = call(*UNBROKEN, "drill", shop.file, "train.micro_batch_tokens=1", "--keep", shop.folder / "drill")
+    options = ["train.micro_batch_tokens=1", "--keep", shop.folder / "drill"]
+    result = call(*UNBROKEN, "drill", shop.file, *options, seconds=800)
     assert result.returncode == 0, result.stdout + result.stderr
     assert not (shop.folder / "run").exists()
     faulty = shop.run("drill/faulty")

@@ -4,15 +4,17 @@ import subprocess
 import sys
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 from tests.support import tiny
 from tests.support.faults import before
+from unbroken.config.schema import CheckpointConfig
 from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.zero import ZeroEngine
 from unbroken.gpus import GPUS
-from unbroken.planning.forecast import Cluster, forecast
+from unbroken.planning.forecast import Cluster, forecast, snapshotting
 
 
 def _measure(file, world):

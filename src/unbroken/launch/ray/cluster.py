@@ -2,8 +2,10 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unbroken.errors import UserError, summarise
 from unbroken.storage import Location
@@ -41,3 +43,8 @@ def node_name(node_id: str) -> str:
     """Return a node's address and the start of its id, since one machine may hold several nodes."""
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
     return f"{addresses.get(node_id, 'unknown')} ({node_id[:8]})"
+
+
+def actor_on(node: str, kind: type) -> Any:
+    """Return a class of actors that run on that node and reserve nothing."""
+    return ray.remote(kind).options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))

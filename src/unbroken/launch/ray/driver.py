@@ -22,7 +22,8 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from unbroken.config import Config
 from unbroken.errors import RankError, Unfit, UserError
 from unbroken.launch.ray.cluster import node_name
-from unbroken.launch.ray.mailbox import Memories, open_mailbox
+from unbroken.launch.ray.mailbox import open_mailbox
+from unbroken.launch.ray.node_agent import NodeAgents
 from unbroken.launch.ray.worker import Assignment, work
 from unbroken.launch.restarts import restarting
 from unbroken.launch.suspects import Crash, FailedCheck, NodeLost, Suspects, name_left_out
@@ -89,7 +90,8 @@ class Driver:
     def _save_snapshot(self) -> int | None:
         from unbroken.runs.agent_save import save_snapshot
 
-        return save_snapshot(self._config.run_dir, Memories(self._mailbox), (self._name, sys.maxsize))
+        agents = NodeAgents(ray.get(self._mailbox.agents.remote()))
+        return save_snapshot(self._config.run_dir, agents, (self._name, sys.maxsize))
 
     def _most(self) -> int:
         """Ray Train counts the room on a node that is left out, and would wait for workers there."""
@@ -135,6 +137,7 @@ class Driver:
                 if not running:
                     return Outcome.INTERRUPTED
                 self._mailbox.ask_to_leave.remote(self._notices.received[0])
+                self._mailbox.end_stuck_workers.remote()
             elif not self._growing and self._may_grow(running):
                 self._growing = True
                 self._mailbox.ask_to_leave.remote("room for more workers")

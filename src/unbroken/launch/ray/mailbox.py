@@ -1,17 +1,11 @@
-"""The actor through which the driver and rank 0 tell each other what Ray Train has no word for, and the
-actors that it keeps for the nodes' snapshots.
-"""
+"""The actor through which the driver and rank 0 tell each other what Ray Train has no word for."""
 
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from unbroken.checkpoint.memory import Held, NodeMemory
-from unbroken.errors import RunFailed
-
-_SECONDS_TO_ANSWER = 15
+from unbroken.launch.ray.cluster import actor_on
+from unbroken.launch.ray.node_agent import NodeAgent
 
 
 class Mailbox:
@@ -20,7 +14,7 @@ class Mailbox:
         self._workers = 0
         self._reason_to_leave: str | None = None
         self._nodes: dict[int, str] = {}
-        self._memories: dict[str, Any] = {}
+        self._agents: dict[str, Any] = {}
 
     def reset(self) -> None:
         self._workers = 0
@@ -34,17 +28,17 @@ class Mailbox:
         self._nodes = {}
         return self._starts, restarted
 
-    def memory_for(self, rank: int, node: str, launch: str, name: str) -> Any:
-        """Note a rank's node, and return the actor that holds that node's snapshots, since Ray ends all workers."""
+    def agent_for(self, rank: int, node: str, launch: str, name: str) -> Any:
+        """Note a rank's node, and return that node's agent."""
         self._nodes[rank] = node
-        if node not in self._memories:
-            self._memories[node] = _actor_on(node, NodeMemory).remote(launch, name)
+        if node not in self._agents:
+            self._agents[node] = actor_on(node, NodeAgent).remote(launch, name)
         if len(self._nodes) == self._workers:  # an actor would keep an idle node from being given back
-            self._memories = {each: self._memories[each] for each in self._nodes.values()}
-        return self._memories[node]
+            self._agents = {each: self._agents[each] for each in self._nodes.values()}
+        return self._agents[node]
 
-    def memories(self) -> list[Any]:
-        return list(self._memories.values())
+    def agents(self) -> list[Any]:
+        return list(self._agents.values())
 
     def nodes(self) -> dict[int, str]:
         return self._nodes
@@ -55,39 +49,14 @@ class Mailbox:
     def ask_to_leave(self, reason: str) -> None:
         self._reason_to_leave = reason
 
+    def end_stuck_workers(self) -> None:
+        for agent in self._agents.values():
+            agent.end_stuck_workers.remote()
+
     def reason_to_leave(self) -> str | None:
         return self._reason_to_leave
 
 
 def open_mailbox() -> Any:
     """Start the mailbox on the driver's node, which the job cannot outlive anyway."""
-    return _actor_on(ray.get_runtime_context().get_node_id(), Mailbox).remote()
-
-
-def _actor_on(node: str, kind: type) -> Any:
-    return ray.remote(kind).options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-
-
-class Memories:
-    """The nodes' memory actors, for the driver to save a snapshot from."""
-
-    def __init__(self, mailbox: Any) -> None:
-        self._mailbox = mailbox
-        self._actors: list[Any] = []
-
-    def held(self) -> list[list[Held]]:
-        self._actors = ray.get(self._mailbox.memories.remote())
-        return [_or_nothing(answer) for answer in [actor.held.remote() for actor in self._actors]]
-
-    def store(self, folder: str, slots: list[list[str]]) -> None:
-        try:
-            ray.get([actor.store.remote(folder, own) for actor, own in zip(self._actors, slots, strict=True) if own])
-        except RayError as error:
-            raise RunFailed(f"A node cannot write its part: {str(error).strip().splitlines()[-1]}") from error
-
-
-def _or_nothing(answer: Any) -> list[Held]:
-    try:
-        return ray.get(answer, timeout=_SECONDS_TO_ANSWER)
-    except RayError:  # its node has gone
-        return []
+    return actor_on(ray.get_runtime_context().get_node_id(), Mailbox).remote()

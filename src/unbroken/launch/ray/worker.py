@@ -60,8 +60,9 @@ def work(assignment: Assignment) -> Outcome | Exception:
 
     store = _shared_store(rank)
     node = ray.get_runtime_context().get_node_id()
-    memory = ray.get(mailbox.memory_for.remote(rank, node, assignment.job, node_name(node)))
-    lodging = Lodging(ray.get(memory.slots.remote(context.get_local_world_size()))[context.get_local_rank()])
+    agent = ray.get(mailbox.agent_for.remote(rank, node, assignment.job, node_name(node)))
+    place = (context.get_local_rank(), context.get_local_world_size(), os.getpid())
+    lodging = Lodging(*ray.get(agent.lodge.remote(*place)))
     done = threading.Event()
     liaison = threading.Thread(target=_liaise, args=(assignment.config, notices, rank, done), name="ray", daemon=True)
     liaison.start()
