@@ -180,6 +180,7 @@ def model_70b(parts: dict, restart: float) -> None:
         "Finding that a node is silent": SILENT_SECONDS,
         "Starting the spares": restart,
         "Restoring from memory and a peer": scale * parts["restore_seconds"],
+        "One node in 64 ends the job: half a save's interval and 5 minutes to requeue": (15 * 60 / 2 + 300) / 64,
     }
     seconds["In all"] = sum(seconds.values())
     stall = max(0.0, scale * parts["copy_seconds"] - step) / step + scale * parts["copy_seconds"] / (15 * 60)

@@ -79,6 +79,7 @@ def test_a_lost_node_restarts_the_run_on_the_other_from_the_copy_that_it_holds(r
     assert_same_curve(run.lines(), clean.lines())
 
 
+@pytest.mark.thorough
 def test_the_driver_saves_the_nodes_snapshot_when_it_is_stopped_and_the_workers_are_stuck(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
