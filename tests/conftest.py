@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -11,6 +12,14 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """pytest's own, which would hear nothing of ours once a command has run in this process."""
+    monkeypatch.setattr(logging.getLogger("unbroken"), "propagate", True)
+    caplog.set_level(logging.INFO, "unbroken")
+    return caplog
 
 
 @pytest.fixture(scope="session")

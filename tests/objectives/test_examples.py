@@ -1,6 +1,5 @@
 """What each objective makes of a row."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -173,9 +172,7 @@ def test_the_kl_estimate_never_pairs_a_row_with_itself(size, batch_size):
             assert [draw.previous for draw in draws] == [draw.example for draw in [draws[-1], *draws[:-1]]]
 
 
-def test_kto_says_when_its_weights_do_not_offset_the_labels(tmp_path, tokenizer, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("unbroken"), "propagate", True)
-
+def test_kto_says_when_its_weights_do_not_offset_the_labels(tmp_path, tokenizer, caplog):
     def check(rows, **weights):
         objective = Kto(Job(KtoConfig(name="kto", **weights), tokenizer, 0, 64, False))
         objective.check(Corpus([prepared_rows(tmp_path, tiny.vote_rows(rows), tokenizer, "unpaired")]), "data.train")
