@@ -18,7 +18,7 @@ torch.set_num_threads(1)
 def caplog(caplog, monkeypatch):
     """pytest's own, which would hear nothing of ours once a command has run in this process."""
     monkeypatch.setattr(logging.getLogger("unbroken"), "propagate", True)
-    caplog.set_level(logging.INFO, "unbroken")
+    caplog.set_level(logging.WARNING, "unbroken")
     return caplog
 
 
