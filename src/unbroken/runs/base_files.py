@@ -46,7 +46,7 @@ class BaseFiles:
             return
         with writing_folder(self._folder) as draft:
             vocabularies = set(start.tokenizer.vocab_files_names.values())
-            model = draft.subfolder("model")
+            model = Draft(draft.subfolder("model").path)  # nothing streams to a store, since every file is hashed here
             _copy_small_files(start.folder, model.path, vocabularies)
             _write_what_does_not_train(start, model)
             if start.tokenizer_folder != start.folder:
