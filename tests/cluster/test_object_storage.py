@@ -25,6 +25,7 @@ def test_a_kill_in_an_upload_and_an_outage_lose_nothing_committed(bucket, shop, 
 
     bucket.on_request = hold_the_upload
     command = ["unbroken", "train", shop.file, "--nproc=2", f"run_dir={run.folder}", f"data.cache={bucket.url()}"]
+    command.append("checkpoint.snapshot_every_steps=null")  # so that the restart has only the store to go by
     launcher = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     try:
         assert uploading.wait(120)
