@@ -46,13 +46,16 @@ def build(folder: Path) -> None:
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def config(folder: Path, name: str, size: str = "25M", steps: int = 100_000, **checkpoint: object) -> Config:
+def config(
+    folder: Path, name: str, size: str = "25M", steps: int = 100_000, engine: dict | None = None, **checkpoint: object
+) -> Config:
     return Config(
         run_dir=str(folder / name),
         model={"path": str(folder / size)},
         data={"train": str(folder / "rows.jsonl"), "cache": str(folder / "cache"), "max_length": LENGTH},
         train={"batch_size": RANKS, "max_steps": steps},
         optimizer={"schedule": "constant", "lr": 1e-4},
+        engine=engine or {},
         checkpoint=checkpoint,
     )
 
@@ -105,6 +108,8 @@ def kills(folder: Path, minutes: int) -> None:
     moments = kill_times(minutes)
     ranks = DrillJob(config(folder, "rank"), RANKS)
     results = {"rank": run_with_kills(ranks, lambda: ranks.signal_rank(1, signal.SIGKILL), moments, 60 * minutes)}
+    ddp = DrillJob(config(folder, "ddp", engine={"name": "ddp"}), RANKS)
+    like_the_peer = run_with_kills(ddp, lambda: ddp.signal_rank(1, signal.SIGKILL), moments, 60 * minutes)
     peer = trl_under_kills.run(folder, moments, 60 * minutes)
     nodes = DrillJob(config(folder, "node"), RANKS, spare_nodes=minutes)
     results["node"] = run_with_kills(nodes, nodes.kill_last_node, moments, 60 * minutes)
@@ -114,7 +119,8 @@ def kills(folder: Path, minutes: int) -> None:
     sides = {
         "unbroken, a rank killed": results["rank"],
         "unbroken, a node killed": results["node"],
-        f"TRL, a rank killed, saving every {peer['interval']:.0f} s": peer | {"same": ""},
+        "unbroken under DDP, a rank killed": like_the_peer | {"same": "not checked"},
+        f"TRL under DDP, a rank killed, saving every {peer['interval']:.0f} s": peer | {"same": "not checked"},
     }
     table(
         ["Side", "Goodput", "Steps kept", "Most seconds of steps lost", "Restart, seconds", "Bit-identical"],
