@@ -242,12 +242,13 @@ def test_auto_takes_them_and_counts_their_stalls_unless_a_node_is_short_of_memor
 @pytest.mark.parametrize(
     ("pace", "since", "takes"),
     [
-        (Pace(0.1, 0.1, 0.001), 4.0, False),
-        (Pace(0.1, 0.1, 0.001), 4.8, True),
-        (Pace(2.0, 0.5, 0.001), 2.0, True),
-        (Pace(30, 1.0, 0.001), 30, True),
-        (Pace(1.0, 2.0, 1.0), 49, False),
-        (Pace(1.0, 2.0, 1.0), 51, True),
+        (Pace(0.1, 0.1, (0.001,)), 4.0, False),
+        (Pace(0.1, 0.1, (0.001,)), 4.8, True),
+        (Pace(2.0, 0.5, (0.001,)), 2.0, True),
+        (Pace(30, 1.0, (0.001,)), 30, True),
+        (Pace(1.0, 2.0, (1.0, 1.5, 1.0)), 49, False),
+        (Pace(1.0, 2.0, (1.0, 1.5, 1.0)), 51, True),
+        (Pace(1.0, 2.0, (0.001, 0.001, 3600)), 5, True),
     ],
     ids=str,
 )

@@ -2,15 +2,19 @@
 
 import os
 import signal
+import socket
+import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
 
 from tests.launch.test_command_line import ENDLESS, assert_gone, training
 from tests.support.runs import assert_identical
 from tests.support.waiting import until
+from unbroken.launch.rank import store_kept_to_loopback
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -20,6 +24,21 @@ import sys, torch, unbroken, unbroken.launch.agent
 if __name__ == "__main__":
     unbroken.launch.agent.SECONDS_BEFORE_SPARES = 0
     sys.exit(unbroken.train(unbroken.load_config(sys.argv[1], sys.argv[2:]), nproc=2).exit_code)
+"""
+# The agent's clock jumps past the limit once a rank hangs.
+HANGING = """
+import pathlib, sys, time, unbroken
+from unbroken.resilience.notices import Notices
+from unbroken.training.step import Stepper
+hung = pathlib.Path(__file__).with_name("hung")
+Stepper.evaluate = lambda *_: (hung.touch(), time.sleep(600))
+if __name__ == "__main__":
+    pending = Notices.pending
+    def later(self):
+        self.job_started -= 600 * hung.exists()
+        return pending(self)
+    Notices.pending = later
+    unbroken.train(unbroken.load_config(sys.argv[1], sys.argv[2:]), nproc=2)
 """
 
 
@@ -48,10 +67,23 @@ def test_a_killed_rank_costs_a_step_or_two_and_the_last_crash_is_saved_by_the_ag
         ranks[1].suspend()
         launcher.send_signal(signal.SIGTERM)
         assert launcher.wait(60) == 1
-        assert "The ranks are stuck in a step. A notice has come too" in launcher.stderr.read()
+        assert "The ranks are stuck. A notice has come too" in launcher.stderr.read()
     assert run.events("save")[-1]["source"] == "memory"
     assert run.checkpoints()[-1] >= run.curve("step")[-1] - 2
+    assert run.dir.status().state == "preempted"
+    assert "SIGTERM. The ranks are stuck." in run.dir.status().reason
     assert_as_if_unharmed(shop)
+
+
+def test_the_agent_saves_at_the_time_limit_when_a_rank_hangs_in_an_evaluation(shop):
+    run, script = shop.run(), shop.folder / "script.py"
+    script.write_text(HANGING)
+    settings = [f"data.eval={run.config().data.train}", "resilience.time_limit_minutes=10"]
+    command = [sys.executable, script, shop.file, *ENDLESS, EVERY_STEP, *settings]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert "The ranks are stuck. A notice has come too" in ended.stderr
+    assert run.checkpoints() == [3]  # the first epoch ends, and is evaluated, at step 4
+    assert run.events("notice")[-1]["reasons"] == ["the time limit"]
 
 
 def test_spawned_ranks_are_replaced_by_spares_and_a_killed_agent_leaves_no_memory(shop):
@@ -77,3 +109,16 @@ def _snapshot_files(pid):
         return {link.stat().st_ino for link in links if os.readlink(link).startswith("/memfd:unbroken")}
     except OSError:  # it has ended, or closed a file meanwhile
         return set()
+
+
+def test_ranks_that_meet_on_loopback_have_a_store_that_listens_only_there(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}.items():
+        monkeypatch.setenv(name, str(value))
+    with store_kept_to_loopback():
+        store, _, _ = next(dist.rendezvous("env://"))
+        store.set("key", "value")
+        assert store.get("key") == b"value"
+        listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+        assert [address.ip for address in listening if address.port == port] == ["127.0.0.1"]

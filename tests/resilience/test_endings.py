@@ -6,7 +6,9 @@ import os
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,6 +72,15 @@ def test_a_crash_beside_a_notice_does_not_pass_for_a_save(shop):
 
     with pytest.raises(RunFailed, match="not restarted"):
         restarting(crash, shop.run().config(), notices)
+
+
+@pytest.mark.parametrize("can_save", [True, False])
+def test_a_notice_during_a_restart_saves_the_snapshot_that_the_ranks_never_read(shop, can_save):
+    attempt = Mock(side_effect=[RankError("Rank 0 failed."), Outcome.INTERRUPTED])
+    save = Mock(side_effect=[7 if can_save else OSError("the disk is full")])
+    with nullcontext() if can_save else pytest.raises(RunFailed, match="continues from the latest checkpoint"):
+        assert restarting(attempt, shop.run().config(), Notices(), save) is Outcome.INTERRUPTED
+    save.assert_called_once()
 
 
 def _raise_in(place, rank, world):

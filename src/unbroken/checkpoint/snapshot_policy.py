@@ -17,18 +17,19 @@ _MARGIN = 1.25
 
 @dataclass(frozen=True)
 class Pace:
-    """How long the last step took, and how long the last snapshot took to complete and held training up."""
+    """How long the last step and the last snapshot took, and how long each of the last few held training up."""
 
     step: float = 0.0
     snapshot: float = 0.0
-    stall: float = 0.0
+    stalls: tuple[float, ...] = (0.0, 0.0, 0.0)
 
     def is_due(self, since_the_last: float) -> bool:
         """Return whether a snapshot after the next step would complete too late."""
         return since_the_last + _MARGIN * (self.step + self.snapshot) >= SECONDS_AT_RISK
 
     def is_too_soon(self, since_the_last: float) -> bool:
-        return since_the_last * STALL_SHARE < self.stall
+        """Go by the shortest stall, or one pause of a rank would stop snapshots for fifty times its length."""
+        return since_the_last * STALL_SHARE < min(self.stalls)
 
 
 def partners(nodes: list[str]) -> dict[int, int]:

@@ -7,9 +7,9 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -97,13 +97,14 @@ class Snapshotter:
         self._copied = threading.Event()
         self._copied.set()
         self._is_first_use = True
-        self._pace = Pace()
+        self._stalls = deque(Pace().stalls, maxlen=len(Pace().stalls))
+        self._seconds_to_complete = 0.0
         self._began = time.monotonic()
         self.step: int | None = None
 
     def flags(self, step_seconds: float) -> dict[str, bool]:
         """Return this rank's view of the clock. A snapshot is due if any rank raises `DUE` and none `NOT_YET`."""
-        pace = replace(self._pace, step=step_seconds)
+        pace = Pace(step_seconds, self._seconds_to_complete, tuple(self._stalls))
         since = time.monotonic() - self._began
         is_busy = self._work is not None and not self._work.done()
         return {DUE: pace.is_due(since), NOT_YET: is_busy or pace.is_too_soon(since)}
@@ -133,7 +134,7 @@ class Snapshotter:
         # A daemon, because a partner that has died may never answer.
         arguments = (self._work, state, self._own_share(), updated)
         threading.Thread(target=self._run, args=arguments, name="snapshot", daemon=True).start()
-        self._pace = replace(self._pace, stall=0.0)
+        self._stalls.append(0.0)
         return self._stalled_since(began)
 
     def before_update(self) -> float:
@@ -151,7 +152,7 @@ class Snapshotter:
     def _stalled_since(self, began: float) -> float:
         seconds = time.monotonic() - began
         if not self._is_first_use:  # which waits for fresh pages, and so says nothing of later ones
-            self._pace = replace(self._pace, stall=self._pace.stall + seconds)
+            self._stalls[-1] += seconds
         return seconds
 
     def _own_share(self) -> list[Shard]:
@@ -162,7 +163,7 @@ class Snapshotter:
             if updated:
                 updated.synchronize()
             is_whole = self._write(state, shards)
-            self._pace = replace(self._pace, snapshot=time.monotonic() - self._began)
+            self._seconds_to_complete = time.monotonic() - self._began
             work.set_result(is_whole)
         except Exception as error:
             work.set_exception(error)

@@ -60,9 +60,10 @@ def _described(now: "Status") -> str:
     saved = "none yet" if now.checkpoint_step is None else f"step {now.checkpoint_step:,}"
     fate = "at risk" if now.state == "running" else "to replay"
     if now.snapshots:
-        fate = "held only by snapshots in memory"
+        fate = "not in storage yet, with snapshots on"
     at_risk = f"; {now.steps_at_risk:,} steps ({_duration(now.seconds_at_risk)}) {fate}" if now.steps_at_risk else ""
-    rows |= {"Checkpoint": saved + at_risk, "Attempts": str(now.attempts), "Goodput": f"{now.goodput:.0%}"}
+    goodput = "not known yet" if now.state == "running" and not now.goodput else f"{now.goodput:.0%}"
+    rows |= {"Checkpoint": saved + at_risk, "Attempts": str(now.attempts), "Goodput": goodput}
     return "\n".join(f"{name:<12}{text}" for name, text in rows.items())
 
 

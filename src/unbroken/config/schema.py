@@ -224,6 +224,10 @@ class ResilienceConfig(Section):
     max_rollbacks: Free[Natural] = 1
     """Rollbacks before a divergence stops the run."""
 
+    @property
+    def time_limit_seconds(self) -> float | None:
+        return self.time_limit_minutes and 60 * self.time_limit_minutes
+
 
 class EvalConfig(Section):
     every_steps: Free[Count | None] = None

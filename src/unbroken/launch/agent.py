@@ -27,7 +27,7 @@ from unbroken.checkpoint import memory
 from unbroken.config import Config
 from unbroken.distributed import share_cores
 from unbroken.errors import RankError, RunFailed, StorageError, Unfit, UserError, describe, without_secrets
-from unbroken.launch.rank import keep_to_loopback, run_here, run_rank
+from unbroken.launch.rank import keep_to_loopback, run_here, run_rank, store_kept_to_loopback
 from unbroken.launch.step_feed import StepFeed, append_step
 from unbroken.launch.suspects import Crash, FailedCheck
 from unbroken.processes import die_with
@@ -108,6 +108,7 @@ class Agent:
             environment: For an agent of one rank among others: RANK and the other variables that torch reads.
             each_tick: Is called many times a second. If it raises, the ranks are killed.
         """
+        notices.time_limit = self._config.resilience.time_limit_seconds  # a stuck rank would not see it
         with ExitStack() as stack:
             store, steps, *signs = (stack.enter_context(_nameless_file()) for _ in range(2 + self._ranks))
             feed = StepFeed(Path(steps), on_step) if on_step else None
@@ -220,7 +221,7 @@ class _Watch:
             for pid in self._processes.living():
                 os.kill(pid, number)
         if any(sign.is_stuck() for sign in self._signs):
-            raise RankError("The ranks are stuck in a step.")
+            raise RankError("The ranks are stuck.")
 
 
 def _failure(rank: int, ended: os.waitid_result) -> RankError:
@@ -281,7 +282,8 @@ def _be_a_rank(order: _Order, number: int, notices: Notices) -> Outcome:
     lodging = order.lodgings[number]
     if order.environment:
         os.environ.update(order.environment)
-        return run_here(order.config, notices, True, on_step, lodging)
+        with store_kept_to_loopback():
+            return run_here(order.config, notices, True, on_step, lodging)
     ranks = len(order.lodgings)
     keep_to_loopback()
     share_cores(ranks)

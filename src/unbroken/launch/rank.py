@@ -23,6 +23,8 @@ from unbroken.tracking.console import warn
 from unbroken.training.attempt import run_attempt
 from unbroken.training.protection import Lodging
 
+_LOOPBACK = "127.0.0.1"
+
 
 def run_rank(
     config: Config,
@@ -90,3 +92,19 @@ def keep_to_loopback() -> None:
     """Make gloo use loopback, since ranks on one machine need no address that another can reach."""
     if os.path.exists("/sys/class/net/lo"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+@contextmanager
+def store_kept_to_loopback() -> Iterator[None]:
+    """If the ranks meet on loopback, have rank 0's store listen there alone. torch would listen on every address."""
+    if os.environ["RANK"] != "0" or os.environ["MASTER_ADDR"] != _LOOPBACK:
+        yield
+        return
+    port = int(os.environ["MASTER_PORT"])
+    listener = socket.create_server((_LOOPBACK, port), backlog=socket.SOMAXCONN).detach()
+    # The rendezvous shares the server of a store that has the same port.
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener
+    )
+    yield
+    del store

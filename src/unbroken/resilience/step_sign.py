@@ -1,4 +1,4 @@
-"""Tells an agent that its rank is stuck in a step while a notice is running out."""
+"""Tells an agent that its rank is stuck in a step or between two while a notice is running out."""
 
 import struct
 from pathlib import Path
@@ -11,27 +11,30 @@ _SIGN = struct.Struct("<qd")
 
 
 class StepSign:
-    """A few bytes that a rank writes and its agent reads: the step that it is in, and how long that may take."""
+    """A few bytes that a rank writes and its agent reads: which wait it is in, and how long that may take."""
 
     def __init__(self, path: str) -> None:
         self._path = Path(path)
+        self._entered = 0
         self._seen = 0
         self._since = Stopwatch()
 
-    def enter(self, step: int, usual_seconds: float) -> None:
-        self._write(step, max(LEAST_PATIENCE, _STEPS_OF_PATIENCE * usual_seconds))
+    def enter(self, step_seconds: float) -> None:
+        """Begin a wait that a notice would end within about a step."""
+        self._entered += 1
+        self._write(self._entered, max(LEAST_PATIENCE, _STEPS_OF_PATIENCE * step_seconds))
 
     def leave(self) -> None:
         self._write(0, 0.0)
 
     def is_stuck(self) -> bool:
-        """Return whether every call so far, for longer than the rank has allowed, has found it in the same step."""
-        step, patience = _SIGN.unpack(self._path.read_bytes().ljust(_SIGN.size, b"\0"))
-        if step != self._seen:
-            self._seen = step
+        """Return whether every call so far, for longer than the rank has allowed, has found it in the same wait."""
+        wait, patience = _SIGN.unpack(self._path.read_bytes().ljust(_SIGN.size, b"\0"))
+        if wait != self._seen:
+            self._seen = wait
             self._since = Stopwatch()
-        return step > 0 and self._since.seconds() > patience
+        return wait > 0 and self._since.seconds() > patience
 
-    def _write(self, step: int, patience: float) -> None:
+    def _write(self, wait: int, patience: float) -> None:
         with self._path.open("r+b") as file:
-            file.write(_SIGN.pack(step, patience))
+            file.write(_SIGN.pack(wait, patience))

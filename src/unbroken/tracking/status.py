@@ -91,5 +91,10 @@ def _ending(last: dict[str, Line]) -> tuple[State, str]:
     if cause := last.get("hang") or last.get("failure"):
         return "dead", cause["message"]
     if "notice" in last:
-        return "preempted", f"it was taken down after {reasons}"
+        return "preempted", f"it was taken down after {reasons}{_cause(last['notice'])}"
     return "dead", "its job has gone without a word"
+
+
+def _cause(notice: Line) -> str:
+    """Say what kept the ranks from answering a notice, if their launcher has recorded that."""
+    return f". {notice['message']}" if "message" in notice else ""

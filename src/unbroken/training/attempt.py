@@ -56,7 +56,7 @@ def run_attempt(
         show_log(is_rank_zero=world.is_leader)
         dtype = device.precision(config.train, world.device)
         check_engine(Setup(config.engine, config.optimizer, dtype, config.batch_size, world))
-        notices.time_limit = config.resilience.time_limit_minutes and 60 * config.resilience.time_limit_minutes
+        notices.time_limit = config.resilience.time_limit_seconds
         try:
             check_shared(config.run_dir, world)
             world.lead(lambda: check_before_claiming(config))

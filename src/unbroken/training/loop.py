@@ -163,7 +163,7 @@ class Loop:
         """Refuse a metric that does not exist now, and not at the first evaluation."""
         name = self.config.checkpoint.keep_best
         if name and name not in (f"{prefix}_loss" for prefix in self.evaluations):
-            with self.watchdog.watching(FIRST_TIME_PATIENCE):
+            with self._watched(FIRST_TIME_PATIENCE):
                 check_keep_best(name, self.stepper.metric_names(self.evaluations, self.plan.batch_size))
 
     def _steps(self) -> Outcome:
@@ -206,11 +206,11 @@ class Loop:
     def _agree(self) -> set[str]:
         """What is due, on any rank."""
         flags = self._flags()
-        with self.watchdog.watching():
+        with self._watched():
             return self.world.any(**flags)
 
     def _record_notice(self) -> None:
-        with self.watchdog.watching():
+        with self._watched():
             by_rank = self.world.collect(self.notices.take_warnings() + self.notices.received)
         reasons = sorted({reason for reasons in by_rank for reason in reasons})
         self.recorder.event("notice", step=self.progress.step, reasons=reasons)
@@ -251,22 +251,26 @@ class Loop:
         # A restart from a later snapshot would pass over a checkpoint that is to be kept.
         awaits_a_save = "saving" in due and self.saved_step in self.progress.pinned - {step}
         if StragglerWatch.DUE in due:
-            with self.watchdog.watching():
+            with self._watched():
                 self.straggler_watch.look(step)
         if step > self.first_step and not awaits_a_save and self.snapshots.is_due(step, due):
-            with self.watchdog.watching():
+            with self._watched():
                 self.snapshots.take(self._state())
 
     def _finish_snapshots(self) -> None:
-        with self.watchdog.watching():
+        with self._watched():
             self.snapshots.finish()
+
+    @contextmanager
+    def _watched(self, patience: float = 1) -> Iterator[None]:
+        with self.watchdog.watching(patience), self.snapshots.in_the_agents_sight(self.saved_step):
+            yield
 
     @contextmanager
     def _watched_step(self) -> Iterator[None]:
         self.saver.get_ready()
         self.profiler.before(self.progress.step + 1)
-        watching = self.watchdog.watching(1 if self.warm else FIRST_TIME_PATIENCE)
-        with watching, self.snapshots.during_step(self.progress.step + 1, self.saved_step):
+        with self._watched(1 if self.warm else FIRST_TIME_PATIENCE), self.snapshots.timing_a_step():
             self.meter.start()
             yield
         if self.compile_cache and not self.warm:
@@ -318,7 +322,7 @@ class Loop:
         every = self.config.tracking.inspect_every_steps
         if not every or self.progress.step % every:
             return False
-        with self.watchdog.watching(FIRST_TIME_PATIENCE):
+        with self._watched(FIRST_TIME_PATIENCE):
             self.recorder.table(self.progress.step, self.sampler.predictions(batch.examples[0]))
         return True
 
@@ -337,14 +341,14 @@ class Loop:
         step = self.progress.step
         if self.evaluations:
             patience = FIRST_TIME_PATIENCE if self.evaluated_step is None else 1
-            with self.recorder.timing("evaluation", step), self.watchdog.watching(patience):
+            with self.recorder.timing("evaluation", step), self._watched(patience):
                 metrics = self.stepper.evaluate(
                     self.evaluations, self.plan.batch_size, self.notices.urgent, self.evaluation_totals
                 )
             if self.compile_cache and self.evaluated_step is None:
                 self.compile_cache.save()
         if (metrics or not self.evaluations) and self.config.eval.prompts and self.sampled_step != step:
-            with self.recorder.timing("evaluation", step), self.watchdog.watching(FIRST_TIME_PATIENCE):
+            with self.recorder.timing("evaluation", step), self._watched(FIRST_TIME_PATIENCE):
                 self.recorder.table(step, self.sampler.answers(self.notices.urgent))
             self.sampled_step = step
         if metrics:

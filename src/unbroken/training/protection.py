@@ -89,17 +89,22 @@ class Snapshots:
             self._stalled(seconds)
 
     @contextmanager
-    def during_step(self, step: int, saved_step: int | None) -> Iterator[None]:
+    def timing_a_step(self) -> Iterator[None]:
         began = time.monotonic()
+        yield
+        self._step_seconds = time.monotonic() - began
+
+    @contextmanager
+    def in_the_agents_sight(self, saved_step: int | None) -> Iterator[None]:
+        """Let the agent end this work if it outlasts a notice while a snapshot is newer than the last save."""
         is_ahead = self._taker is not None and (self._taker.step or 0) > (saved_step or 0)
         if self._sign and is_ahead:
-            self._sign.enter(step, self._step_seconds)
+            self._sign.enter(self._step_seconds)
         try:
             yield
         finally:
             if self._sign and is_ahead:
                 self._sign.leave()
-        self._step_seconds = time.monotonic() - began
 
     def finish(self) -> None:
         """Wait for the snapshot in flight. Unless every rank is alive, that may be for ever."""
