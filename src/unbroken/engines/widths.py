@@ -16,6 +16,7 @@ class Widths:
 
     Attributes:
         streams: The copies of the hidden state that pass from block to block.
+        inputs: What the block's layers take in: two hidden states, or one if it has only one layer.
         attention: Queries, keys, values and their output, with any gate on that.
         recurrent: What a recurrent layer keeps under its GPU kernels.
         inner: The feed-forward layer's, over all the experts that a token goes to.
@@ -26,6 +27,7 @@ class Widths:
 
     hidden: int
     streams: int
+    inputs: int
     attention: int
     recurrent: int
     inner: int
@@ -64,6 +66,7 @@ class Widths:
         return cls(
             hidden=hidden,
             streams=largest(config, "hc_count") or 1,
+            inputs=hidden if is_only_a_mixer else 2 * hidden,
             attention=attention if attends or not (recurrent or is_only_a_mixer) else 0,
             recurrent=sum(map(_kept_by_recurrent, recurrent)),
             inner=0 if is_only_a_mixer and (attends or recurrent) else _inner(config, block, active) or 4 * hidden,
@@ -82,7 +85,7 @@ class Widths:
 
     def kept_bytes(self, width: int, compiled: bool) -> int:
         """What a block keeps for backward. Compiled, it keeps the inputs and outputs of products, and little else."""
-        values = 2 * self.hidden + self.normalised + self.attention + self.recurrent + self.routed
+        values = self.inputs + self.normalised + self.attention + self.recurrent + self.routed
         values += self.inner * (3 if self.gated else 2)
         if compiled:
             return width * values
