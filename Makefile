@@ -2,8 +2,9 @@ PYTHON ?= python3
 DATA ?= data
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+ISOLATED := unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh
 
-.PHONY: setup demo test test-slow test-cluster lint bench sweep age gpu-sim gpu-check docs
+.PHONY: setup demo test test-slow test-cluster lint bench sweep age ray-recovery gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -26,6 +27,10 @@ sweep: setup
 
 age: setup
 	PYTHONPATH=. $(BIN)/python benchmarks/age.py > /dev/null
+
+# Needs root and iproute2, as test-cluster does.
+ray-recovery: setup
+	PYTHONPATH=. $(ISOLATED) $(BIN)/python benchmarks/ray_recovery.py
 
 # Training steps on fake CUDA tensors. It needs g++ and a CPU build of torch.
 gpu-sim: setup
@@ -56,4 +61,4 @@ test-slow: setup
 # Most Slurm tests use the installed version, and the rest the 24.11 of tests/cluster/unpack-slurm.sh, if it is there.
 # SLURM=24.11 or SLURM=installed runs them all on one.
 test-cluster: setup
-	TEST_SLURM=$(SLURM) unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh $(BIN)/pytest tests/cluster $(ARGS)
+	TEST_SLURM=$(SLURM) $(ISOLATED) $(BIN)/pytest tests/cluster $(ARGS)

@@ -20,8 +20,8 @@ from measure import in_process, table
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from unbroken import Config
+from unbroken.launch.crew import SILENT_SECONDS
 from unbroken.launch.drill.job import DrillJob
-from unbroken.launch.slurm.crew import SILENT_SECONDS
 from unbroken.runs.run_dir import RunDir
 
 RANKS = 2

@@ -21,7 +21,7 @@ from tests.support import tiny
 from tests.support.ranks import FORKS, TIMEOUT
 from tests.support.runs import ENGINES, assert_identical, assert_same_curve
 from unbroken import Outcome, UserError
-from unbroken.launch.step_feed import StepFeed, append_step
+from unbroken.launch.feed import Feed, append
 
 
 def without_inputs(shop, name, overrides=()):
@@ -223,9 +223,9 @@ def test_under_torchrun_a_script_can_train_and_then_evaluate(shop):
 
 def test_a_slow_on_step_leaves_the_launcher_free_between_calls(tmp_path):
     seen = []
-    feed = StepFeed(tmp_path / "feed", lambda metrics: (seen.append(metrics["step"]), time.sleep(0.2)))
+    feed = Feed(tmp_path / "feed", lambda metrics: (seen.append(metrics["step"]), time.sleep(0.2)))
     for step in (1, 2, 3):
-        append_step(feed.file, {"step": step})
+        append(feed.file, {"step": step})
     feed.deliver(0.1)
     assert len(seen) <= 1
     feed.deliver()

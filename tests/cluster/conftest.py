@@ -14,8 +14,7 @@ SETTINGS = {"train.max_steps": 100, "optimizer.lr": 1e-3, "checkpoint.every_step
 ONLY_SNAPSHOTS = ["checkpoint.every_steps=null", "checkpoint.snapshot_every_steps=1"]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def isolated():
+def isolate():
     """Ray probes cloud metadata addresses whatever it is told, so nothing starts where there is a way out."""
     links = json.loads(subprocess.check_output(["ip", "-json", "link"]))
     if any(link["ifname"] != "lo" and "UP" in link["flags"] for link in links) or os.getppid() != 1:
@@ -24,6 +23,11 @@ def isolated():
         subprocess.run(["ip", *command.split()], check=True)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", PYTHONPATH=f"{ROOT}/src:{ROOT}")
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated():
+    isolate()
 
 
 @pytest.fixture(scope="session")

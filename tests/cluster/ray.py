@@ -72,6 +72,14 @@ class Ray:
     def workers(self, number):
         return [p for p in self.nodes[number].children(recursive=True) if _lives(p) and "RayTrainWorker" in _title(p)]
 
+    def agent(self, number):
+        (host,) = [p for p in self.nodes[number].children(recursive=True) if _title(p).startswith("ray::agent")]
+        (agent,) = [child for child in host.children() if "spawn_main" in _title(child)]
+        return agent
+
+    def ranks(self, number):
+        return [child for child in self.agent(number).children() if "spawn_main" in _title(child)]
+
     def call(self, *arguments):
         result = subprocess.run(
             ["ray", *map(str, arguments)], env=self.environment, cwd=ROOT, capture_output=True, text=True

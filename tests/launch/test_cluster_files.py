@@ -18,7 +18,7 @@ from ray.runtime_env import RuntimeEnv
 
 from unbroken import RunFailed, UserError, load_config
 from unbroken.launch.budget import FailureBudget
-from unbroken.launch.ray.driver import worker_range
+from unbroken.launch.ray.reservation import worker_range
 from unbroken.launch.slurm.script import batch_script, split_arguments
 from unbroken.tracking.journal import FileJournal
 

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from tests.support.ranks import on_ranks
 from unbroken.errors import RankError, Unfit
+from unbroken.launch.link import Link, Switchboard
 from unbroken.launch.slurm import growth
-from unbroken.launch.slurm.link import Link, Switchboard
 from unbroken.launch.slurm.step import NodeOptions, NodeRange
 from unbroken.launch.suspects import Crash, FailedCheck, Suspects
 from unbroken.resilience import fitness

@@ -71,10 +71,11 @@ def slurm_agent(config: ConfigFile, overrides: Overrides = None) -> None:
     """What `slurm-job` starts for each rank."""
     notices = Notices().listen()
     from unbroken.config import load_config
-    from unbroken.launch.slurm.member import serve
+    from unbroken.launch.member import serve
+    from unbroken.launch.slurm import task
 
     try:
-        serve(load_config(config, overrides or ()), notices)
+        serve(load_config(config, overrides or ()), notices, task.node(), task.place())
     finally:
         ignore_notices()
 
@@ -96,7 +97,8 @@ def ray(
     notices = Notices().listen()
     settings = load_config(config, overrides or ())
     from unbroken.launch.ray.cluster import connect, has_gpus, refuse_temporary
-    from unbroken.launch.ray.driver import Driver, WorkerRange, worker_range
+    from unbroken.launch.ray.driver import Driver
+    from unbroken.launch.ray.reservation import WorkerRange, worker_range
 
     least, most = worker_range(workers)
     refuse_temporary(settings.run_dir, "run_dir")

@@ -12,7 +12,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -27,11 +27,12 @@ from unbroken.checkpoint import memory
 from unbroken.config import Config
 from unbroken.distributed import share_cores
 from unbroken.errors import RankError, RunFailed, StorageError, Unfit, UserError, describe, without_secrets
+from unbroken.launch.feed import Feed, append
 from unbroken.launch.rank import keep_to_loopback, run_here, run_rank, store_kept_to_loopback
-from unbroken.launch.step_feed import StepFeed, append_step
 from unbroken.launch.suspects import Crash, FailedCheck
 from unbroken.processes import die_with
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
+from unbroken.resilience.repeat import repeating
 from unbroken.resilience.step_sign import StepSign
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
@@ -40,10 +41,14 @@ from unbroken.tracking.console import forgiving_console
 from unbroken.training.protection import Lodging
 
 StartMethod = Literal["fork", "spawn"]
+# What the ranks are to do, which is to `leave` or to `save` and go on, and why.
+Notice = tuple[str, str]
 
 # The spares' imports would slow the ranks' own start.
 SECONDS_BEFORE_SPARES = 30.0
 _TICK = 0.02
+_SECONDS_BETWEEN_LOOKS = 0.1
+_DEVICES = "CUDA_VISIBLE_DEVICES"
 # A rank's exit codes for trouble of its own. Any other may be the result of another rank's.
 _UNFIT = 69
 _CRASHED = 70
@@ -51,29 +56,34 @@ _CRASHED = 70
 
 @dataclass(frozen=True)
 class _Order:
-    """What a waiting process needs to become a rank. With no `environment`, the agent's ranks are all there are."""
+    """What a waiting process needs to become a rank.
+
+    Attributes:
+        steps: The feed for each step's metrics, so that the caller's `on_step` need not be picklable.
+        mail: The feed of notices other than the signals that the agent gets.
+    """
 
     config: Config
     job: tuple[str, int] | None
     times: tuple[float, float]
     lodgings: list[Lodging]
     store: str
-    feed: Path | None
-    environment: dict[str, str] = field(default_factory=dict)
+    steps: Path | None
+    mail: Path
+    environments: list[dict[str, str]]
 
 
 class Agent:
-    """Runs `ranks` ranks on this machine, as often as it is asked to. It is a context manager.
+    """Runs ranks on this machine, as often as it is asked to. It is a context manager.
 
     Args:
         method: Forked ranks share this process's imports. Spawned ones make their own, so spares do that ahead.
         launch: The name of the command that has started this agent, if it has started others too.
     """
 
-    def __init__(self, config: Config, ranks: int, method: StartMethod, node: str, launch: str | None = None) -> None:
+    def __init__(self, config: Config, method: StartMethod, node: str, launch: str | None = None) -> None:
         self.memory = memory.NodeMemory(launch or uuid.uuid4().hex[:8], node)
         self._config = config
-        self._ranks = ranks
         self._method = method
         self._spares: _Processes | None = None
 
@@ -96,58 +106,65 @@ class Agent:
     def run(
         self,
         notices: Notices,
+        environments: list[dict[str, str]],
         on_step: OnStep | None = None,
-        environment: dict[str, str] | None = None,
-        each_tick: Callable[[], None] = lambda: None,
+        each_tick: Callable[[], Notice | None] = lambda: None,
     ) -> Outcome:
         """Start the ranks and wait for their outcome.
 
         Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised.
 
         Args:
-            environment: For an agent of one rank among others: RANK and the other variables that torch reads.
-            each_tick: Is called many times a second. If it raises, the ranks are killed.
+            environments: For each rank, RANK and the other variables that torch reads. The numbers have no gaps. If
+                they are empty, these ranks are all there are.
+            each_tick: Is called many times a second, and may return a notice. If it raises, the ranks are killed.
         """
         notices.time_limit = self._config.resilience.time_limit_seconds  # a stuck rank would not see it
+        ranks = len(environments)
+        if _DEVICES in environments[0]:  # CUDA reads it once, which may be as a spare does its imports
+            os.environ[_DEVICES] = environments[0][_DEVICES]
         with ExitStack() as stack:
-            store, steps, *signs = (stack.enter_context(_nameless_file()) for _ in range(2 + self._ranks))
-            feed = StepFeed(Path(steps), on_step) if on_step else None
+            store, steps, mail, *signs = (stack.enter_context(_nameless_file()) for _ in range(3 + ranks))
+            feed = Feed(Path(steps), on_step) if on_step else None
             if feed:
                 stack.callback(feed.deliver)
-            processes = self._take_spares()
+            processes = self._take_spares(ranks)
             stack.callback(processes.end)
-            lodgings = list(map(Lodging, self.memory.slots(self._ranks), signs))
+            lodgings = list(map(Lodging, self.memory.slots(ranks), signs))
             times = (notices.job_started, notices.attempt_started)
-            environment = environment or {}
             feed_file = feed.file if feed else None
-            processes.become(_Order(self._config, notices.job, times, lodgings, store, feed_file, environment))
-            watch = _Watch(processes, int(environment.get("RANK", 0)), signs, notices, self._config)
+            order = _Order(self._config, notices.job, times, lodgings, store, feed_file, Path(mail), environments)
+            processes.become(order)
+            watch = _Watch(processes, order, signs, notices)
             began = time.monotonic()
             while (result := watch.look()) is None:
                 if self._method == "spawn" and not self._spares and time.monotonic() - began > SECONDS_BEFORE_SPARES:
-                    self._spares = _Processes(self._ranks, self._method)
+                    self._spares = _Processes(ranks, self._method)
                 if feed:
                     feed.deliver(_TICK)  # a backlog must not hold up a notice
-                each_tick()
+                if notice := each_tick():
+                    watch.tell(*notice)
                 time.sleep(_TICK)
         if isinstance(result, Exception):
             raise result
         return result
 
-    def _take_spares(self) -> "_Processes":
+    def _take_spares(self, ranks: int) -> "_Processes":
         spares = self._spares
         self._spares = None
-        if spares and len(spares.living()) == self._ranks:
+        if spares and spares.can_become(ranks):
             return spares
         if spares:
             spares.end()
-        return _Processes(self._ranks, self._method)
+        return _Processes(ranks, self._method)
 
 
 class _Processes:
     """Processes under torch elastic that do their imports, touch no GPU, and wait for an order to become ranks."""
 
     def __init__(self, count: int, method: StartMethod) -> None:
+        self._count = count
+        self._devices = os.environ.get(_DEVICES)
         self._files = ExitStack()
         self._order = self._files.enter_context(_nameless_file())
         logs = self._files.enter_context(tempfile.TemporaryDirectory(prefix="unbroken-"))
@@ -164,6 +181,9 @@ class _Processes:
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def can_become(self, ranks: int) -> bool:
+        return len(self.living()) == self._count == ranks and self._devices == os.environ.get(_DEVICES)
 
     def become(self, order: _Order) -> None:
         memory.publish(self._order, 0, pickle.dumps(order).hex().encode())
@@ -183,17 +203,18 @@ class _Processes:
 
 
 class _Watch:
-    """Looks after running ranks, the first of which has the number `first`."""
+    """Looks after running ranks."""
 
-    def __init__(self, processes: _Processes, first: int, signs: list[str], notices: Notices, config: Config) -> None:
+    def __init__(self, processes: _Processes, order: _Order, signs: list[str], notices: Notices) -> None:
         self._processes = processes
-        self._first = first
-        self._pids = {first + number: pid for number, pid in processes.context.pids().items()}
+        self._mail = order.mail
+        self._first = int(order.environments[0].get("RANK", 0))
+        self._pids = {self._first + number: pid for number, pid in processes.context.pids().items()}
         self._signs = list(map(StepSign, signs))
         self._notices = notices
-        self._limit = config.resilience.hang_seconds
+        self._limit = order.config.resilience.hang_seconds
         self._stopped_for = 0.0
-        self._has_told = False
+        self._must_leave = False
 
     def look(self) -> Outcome | Exception | None:
         """Return what the ranks have answered, or None while they run."""
@@ -205,8 +226,10 @@ class _Watch:
             if result.failures:
                 raise RankError(f"Rank {self._first + min(result.failures)} failed.")
             return result.return_values[0]
-        if self._notices.pending():
-            self._pass_the_notice_on()
+        if self._notices.pending() and not self._must_leave:
+            self._pass_on(self._notices.received[0])
+        if self._must_leave and any(sign.is_stuck() for sign in self._signs):
+            raise RankError("The ranks are stuck.")
         # A stopped process has no watchdog, and the others' may be off while they wait for it.
         stopped = [rank for rank, pid in self._pids.items() if _status(pid, os.WSTOPPED)]
         self._stopped_for = self._stopped_for + _TICK if stopped else 0.0
@@ -214,14 +237,18 @@ class _Watch:
             raise RankError(f"Rank {stopped[0]} has been stopped for longer than resilience.hang_seconds.")
         return None
 
-    def _pass_the_notice_on(self) -> None:
-        if not self._has_told:
-            self._has_told = True
-            number = signal.SIGUSR1 if self._notices.received[0] == "SIGUSR1" else signal.SIGTERM
-            for pid in self._processes.living():
-                os.kill(pid, number)
-        if any(sign.is_stuck() for sign in self._signs):
-            raise RankError("The ranks are stuck.")
+    def tell(self, kind: str, reason: str) -> None:
+        append(self._mail, (kind, reason))
+        if kind == "leave":
+            self._must_leave = True
+
+    def _pass_on(self, reason: str) -> None:
+        if reason not in signal.Signals.__members__:
+            self.tell("leave", reason)
+            return
+        self._must_leave = True
+        for pid in self._processes.living():
+            os.kill(pid, signal.SIGUSR1 if reason == "SIGUSR1" else signal.SIGTERM)
 
 
 def _failure(rank: int, ended: os.waitid_result) -> RankError:
@@ -268,20 +295,29 @@ def _await_order(file: str, number: int, agent: int) -> Outcome | Exception:
     notices.job = order.job
     forgiving_console()
     try:
-        return _be_a_rank(order, number, notices)
+        with repeating(Feed(order.mail, partial(_post, notices)).deliver, _SECONDS_BETWEEN_LOOKS, "mail"):
+            return _be_a_rank(order, number, notices)
     except (UserError, RunFailed) as error:
         return error
     except Exception as error:
-        _report_and_exit(error, int(order.environment.get("RANK", number)))
+        _report_and_exit(error, int(order.environments[number].get("RANK", number)))
     finally:
         ignore_notices()
 
 
+def _post(notices: Notices, notice: Notice) -> None:
+    kind, reason = notice
+    if kind == "save":
+        notices.warn(reason)
+    elif reason not in notices.received:
+        notices.received.append(reason)
+
+
 def _be_a_rank(order: _Order, number: int, notices: Notices) -> Outcome:
-    on_step = partial(append_step, order.feed) if order.feed else None
+    on_step = partial(append, order.steps) if order.steps else None
     lodging = order.lodgings[number]
-    if order.environment:
-        os.environ.update(order.environment)
+    if environment := order.environments[number]:
+        os.environ.update(environment)
         with store_kept_to_loopback():
             return run_here(order.config, notices, True, on_step, lodging)
     ranks = len(order.lodgings)

@@ -43,9 +43,9 @@ def start(
     ranks = nproc or gpus or 1
     if ranks == 1 and not supervised:
         return rank.run_here(config, notices, launched=False, on_step=observer)
-    with Agent(config, ranks, method, socket.gethostname()) as agent:
+    with Agent(config, method, socket.gethostname()) as agent:
         save = partial(save_snapshot, config.run_dir, agent, notices.job)
-        return restarting(partial(agent.run, notices, observer), config, notices, save)
+        return restarting(partial(agent.run, notices, [{}] * ranks, observer), config, notices, save)
 
 
 def start_method() -> Literal["fork", "spawn"]:

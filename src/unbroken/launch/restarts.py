@@ -29,15 +29,16 @@ def restarting(
     try:
         outcome = _until_an_outcome(attempt, config, notices, budget or FailureBudget(config), restarts)
     except RunFailed:
-        _try_to_save(save_snapshot)
+        try_to_save(save_snapshot)
         raise
     # Ranks that get a notice while they start again leave before they have read the snapshot.
-    if outcome is Outcome.INTERRUPTED and restarts and not _try_to_save(save_snapshot):
+    if outcome is Outcome.INTERRUPTED and restarts and not try_to_save(save_snapshot):
         raise RunFailed("The same command continues from the latest checkpoint.")
     return outcome
 
 
-def _try_to_save(save_snapshot: Callable[[], int | None]) -> bool:
+def try_to_save(save_snapshot: Callable[[], int | None]) -> bool:
+    """Save the newest snapshot unless a checkpoint is as new. If that fails, warn and return False."""
     try:
         if step := save_snapshot():
             print(f"Saved step {step}, from the snapshot that the ranks left in memory.", flush=True)

@@ -14,10 +14,9 @@ import torch
 from unbroken.config import load_config
 from unbroken.errors import RunFailed
 from unbroken.launch.restarts import restarting
-from unbroken.launch.slurm.crew import Crew
+from unbroken.launch.slurm.roster import Roster
 from unbroken.launch.slurm.step import NodeRange
 from unbroken.resilience.notices import Notices
-from unbroken.runs.agent_save import save_snapshot
 from unbroken.runs.outcome import Outcome
 from unbroken.tracking.console import forgiving_console
 
@@ -25,7 +24,7 @@ from unbroken.tracking.console import forgiving_console
 def train(ranks: int, spares: int, file: str, overrides: list[str]) -> Outcome:
     config = load_config(file, overrides)
     notices = Notices().listen()
-    crew = Crew(config, notices, NodeRange(ranks, ranks), (ranks + spares, 1), (uuid.uuid4().hex, 0), "127.0.0.1")
+    roster = Roster(config, notices, NodeRange(ranks, ranks), (ranks + spares, 1), (uuid.uuid4().hex, 0), "127.0.0.1")
     defaults = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // ranks)), "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-m", "unbroken", "slurm-agent", "--", file, *overrides]
     agents = []
@@ -35,11 +34,11 @@ def train(ranks: int, spares: int, file: str, overrides: list[str]) -> Outcome:
             "SLURM_PROCID": str(task),
             "SLURM_LOCALID": str(min(task, ranks - 1)),
         }
-        agents.append(subprocess.Popen(command, env=defaults | dict(os.environ) | crew.environment | place))
+        agents.append(subprocess.Popen(command, env=defaults | dict(os.environ) | roster.crew.environment | place))
     try:
-        if not crew.assemble(lambda: any(agent.poll() is not None for agent in agents)):
+        if not roster.assemble(lambda: any(agent.poll() is not None for agent in agents)):
             raise RunFailed("An agent has ended before the first start.")
-        return restarting(crew.attempt, config, notices, lambda: save_snapshot(config.run_dir, crew, crew.next_job()))
+        return restarting(roster.attempt, config, notices, roster.save_snapshot)
     finally:
         for agent in agents:
             agent.kill()

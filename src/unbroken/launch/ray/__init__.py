@@ -1,4 +1,4 @@
-"""Ray Train: a driver that starts, restarts and resizes the workers, and a worker that is one rank."""
+"""Ray: a driver, the Ray Train workers that hold its resources, and an agent on each node that runs the ranks."""
 
 from importlib.util import find_spec
 

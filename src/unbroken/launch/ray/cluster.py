@@ -1,6 +1,8 @@
 """Joins a running Ray cluster."""
 
 import os
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from unbroken.errors import UserError, summarise
 from unbroken.storage import Location
+
+_SECONDS_TO_CONNECT = 3
 
 
 def connect(address: str | None) -> None:
@@ -45,6 +49,22 @@ def node_name(node_id: str) -> str:
     return f"{addresses.get(node_id, 'unknown')} ({node_id[:8]})"
 
 
-def actor_on(node: str, kind: type) -> Any:
-    """Return a class of actors that run on that node and reserve nothing."""
-    return ray.remote(kind).options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+def is_there(node_id: str) -> bool:
+    """Whether a node still takes connections. Ray goes on counting one that has gone for half a minute or so."""
+    for node in ray.nodes():
+        if node["NodeID"] == node_id and node["Alive"]:
+            address = (node["NodeManagerAddress"], node["NodeManagerPort"])
+            with suppress(OSError), socket.create_connection(address, _SECONDS_TO_CONNECT):
+                return True
+    return False
+
+
+def on_node(node: str, work: Any, **options: Any) -> Any:
+    """Return a class of actors, or a function for tasks, that run on that node and reserve nothing."""
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(work).options(num_cpus=0, scheduling_strategy=strategy, **options)
+
+
+def last_line(error: Exception) -> str:
+    """Return a failure's cause in a few words. Ray has printed the whole traceback."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1][:160]

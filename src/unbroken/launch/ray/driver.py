@@ -1,32 +1,26 @@
-"""Runs a config on Ray Train's `TorchTrainer`.
+"""Runs a config on Ray: Ray Train places the workers, and each node's agent runs a rank for each of them.
 
-Ray Train restarts the workers after a drain. Other restarts are made from here, because its budget never refills, and
-so is growing, because it would kill the workers without letting them save.
+A rank that fails is replaced on the same workers. Only a change of nodes takes a new group of them.
 """
 
 import math
 import os
-import re
-import sys
-import tempfile
-import threading
 import time
 import uuid
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from collections.abc import Callable
+from itertools import count
 
 import ray
-from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
-from ray.train.torch import TorchConfig, TorchTrainer
 
 from unbroken.config import Config
-from unbroken.errors import RankError, Unfit, UserError
-from unbroken.launch.ray.cluster import node_name
-from unbroken.launch.ray.mailbox import open_mailbox
-from unbroken.launch.ray.node_agent import NodeAgents
-from unbroken.launch.ray.worker import Assignment, work
-from unbroken.launch.restarts import restarting
-from unbroken.launch.suspects import Crash, FailedCheck, NodeLost, Suspects, name_left_out
+from unbroken.errors import RankError, UserError, some_of
+from unbroken.launch.crew import Failure, Member
+from unbroken.launch.ray.agents import Agents
+from unbroken.launch.ray.cluster import is_there, node_name
+from unbroken.launch.ray.mailbox import Seat, open_mailbox
+from unbroken.launch.ray.reservation import Reservation, WorkerRange
+from unbroken.launch.restarts import restarting, try_to_save
+from unbroken.launch.suspects import NodeLost, Suspects, name_left_out
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
 from unbroken.tracking.console import warn
@@ -34,38 +28,12 @@ from unbroken.tracking.console import warn
 # Ray Train looks for new nodes every 20 seconds.
 _SECONDS_UNTIL_TRAIN_KNOWS = 25
 _SECONDS_BEFORE_ANOTHER_TRY = 1800
-
-
-def worker_range(count: str) -> tuple[int, int]:
-    match = re.fullmatch(r"([1-9]\d*)(?::(\d+))?", count)
-    if not match or int(match[2] or match[1]) < int(match[1]):
-        raise UserError(f"--workers: got {count!r}, but it should be a number, or MIN:MAX such as 8:32.")
-    return int(match[1]), int(match[2] or match[1])
-
-
-@dataclass(frozen=True)
-class WorkerRange:
-    """How many ranks to run and what each needs. They grow once there has been room for `grow_after` seconds."""
-
-    least: int
-    most: int
-    gpu: bool
-    cpus: float
-    grow_after: float
-
-    @property
-    def resources(self) -> dict[str, float]:
-        return {"CPU": self.cpus} | ({"GPU": 1} if self.gpu else {})
-
-    def room(self) -> int:
-        """How many more would fit, if what is free lay well."""
-        free = ray.available_resources()
-        return min(int(free.get(name, 0) / amount) for name, amount in self.resources.items())
-
-    def capacity(self, left_out: set[str]) -> int:
-        """How many fit on the live nodes other than these, if nothing else runs there."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in left_out]
-        return sum(min(int(node.get(name, 0) / amount) for name, amount in self.resources.items()) for node in nodes)
+_SECONDS_FOR_THE_LAST_REPORT = 15
+# The cluster has room, so other jobs must be using it.
+_SECONDS_OF_A_LONG_WAIT = 120
+_TICK = 0.2
+_GROWTH = "room for more workers"
+_LOST_WORKER = "Ray Train has lost a worker"
 
 
 class Driver:
@@ -74,77 +42,133 @@ class Driver:
         self._workers = workers
         self._notices = notices
         self._name = f"unbroken-{uuid.uuid4().hex[:8]}"
+        self._starts = count(1)
         self._mailbox = open_mailbox()
+        self._agents = Agents(config, notices.job_started)
+        self._reservation: Reservation | None = None
+        self._seats: list[Seat] = []
         self._suspects = Suspects()
         self._left_out: set[str] = set()
-        self._growing = False
+        self._lost: set[str] = set()
+        self._told: set[str] = set()
+        self._looked_at = 0.0
         self._room_since = math.inf
         self._last_try: tuple[int, int] | None = None
 
     def run(self) -> Outcome:
-        os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # relative paths mean the same to the workers as to the driver
         if ray.get_runtime_context().runtime_env and "RAY_JOB_STOP_WAIT_TIME_S" not in os.environ:
             warn("`ray job stop` will leave only 3 s to save. Raise RAY_JOB_STOP_WAIT_TIME_S in the runtime env.")
-        return restarting(self._run_and_grow, self._config, self._notices, self._save_snapshot)
+        self._notices.time_limit = self._config.resilience.time_limit_seconds
+        try:
+            return restarting(self._train_and_grow, self._config, self._notices, self._save_snapshot)
+        finally:
+            self._agents.crew.dismiss_all()
+            if self._reservation and self._seats:
+                self._reservation.release()
+                self._reservation.ends_within(_SECONDS_FOR_THE_LAST_REPORT)
 
     def _save_snapshot(self) -> int | None:
         from unbroken.runs.agent_save import save_snapshot
 
-        agents = NodeAgents(ray.get(self._mailbox.agents.remote()))
-        return save_snapshot(self._config.run_dir, agents, (self._name, sys.maxsize))
+        return save_snapshot(self._config.run_dir, self._agents.crew, (self._name, next(self._starts)))
 
-    def _most(self) -> int:
-        """Ray Train counts the room on a node that is left out, and would wait for workers there."""
-        if not self._left_out:
-            return self._workers.most
-        return max(self._workers.least, min(self._workers.most, self._workers.capacity(self._left_out)))
-
-    def _failure(self, failures: dict[int, Exception]) -> RankError:
-        """Word the workers' failures, and leave out the node that is behind them if that is due."""
-        causes = "; ".join(f"rank {rank}: {_cause(why)}" for rank, why in sorted(failures.items())[:2])
-        message = f"The workers failed ({causes})."
-        nodes: dict[int, str] = ray.get(self._mailbox.nodes.remote())
-        if not set(nodes.values()) <= {node["NodeID"] for node in ray.nodes() if node["Alive"]}:
-            return NodeLost(message)
-        unfit = [rank for rank, why in failures.items() if isinstance(why, Unfit)]
-        # A worker that has died leaves Ray's own error, and its peers that of a broken connection.
-        died = [rank for rank, why in failures.items() if type(why).__module__.startswith("ray.")]
-        error = FailedCheck(message) if unfit else Crash(message)
-        behind = {nodes[rank] for rank in unfit or died or failures if rank in nodes}
-        if len(behind) == 1:
-            node = behind.pop()
-            can_be_spared = self._workers.capacity(self._left_out | {node}) >= self._workers.least
-            if reason := self._suspects.reason_to_leave_out(node, error, time.monotonic(), can_be_spared):
-                self._left_out.add(node)
-                name_left_out(self._config.run_dir, node_name(node), reason)
-        return error
-
-    def _run_and_grow(self) -> Outcome:
-        while (outcome := self._fit()) is Outcome.INTERRUPTED and self._growing and not self._notices.pending():
+    def _train_and_grow(self) -> Outcome:
+        while (outcome := self._attempt()) is Outcome.INTERRUPTED and _GROWTH in self._told:
+            if self._notices.pending():
+                break
             self._notices.attempt_started = time.time()
+            self._release()
         return outcome
 
-    def _fit(self) -> Outcome:
-        """Run the trainer on another thread, so that this one can take signals."""
-        self._growing = False
+    def _attempt(self) -> Outcome:
+        self._told = set()
         self._room_since = math.inf
-        ray.get(self._mailbox.reset.remote())
-        result: Future[Outcome] = Future()
-        threading.Thread(target=self._train, args=(result,), name="fit", daemon=True).start()
-        while wait([result], 0.2).not_done:
-            running = ray.get(self._mailbox.workers.remote())
+        reservation = self._reserve()
+        if self._notices.pending():
+            return Outcome.INTERRUPTED
+        if self._agents.would_strand_a_snapshot(self._seats):
+            try_to_save(self._save_snapshot)
+        try:
+            members = self._agents.gather(self._seats, lambda: self._notices.pending() or reservation.ends_within(0))
+        except RankError as error:
+            raise self._lost_node() or error from None
+        if members is None:
             if self._notices.pending():
-                if not running:
-                    return Outcome.INTERRUPTED
-                self._mailbox.ask_to_leave.remote(self._notices.received[0])
-                self._mailbox.end_stuck_workers.remote()
-            elif not self._growing and self._may_grow(running):
-                self._growing = True
-                self._mailbox.ask_to_leave.remote("room for more workers")
-        return result.result()
+                return Outcome.INTERRUPTED
+            raise self._lost_node() or self._why_ended(reservation)
+        port = {"MASTER_PORT": str(next(iter(members)).port)}
+        ranks = {member: [seat.environment | port for seat in seats] for member, seats in members.items()}
+        job = (self._name, next(self._starts))
+        ending = self._agents.crew.run(ranks, job, self._notices.attempt_started, lambda: self._look(reservation))
+        if isinstance(ending, Failure):
+            raise self._error(ending, members, reservation)
+        if ending is Outcome.INTERRUPTED and not self._notices.pending():
+            if _LOST_WORKER in self._told:
+                raise self._why_ended(reservation)
+            # As when a machine shuts down. The job is the driver's to end.
+            if signalled := [member.node for member in members if member.was_signalled]:
+                self._release()
+                raise RankError(f"The agent on {some_of(signalled)} has had a signal.")
+        return ending
+
+    def _reserve(self) -> Reservation:
+        """Return the workers that are held, or wait for new ones or for a notice."""
+        has_room = self._can_spare(self._lost)
+        if not self._reservation or self._reservation.ends_within(0):
+            # Ray Train would count on a lost node until Ray has given it up, and then wait for workers there.
+            avoided = self._left_out | self._lost if has_room else self._left_out
+            self._reservation = Reservation(self._name, self._workers, avoided, self._mailbox, self._config.run_dir)
+        reservation = self._reservation
+        self._seats = []
+        self._lost = set()
+
+        def is_settled() -> bool:
+            return bool(reservation.news().seats) or reservation.ends_within(0)
+
+        if not self._wait_until(is_settled, _SECONDS_OF_A_LONG_WAIT if has_room else 0):
+            try_to_save(self._save_snapshot)  # before more nodes go
+            self._wait_until(is_settled)
+        if error := reservation.error():
+            raise error
+        self._seats = reservation.news().seats
+        return reservation
+
+    def _release(self) -> None:
+        """Give the workers back. If one's node has gone, that takes until Ray Train has found it so."""
+        if reservation := self._reservation:
+            reservation.release()
+            self._wait_until(lambda: reservation.ends_within(0))
+
+    def _wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
+        """Return False if the time has run out before the condition holds or a notice comes."""
+        deadline = time.monotonic() + seconds
+        while not self._notices.pending() and not condition():
+            if time.monotonic() >= deadline:
+                return False
+            self._agents.crew.listen(_TICK)
+        return True
+
+    def _look(self, reservation: Reservation) -> None:
+        """Pass on whatever the running ranks must save or leave for."""
+        if self._notices.pending():
+            self._tell("leave", self._notices.received[0])
+        if time.monotonic() - self._looked_at < _TICK:
+            return
+        self._looked_at = time.monotonic()
+        for warning in reservation.news().drains:
+            self._tell("save", warning)
+        if reservation.ends_within(0):  # so Ray may give the ranks' GPUs to another job
+            self._tell("leave", _LOST_WORKER)
+        elif _GROWTH not in self._told and self._may_grow(len(self._seats)):
+            self._tell("leave", _GROWTH)
+
+    def _tell(self, kind: str, reason: str) -> None:
+        if reason not in self._told:
+            self._told.add(reason)
+            self._agents.crew.tell(kind, reason)
 
     def _may_grow(self, running: int) -> bool:
-        room = self._workers.room() if 0 < running < self._most() else 0
+        room = self._workers.room() if running < self._workers.most_without(self._left_out) else 0
         self._room_since = min(self._room_since, time.monotonic()) if room else math.inf
         # Free resources may be of no use: split between nodes, or on one that is draining. Only a try shows it.
         needed = _SECONDS_BEFORE_ANOTHER_TRY if (running, room) == self._last_try else _SECONDS_UNTIL_TRAIN_KNOWS
@@ -153,41 +177,33 @@ class Driver:
         self._last_try = (running, room)
         return True
 
-    def _train(self, result: Future[Outcome]) -> None:
-        workers = self._workers
-        notices = self._notices
-        try:
-            most = self._most()
-            selector = {"ray.io/node-id": f"!in({','.join(self._left_out)})"} if self._left_out else None
-            times = notices.job_started, notices.attempt_started
-            assignment = Assignment(self._config, self._name, self._mailbox, os.getcwd(), *times)
-            with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:  # Ray Train is given no checkpoints
-                trainer = TorchTrainer(
-                    lambda: work(assignment),
-                    torch_config=TorchConfig(backend="gloo"),
-                    scaling_config=ScalingConfig(
-                        num_workers=(workers.least, most) if workers.least < most else most,
-                        label_selector=selector,
-                        use_gpu=workers.gpu,
-                        resources_per_worker=workers.resources,
-                        elastic_resize_monitor_interval_s=math.inf,
-                    ),
-                    run_config=RunConfig(
-                        self._name,
-                        scratch,
-                        failure_config=FailureConfig(max_failures=0),
-                        # Ray leaves a node's GPUs in sight of workers that have not reserved any.
-                        worker_runtime_env=None if workers.gpu else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}},
-                    ),
-                )
-                answer = trainer.fit().return_value
-        except WorkerGroupError as error:
-            answer = self._failure(error.worker_failures)
-        except Exception as error:
-            answer = error
-        result.set_exception(answer) if isinstance(answer, Exception) else result.set_result(answer)
+    def _why_ended(self, reservation: Reservation) -> BaseException:
+        return reservation.error() or RankError(f"{_LOST_WORKER}.")
 
+    def _lost_node(self) -> NodeLost | None:
+        """Give the workers back, and tell whether a node has gone or only an agent."""
+        self._release()
+        self._lost = {node for node in self._agents.missing_on(self._seats) if not is_there(node)}
+        if not self._lost:
+            return None
+        return NodeLost(f"Lost node {some_of(sorted(map(node_name, self._lost)))}.")
 
-def _cause(error: Exception) -> str:
-    """Return a failure's cause in a few words. Ray has printed the whole traceback."""
-    return (str(error).strip() or type(error).__name__).splitlines()[-1][:160]
+    def _can_spare(self, nodes: set[str]) -> bool:
+        return self._workers.capacity(self._left_out | nodes) >= self._workers.least
+
+    def _error(self, failure: Failure, members: dict[Member, list[Seat]], reservation: Reservation) -> Exception:
+        """Return what to raise for a failure, and leave out the node that is behind it if that is due."""
+        error = failure.error
+        if isinstance(error, UserError):
+            return error
+        if failure.lost and (lost := self._lost_node()):
+            return lost
+        if isinstance(taken := reservation.error(), NodeLost):
+            return taken
+        if isinstance(error, RankError):
+            node = next(seats[0].node for member, seats in members.items() if member.node == failure.node)
+            if reason := self._suspects.reason_to_leave_out(node, error, time.monotonic(), self._can_spare({node})):
+                self._left_out.add(node)
+                name_left_out(self._config.run_dir, node_name(node), reason)
+                self._release()
+        return error

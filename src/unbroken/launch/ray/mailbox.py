@@ -1,62 +1,57 @@
-"""The actor through which the driver and rank 0 tell each other what Ray Train has no word for."""
+"""The actor through which the driver and Ray Train's workers tell each other what Ray Train has no word for."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 
-from unbroken.launch.ray.cluster import actor_on
-from unbroken.launch.ray.node_agent import NodeAgent
+from unbroken.launch.ray.cluster import on_node
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where Ray Train has put one worker, and the `environment` of the rank that takes its place."""
+
+    node: str
+    environment: dict[str, str]
+
+
+@dataclass
+class News:
+    """What the workers have said: their `seats` by rank, once all have one, and a warning for each drain."""
+
+    seats: list[Seat] = field(default_factory=list)
+    drains: list[str] = field(default_factory=list)
 
 
 class Mailbox:
     def __init__(self) -> None:
-        self._starts = 0
-        self._workers = 0
-        self._reason_to_leave: str | None = None
-        self._nodes: dict[int, str] = {}
-        self._agents: dict[str, Any] = {}
+        self.reset()
 
     def reset(self) -> None:
-        self._workers = 0
-        self._reason_to_leave = None
+        self._seats: dict[int, Seat] = {}
+        self._news = News()
+        self._is_released = False
 
-    def started(self, workers: int) -> tuple[int, bool]:
-        """Note a start. Return how many there have been, and whether this one is Ray Train's own restart."""
-        restarted = self._workers > 0
-        self._starts = self._starts + 1
-        self._workers = workers
-        self._nodes = {}
-        return self._starts, restarted
+    def seated(self, rank: int, ranks: int, seat: Seat) -> None:
+        self._seats[rank] = seat
+        if len(self._seats) == ranks:
+            self._news.seats = [self._seats[each] for each in range(ranks)]
 
-    def agent_for(self, rank: int, node: str, launch: str, name: str) -> Any:
-        """Note a rank's node, and return that node's agent."""
-        self._nodes[rank] = node
-        if node not in self._agents:
-            self._agents[node] = actor_on(node, NodeAgent).remote(launch, name)
-        if len(self._nodes) == self._workers:  # an actor would keep an idle node from being given back
-            self._agents = {each: self._agents[each] for each in self._nodes.values()}
-        return self._agents[node]
+    def draining(self, warning: str) -> None:
+        if warning not in self._news.drains:
+            self._news.drains.append(warning)
 
-    def agents(self) -> list[Any]:
-        return list(self._agents.values())
+    def news(self) -> News:
+        return self._news
 
-    def nodes(self) -> dict[int, str]:
-        return self._nodes
+    def release(self) -> None:
+        self._is_released = True
 
-    def workers(self) -> int:
-        return self._workers
-
-    def ask_to_leave(self, reason: str) -> None:
-        self._reason_to_leave = reason
-
-    def end_stuck_workers(self) -> None:
-        for agent in self._agents.values():
-            agent.end_stuck_workers.remote()
-
-    def reason_to_leave(self) -> str | None:
-        return self._reason_to_leave
+    def is_released(self) -> bool:
+        return self._is_released
 
 
 def open_mailbox() -> Any:
     """Start the mailbox on the driver's node, which the job cannot outlive anyway."""
-    return actor_on(ray.get_runtime_context().get_node_id(), Mailbox).remote()
+    return on_node(ray.get_runtime_context().get_node_id(), Mailbox).remote()

@@ -15,7 +15,7 @@ from unbroken.launch.budget import BudgetSpent, FailureBudget
 from unbroken.launch.restarts import restarting
 from unbroken.launch.slurm import task
 from unbroken.launch.slurm.control import first_address
-from unbroken.launch.slurm.crew import Crew, TooFewNodes
+from unbroken.launch.slurm.roster import Roster, TooFewNodes
 from unbroken.launch.slurm.step import Layout, NodeRange
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
@@ -48,15 +48,16 @@ class Step:
         self._notices = notices
         self._job = job
         address = os.environ.get("MASTER_ADDR") or first_address(os.environ["SLURM_JOB_NODELIST"])
-        self._crew = Crew(config, notices, nodes, (layout.ranks, layout.ranks_per_node), job, address)
-        self._srun = subprocess.Popen(command, env=os.environ | self._crew.environment, stdin=subprocess.DEVNULL)
+        self._roster = Roster(config, notices, nodes, (layout.ranks, layout.ranks_per_node), job, address)
+        environment = os.environ | self._roster.crew.environment
+        self._srun = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
         self._told = False
         self._result: Future[StepResult] = Future()
         threading.Thread(target=self._run, name="step", daemon=True).start()
 
     @property
     def nodes_in_use(self) -> int:
-        return self._crew.nodes_in_use
+        return self._roster.nodes_in_use
 
     def tell_to_leave(self) -> None:
         if not self._told:
@@ -80,25 +81,20 @@ class Step:
             self._result.set_result(result)
 
     def _train(self) -> StepResult:
-        crew = self._crew
-        if not crew.assemble(lambda: self._srun.poll() is not None):
+        roster = self._roster
+        if not roster.assemble(lambda: self._srun.poll() is not None):
             return self._without_a_start()
         budget = FailureBudget.recalled(self._config, *self._job, self._notices.job_started)
         try:
-            outcome = restarting(crew.attempt, self._config, self._notices, self._save_snapshot, budget)
+            outcome = restarting(roster.attempt, self._config, self._notices, roster.save_snapshot, budget)
         except (UserError, BudgetSpent) as error:
             print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
             return StepResult(2 if isinstance(error, UserError) else 1, is_final=True)
         except RunFailed as error:
             warn(str(error))
-            is_counted = isinstance(error, TooFewNodes) and crew.nodes_in_use > 0
+            is_counted = isinstance(error, TooFewNodes) and roster.nodes_in_use > 0
             return StepResult(1, is_final=False, failure=None if is_counted else str(error))
         return StepResult(outcome.exit_code, is_final=outcome is not Outcome.INTERRUPTED)
-
-    def _save_snapshot(self) -> int | None:
-        from unbroken.runs.agent_save import save_snapshot
-
-        return save_snapshot(self._config.run_dir, self._crew, self._crew.next_job())
 
     def _without_a_start(self) -> StepResult:
         """A notice has come while the agents were starting, or srun has ended with the highest of their codes."""
@@ -113,7 +109,7 @@ class Step:
     def _dismiss(self) -> None:
         waited = Stopwatch()
         while self._srun.poll() is None:
-            self._crew.dismiss()
+            self._roster.crew.dismiss_all()
             if waited.seconds() > _SECONDS_TO_LEAVE:
                 self._srun.kill()  # Slurm ends what is left of the step with the job
             time.sleep(0.05)

@@ -1,6 +1,7 @@
 """What a task of srun knows about its place in the run."""
 
 import os
+import socket
 import zlib
 
 from unbroken.errors import UserError
@@ -21,6 +22,14 @@ def job() -> tuple[str, int] | None:
         return None
     name = f"{os.environ.get('SLURM_CLUSTER_NAME', 'slurm')}:{os.environ['SLURM_JOB_ID']}"
     return name, int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def node() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def place() -> dict[str, int]:
+    return {"task": int(os.environ["SLURM_PROCID"]), "local_rank": int(os.environ["SLURM_LOCALID"])}
 
 
 def array_share() -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The line between a batch script and each of its agents: JSON messages, once both ends have proved the secret."""
+"""The line between a launcher and each of its agents: JSON messages, once both ends have proved the secret."""
 
 import ipaddress
 import json
@@ -10,7 +10,9 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any, Self
 
-# The variables that tell an agent where the batch script listens, and the secret of this start of the job.
+from unbroken.errors import RunFailed
+
+# The variables that tell an agent where the launcher listens, and the secret of this start of the job.
 ADDRESS = "UNBROKEN_CREW_ADDRESS"
 SECRET = "UNBROKEN_CREW_SECRET"
 SECONDS_BETWEEN_BEATS = 1.0
@@ -32,7 +34,10 @@ class Link:
     @classmethod
     def to(cls, address: str, secret: str) -> Self:
         host, _, port = address.rpartition(":")
-        link = cls(socket.create_connection((host, int(port)), timeout=60))
+        try:
+            link = cls(socket.create_connection((host, int(port)), timeout=60))
+        except OSError as error:
+            raise RunFailed(f"Cannot reach the launcher at {address} ({error}). Every node must be able to.") from error
         answer_challenge(link._connection, secret.encode())
         deliver_challenge(link._connection, secret.encode())
         return link

@@ -1,4 +1,4 @@
-"""One task of a job's step: the agent of one rank, which does as the batch script says until it is dismissed."""
+"""An agent that does as a launcher on another machine says, until it is dismissed."""
 
 import os
 import socket
@@ -10,29 +10,27 @@ from typing import TYPE_CHECKING
 from unbroken.config import Config
 from unbroken.errors import RankError, RunFailed, UserError, summarise
 from unbroken.launch.entry import start_method
-from unbroken.launch.slurm.link import ADDRESS, SECONDS_BETWEEN_BEATS, SECRET, Link, Message
+from unbroken.launch.link import ADDRESS, SECONDS_BETWEEN_BEATS, SECRET, Link, Message
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.repeat import repeating
 
 if TYPE_CHECKING:
-    from unbroken.launch.agent import Agent
+    from unbroken.launch.agent import Agent, Notice
 
 
 class _Stopped(Exception):
-    """The batch script has something else to say, so the rank must go."""
+    """The launcher has stopped the ranks, or has gone."""
 
 
-def serve(config: Config, notices: Notices) -> None:
+def serve(config: Config, notices: Notices, node: str, place: dict[str, int]) -> None:
     link = Link.to(os.environ.pop(ADDRESS), os.environ.pop(SECRET))
-    node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    place = {"task": int(os.environ["SLURM_PROCID"]), "local_rank": int(os.environ["SLURM_LOCALID"])}
-    link.send("hello", node=node, port=_free_port(), **place)
+    link.send("hello", node=node, port=_free_port(), place=place)
     with ExitStack() as stack:
         with _beating(link):
             method = start_method()
             from unbroken.launch.agent import Agent
 
-            agent = stack.enter_context(Agent(config, 1, method, node, link.receive().get("launch")))
+            agent = stack.enter_context(Agent(config, method, node, link.receive().get("launch")))
         _Member(agent, link, notices).obey()
 
 
@@ -62,20 +60,24 @@ class _Member:
         self._notices.job = (order["job"][0], order["job"][1])
         self._notices.attempt_started = order["began"]
         try:
-            outcome = self._agent.run(self._notices, environment=order["environment"], each_tick=self._listen)
+            outcome = self._agent.run(self._notices, order["environments"], each_tick=self._listen)
         except _Stopped:
-            return {"error": "RankError", "message": "Its rank was stopped."}
+            return {"error": "RankError", "message": "Its ranks were stopped."}
         except (RankError, RunFailed, UserError) as error:
             return {"error": type(error).__name__, "message": str(error), "is_final": isinstance(error, UserError)}
         return {"outcome": outcome.value}
 
-    def _listen(self) -> None:
+    def _listen(self) -> "Notice | None":
         self._beat()
-        if self._link.has_news():
+        if not self._link.has_news():
+            return None
+        order = self._link.receive()
+        if "reason" not in order:
             raise _Stopped
+        return order["kind"], order["reason"]
 
     def _beat(self) -> None:
-        """Beat from the main thread, so that an agent that cannot end its rank counts as lost."""
+        """Beat from the main thread, so that an agent that cannot end its ranks counts as lost."""
         if time.monotonic() - self._beat_at >= SECONDS_BETWEEN_BEATS:
             self._beat_at = time.monotonic()
             self._link.send("beat", notices=self._notices.received)
@@ -95,7 +97,7 @@ def _beating(link: Link) -> AbstractContextManager[None]:
 
 
 def _free_port() -> int:
-    """Find a port for the ranks' store, in case this agent's rank is the next rank 0."""
+    """Find a port for the ranks' store, in case this agent runs the next rank 0."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         return probe.getsockname()[1]

@@ -1,0 +1,121 @@
+"""Starts an agent on each node that has workers. It outlives them, with the node's snapshots and spares."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Container
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from unbroken.config import Config
+from unbroken.errors import RankError, some_of
+from unbroken.launch.crew import Crew, Member
+from unbroken.launch.member import serve
+from unbroken.launch.ray.cluster import follow_driver, last_line, node_name, on_node
+from unbroken.launch.ray.mailbox import Seat
+from unbroken.processes import die_with
+from unbroken.resilience.notices import Notices
+from unbroken.stopwatch import Stopwatch
+from unbroken.tracking.console import forgiving_console
+
+_SECONDS_TO_CALL = 300
+_READ_BY_IMPORTS = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
+
+
+class Agents:
+    """The driver's agents. Ray starts them, and after that they speak only on the crew's line."""
+
+    def __init__(self, config: Config, job_started: float) -> None:
+        self._config = config
+        self._job_started = job_started
+        self._tasks: dict[str, Any] = {}
+        self.crew = Crew(ray.util.get_node_ip_address())
+
+    def gather(self, seats: list[Seat], is_called_off: Callable[[], bool]) -> dict[Member, list[Seat]] | None:
+        """Return each node's agent with that node's seats, in the order of the ranks."""
+        names = {node: node_name(node) for node in {seat.node for seat in seats}}
+        nodes: dict[str, list[Seat]] = {}
+        for seat in seats:
+            nodes.setdefault(names[seat.node], []).append(seat)
+        self.crew.listen(0)
+        for member in self.crew.living():
+            if not _stays(member, nodes):
+                self.crew.dismiss(member)
+        for name in nodes.keys() - self._members().keys():
+            self._start(name, nodes[name][0])
+        waited = Stopwatch()
+        while missing := nodes.keys() - self._members().keys():
+            if is_called_off():
+                return None
+            if waited.seconds() > _SECONDS_TO_CALL:
+                raise RankError(f"The agent on {some_of(sorted(missing))} has not called in {_SECONDS_TO_CALL} s.")
+            for name in missing:
+                self._check_starting(name)
+            self.crew.listen()
+        members = self._members()
+        return {members[name]: own for name, own in nodes.items()}
+
+    def would_strand_a_snapshot(self, seats: list[Seat]) -> bool:
+        """Whether the newest snapshot needs an agent that `gather` would dismiss."""
+        from unbroken.checkpoint.snapshots import complete_snapshots
+
+        nodes = set(map(node_name, {seat.node for seat in seats}))
+        members = self.crew.living()
+        if all(_stays(member, nodes) for member in members):
+            return False
+        everything = self.crew.held()
+        kept = [held for member, held in zip(members, everything, strict=True) if _stays(member, nodes)]
+        newest, newest_kept = ([each.step for each in complete_snapshots(held)[:1]] for held in (everything, kept))
+        return newest != newest_kept
+
+    def missing_on(self, seats: list[Seat]) -> set[str]:
+        """Return the nodes of these seats that have no agent."""
+        self.crew.listen(0)
+        return {node for node in {seat.node for seat in seats} if node_name(node) not in self._members()}
+
+    def _members(self) -> dict[str, Member]:
+        return {member.node: member for member in self.crew.living()}
+
+    def _start(self, name: str, seat: Seat) -> None:
+        if earlier := self._tasks.get(name):  # its agent may be frozen, or call late
+            ray.cancel(earlier, force=True)
+        early = {key: value for key, value in seat.environment.items() if key in _READ_BY_IMPORTS}
+        task = on_node(seat.node, _host, max_retries=0, name="agent")
+        environment = early | self.crew.environment
+        self._tasks[name] = task.remote(self._config, name, self._job_started, environment, os.getcwd())
+
+    def _check_starting(self, name: str) -> None:
+        ended, _ = ray.wait([self._tasks[name]], timeout=0)
+        if not ended:
+            return
+        try:
+            cause = f"it exited with code {ray.get(ended[0])}"
+        except RayError as error:
+            cause = last_line(error)
+        raise RankError(f"The agent on {name} did not start: {cause}.")
+
+
+def _stays(member: Member, nodes: Container[str]) -> bool:
+    """An agent would keep an idle node from being given back, and one that has had a signal would end new ranks."""
+    return member.node in nodes and not member.was_signalled
+
+
+def _host(config: Config, node: str, job_started: float, environment: dict[str, str], folder: str) -> int | None:
+    """Run the agent in a new process, since one of Ray's has threads and so cannot fork ranks."""
+    arguments = (config, node, job_started, environment, folder, os.getpid())
+    agent = multiprocessing.get_context("spawn").Process(target=_be_an_agent, args=arguments)
+    agent.start()
+    agent.join()
+    return agent.exitcode
+
+
+def _be_an_agent(
+    config: Config, node: str, job_started: float, environment: dict[str, str], folder: str, parent: int
+) -> None:
+    die_with(parent)
+    notices = Notices(job_started).listen()
+    forgiving_console()
+    follow_driver(folder)
+    os.environ.update(environment)
+    serve(config, notices, node, {})
