@@ -1,5 +1,6 @@
 """However an attempt ends, the steps before are saved, and what it reports is so."""
 
+import errno
 import itertools
 import math
 import os
@@ -20,13 +21,14 @@ from tests.support.runs import assert_identical
 from unbroken import Outcome, RunFailed, UserError
 from unbroken.data.batches import Batches
 from unbroken.engines.ddp import DdpEngine
-from unbroken.errors import RankError
+from unbroken.errors import Outage, RankError
 from unbroken.launch.restarts import restarting
 from unbroken.models import write
 from unbroken.objectives.causal import Causal
 from unbroken.resilience.notices import Notices
 from unbroken.runs.run_dir import RunDir
-from unbroken.storage import seal
+from unbroken.storage import retries, seal
+from unbroken.tracking.journal import FileJournal
 from unbroken.training.loop import Loop
 from unbroken.training.step import Stepper
 
@@ -275,3 +277,20 @@ def test_an_evaluation_or_scores_that_are_stored_count_as_work(shop):
         run_dir.unfinished_evaluation.write_bytes(seal({"batches": batches}))
         seen.append(run_dir.stored_work())
     assert [earlier == later for earlier, later in itertools.pairwise(seen)] == [True, False, False, False, False]
+
+
+def _outage_from_the_last_event_on(world):
+    def fail(journal):
+        if b'"event": "end"' in journal._unwritten:
+            raise OSError(errno.EIO, "the disk is away")
+
+    retries.PATIENCE_SECONDS = 0
+    before(FileJournal, "_write", fail)
+
+
+def test_a_run_has_finished_only_once_its_events_say_so(shop):
+    run = shop.run()
+    with pytest.raises(Outage, match="the disk is away"):
+        run.train(ranks=2, patch=_outage_from_the_last_event_on)
+    assert run.train(ranks=2).dir.status().state == "finished"
+    assert run.events("restore")[-1]["lost_steps"] == 0

@@ -97,7 +97,9 @@ class Attempt:
                 self._recorder.event("end", outcome=type(error).__name__, message=summarise(error))
                 raise
             self._recorder.event("end", outcome=outcome.value, step=step)
-        done = outcome in (Outcome.FINISHED, Outcome.ABORTED)
+            done = outcome in (Outcome.FINISHED, Outcome.ABORTED)
+            if done:  # with no later attempt to record it, `status` would call the run dead for ever
+                self._world.lead(self._recorder.flush)
         sequel = f"The model is in {self._run_dir.export}" if done else "The same command continues."
         log.info("%s at step %d. %s", outcome.value.capitalize(), step, sequel)
         return outcome
