@@ -34,17 +34,17 @@ def one_job(ray, shop: Workshop, name: str) -> dict[str, float]:
         kill()
         seconds[event] = seconds_to_a_step(job, run, began)
     assert [restore["source"] for restore in run.events("restore")] == ["memory", "peer"], job.log()
-    job.stop()
-    job.end()
-    ray.start_node(2)
     return seconds
 
 
 if __name__ == "__main__":
     isolate()
-    with tempfile.TemporaryDirectory() as folder, ray_cluster() as ray:
+    rounds = []
+    with tempfile.TemporaryDirectory() as folder:
         shop = Workshop(Path(folder), tiny.save_model("llama", Path(folder, "llama")))
-        rounds = [one_job(ray, shop, f"run-{number}") for number in range(ROUNDS)]
+        for number in range(ROUNDS):
+            with ray_cluster() as ray:
+                rounds.append(one_job(ray, shop, f"run-{number}"))
     times = {event: [each[event] for each in rounds] for event in rounds[0]}
     cold = median(times["The job is submitted"])
     rows = [
