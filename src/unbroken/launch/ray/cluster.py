@@ -3,6 +3,7 @@
 import os
 import socket
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,7 @@ def follow_driver(folder: str) -> None:
         os.chdir(folder)
 
 
+@cache  # each look-up fetches the table of all nodes
 def node_name(node_id: str) -> str:
     """Return a node's address and the start of its id, since one machine may hold several nodes."""
     addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}

@@ -123,14 +123,14 @@ class Driver:
         self._lost = set()
 
         def is_settled() -> bool:
-            return bool(reservation.news().seats) or reservation.ends_within(0)
+            return bool(reservation.seats()) or reservation.ends_within(0)
 
         if not self._wait_until(is_settled, _SECONDS_OF_A_LONG_WAIT if has_room else 0):
             try_to_save(self._save_snapshot)  # before more nodes go
             self._wait_until(is_settled)
         if error := reservation.error():
             raise error
-        self._seats = reservation.news().seats
+        self._seats = reservation.seats()
         return reservation
 
     def _release(self) -> None:
@@ -155,7 +155,7 @@ class Driver:
         if time.monotonic() - self._looked_at < _TICK:
             return
         self._looked_at = time.monotonic()
-        for warning in reservation.news().drains:
+        for warning in reservation.drains():
             self._tell("save", warning)
         if reservation.ends_within(0):  # so Ray may give the ranks' GPUs to another job
             self._tell("leave", _LOST_WORKER)

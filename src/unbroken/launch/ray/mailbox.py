@@ -1,6 +1,6 @@
 """The actor through which the driver and Ray Train's workers tell each other what Ray Train has no word for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -16,34 +16,32 @@ class Seat:
     environment: dict[str, str]
 
 
-@dataclass
-class News:
-    """What the workers have said: their `seats` by rank, once all have one, and a warning for each drain."""
-
-    seats: list[Seat] = field(default_factory=list)
-    drains: list[str] = field(default_factory=list)
-
-
 class Mailbox:
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         self._seats: dict[int, Seat] = {}
-        self._news = News()
+        self._ranks = 0
+        self._drains: list[str] = []
         self._is_released = False
 
     def seated(self, rank: int, ranks: int, seat: Seat) -> None:
         self._seats[rank] = seat
-        if len(self._seats) == ranks:
-            self._news.seats = [self._seats[each] for each in range(ranks)]
+        self._ranks = ranks
+
+    def seats(self) -> list[Seat]:
+        """Return the seats by rank, or none until all workers have one."""
+        if len(self._seats) < self._ranks:
+            return []
+        return [self._seats[rank] for rank in range(self._ranks)]
 
     def draining(self, warning: str) -> None:
-        if warning not in self._news.drains:
-            self._news.drains.append(warning)
+        if warning not in self._drains:
+            self._drains.append(warning)
 
-    def news(self) -> News:
-        return self._news
+    def drains(self) -> list[str]:
+        return self._drains
 
     def release(self) -> None:
         self._is_released = True

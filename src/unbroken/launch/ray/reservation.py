@@ -11,7 +11,6 @@ import threading
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
@@ -20,7 +19,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from unbroken.errors import RankError, UserError
 from unbroken.launch.ray.cluster import last_line
-from unbroken.launch.ray.mailbox import News
+from unbroken.launch.ray.mailbox import Seat
 from unbroken.launch.ray.worker import hold_a_seat
 from unbroken.launch.suspects import NodeLost
 
@@ -88,8 +87,11 @@ class Reservation:
         self._ending: Future[None] = Future()
         threading.Thread(target=self._fit, args=(name, scaling, run_dir), name="fit", daemon=True).start()
 
-    def news(self) -> News:
-        return ray.get(self._mailbox.news.remote())
+    def seats(self) -> list[Seat]:
+        return ray.get(self._mailbox.seats.remote())
+
+    def drains(self) -> list[str]:
+        return ray.get(self._mailbox.drains.remote())
 
     def release(self) -> None:
         self._mailbox.release.remote()
@@ -103,14 +105,14 @@ class Reservation:
 
     def _fit(self, name: str, scaling: ScalingConfig, run_dir: str) -> None:
         os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # relative paths mean the same to the workers as to the driver
-        hold = partial(hold_a_seat, self._mailbox, run_dir, os.getcwd())
+        arguments = (self._mailbox, run_dir, os.getcwd())
         # Ray leaves a node's GPUs in sight of workers that have not reserved any.
         runtime_env = None if scaling.use_gpu else {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
         no_restarts = FailureConfig(max_failures=0, max_preemption_failures=0)
         try:
             with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:  # Ray Train is given no checkpoints
                 TorchTrainer(
-                    lambda: hold(),
+                    lambda: hold_a_seat(*arguments),
                     torch_config=_WithoutCuda(backend="gloo"),
                     scaling_config=scaling,
                     run_config=RunConfig(name, scratch, failure_config=no_restarts, worker_runtime_env=runtime_env),
