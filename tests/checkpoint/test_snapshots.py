@@ -211,6 +211,14 @@ def test_the_agents_save_what_the_ranks_left_and_any_command_continues_from_it(s
     assert run.events("restore")[-1]["step"] == 4
 
 
+def test_muons_snapshot_goes_to_other_ranks_with_each_parameters_own_kinds_of_state(shop, nodes):
+    settings = EVERY_TWO | {"optimizer.name": "muon"}
+    run = shop.run(settings=settings)
+    kill(run, nodes, "aab", 5)
+    assert finish(run, nodes, "ab", "zero3") == [(4, "memory", 0)]
+    assert_same_curve(run.lines(), shop.run("whole", settings).train().lines())
+
+
 def test_an_adapters_snapshot_holds_only_what_trains(shop, nodes):
     run = shop.run(settings=EVERY_TWO | {"model.lora.r": 2})
     kill(run, nodes, "a", 3)

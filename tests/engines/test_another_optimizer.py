@@ -17,7 +17,7 @@ class Momentum(UpdateRule):
 
     def update(self, group):
         for weight, gradient, velocity in zip(group.weights, group.gradients, group.state["velocity"], strict=True):
-            velocity.mul_(0.9).add_(gradient if group.grad_scale is None else gradient / group.grad_scale)
+            velocity.mul_(0.9).add_(gradient)
             weight.sub_(velocity, alpha=group.lr)
 
 
@@ -41,7 +41,7 @@ def test_it_equals_torchs_own_across_engines_and_resumes(shop, tokenizer):
         optimizer.step()
         optimizer.zero_grad()
     assert_same_curve(run.lines(), expected)
-    assert run.dir.latest().kinds() == ["weight", "velocity"]
+    assert {kind for kind, _ in run.state()} == {"weight", "velocity"}
     assert not any(damaged for _, _, damaged in verify(run.dir.root))
     with pytest.raises(UserError, match=r"optimizer\.name was 'momentum' and is now 'adamw'"):
         run.train(changes={"optimizer.name": "adamw"})

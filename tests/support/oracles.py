@@ -4,14 +4,14 @@ import torch
 from transformers import get_cosine_schedule_with_warmup
 
 
-def plain_loop(model, batches):
+def plain_loop(model, batches, optimizer=None):
     """The workshop's optimizer settings over batches of (input_ids, labels), each as one padded forward."""
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": 0.1},
         {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=3e-3)
+    optimizer = optimizer or torch.optim.AdamW(groups, lr=3e-3)
     schedule = get_cosine_schedule_with_warmup(optimizer, 2, len(batches))
     lines = []
     for batch in batches:

@@ -13,10 +13,8 @@ import torch
 from tests.support import tiny
 from tests.support.ranks import on_ranks
 from unbroken import Outcome, load_config
-from unbroken.engines.optimizers.adamw import AdamW
 from unbroken.resilience.notices import Notices
 from unbroken.runs.run_dir import RunDir
-from unbroken.shards import WEIGHT
 from unbroken.tracking.metrics import Metrics
 from unbroken.training.attempt import run_attempt
 from unbroken.training.step import Stepper
@@ -97,10 +95,11 @@ class Run:
     def state(self):
         """The latest checkpoint's tensors, whole."""
         checkpoint = self.dir.latest()
+        kinds = checkpoint.kinds()
         return {
             (kind, name): checkpoint.read(name, 0, math.prod(tensor.shape), kind).view(tensor.shape)
             for name, tensor in checkpoint.manifest.tensors.items()
-            for kind in (WEIGHT, *AdamW.state_kinds)
+            for kind in kinds[name]
         }
 
 

@@ -58,10 +58,14 @@ class Checkpoint:
             raise DamagedCheckpoint.at(self.folder / MANIFEST, f"it does not cover {kind} of {name}")
         return torch.from_numpy(values)
 
-    def kinds(self) -> list[str]:
-        """Return what is stored for each parameter: its weight, and the optimizer's kinds of state."""
+    def kinds(self) -> dict[str, list[str]]:
+        """Return what is stored for each parameter: its weight, and its optimizer's kinds of state."""
         headers = in_parallel(self._pieces, range(len(self.manifest.files)), not self.folder.is_local)
-        return list(dict.fromkeys(key.partition("/")[0] for header in headers for key in header))
+        kinds: dict[str, list[str]] = {name: [] for name in self.manifest.tensors}
+        for key in dict.fromkeys(key for header in headers for key in header):
+            kind, _, name = key.partition("/")
+            kinds.setdefault(name, []).append(kind)
+        return kinds
 
     def _pieces(self, file: int) -> dict[str, list[_Piece]]:
         if file not in self._headers:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, folders
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.errors import RunFailed, UserError
+from unbroken.shards import WEIGHT
 from unbroken.storage import Location
 
 _ELEMENTS_PER_READ = 1 << 26
@@ -31,7 +32,7 @@ def _read_through(checkpoint: Checkpoint) -> int:
     sizes = {name: math.prod(tensor.shape) for name, tensor in checkpoint.manifest.tensors.items()}
     kinds = checkpoint.kinds()
     for name, size in sizes.items():
-        for kind in kinds:
+        for kind in kinds[name] or [WEIGHT]:
             for start in range(0, size, _ELEMENTS_PER_READ):
                 checkpoint.read(name, start, min(size, start + _ELEMENTS_PER_READ), kind)
     return sum(sizes.values())

@@ -30,6 +30,7 @@ _TEXT_KEYS = (
     ".model.chat_template",
     ".model.overrides",
     ".model.trainable",
+    ".optimizer.groups",
     ".eval.prompts",
     ".data.chat_template_kwargs",
 )
@@ -143,14 +144,29 @@ class TrainConfig(Section):
         return self
 
 
+class GroupConfig(Section):
+    match: Recorded[Pattern[str]]
+    """A regular expression that is searched for in each parameter's name. The first group that matches wins."""
+    lr_scale: Recorded[NonNegative] = 1.0
+    """What the group's rate is, as a multiple of the schedule's."""
+    weight_decay: Recorded[NonNegative | None] = None
+    """For all that the group matches, biases and norms too. With null they decay as they would without it."""
+
+
 class OptimizerConfig(Section):
     name: Refused[Name] = "adamw"
-    """The update rule."""
+    """`adamw`, `muon`, or an elementwise torch [optimizer](optimizers.md) as `package.module:Class`."""
+    options: Refused[dict[str, Any]] = {}
+    """Further arguments of that class."""
     lr: Recorded[NonNegative] = 1e-4
     """The peak rate."""
     betas: Recorded[tuple[Beta, Beta]] = (0.9, 0.999)
     eps: Recorded[Positive] = 1e-8
+    momentum: Recorded[Beta] = 0.95
+    """Muon's."""
     weight_decay: Recorded[NonNegative] = 0.0
+    """Biases and norms do not decay."""
+    groups: Recorded[list[GroupConfig]] = []
     max_grad_norm: Recorded[NonNegative | None] = 1.0
     """0 or null turns clipping off."""
     schedule: Recorded[Literal["constant", "linear", "cosine", "wsd"]] = "cosine"
@@ -168,6 +184,10 @@ class OptimizerConfig(Section):
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("warmup_steps and warmup_ratio are both set; set one of them to 0")
         return self
+
+    @property
+    def decays(self) -> bool:
+        return bool(self.weight_decay) or any(group.weight_decay for group in self.groups)
 
 
 class EngineConfig(Section):

@@ -59,7 +59,7 @@ class DdpEngine(Replicated):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
-        self._optimizer = ShardedOptimizer(self._weights(), setup)
+        self._optimizer = ShardedOptimizer(self, self._weights(), setup)
         if setup.world.size > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first step,
             # which would change the order of additions and so make a resumed run differ in its last bits.

@@ -78,7 +78,7 @@ class FsdpEngine(Sharded):
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        self._optimizer = ShardedOptimizer(self._weights(), setup)
+        self._optimizer = ShardedOptimizer(self, self._weights(), setup, self._shard_group)
 
     def shards(self) -> list[Shard]:
         return self._optimizer.with_state(self._weights())

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from unbroken.config import Config
 from unbroken.engines.choose import engine_kind
 from unbroken.engines.optimizers import update_rule
+from unbroken.engines.optimizers.groups import block_matrices
 from unbroken.engines.widths import Widths
 from unbroken.models.experts import expert_layers
 from unbroken.models.head import chunk_rows, padded_vocabulary
@@ -41,6 +42,7 @@ class Size:
         blocks: How many blocks there are.
         idle_blocks: The first blocks that backward never reaches, because nothing in or before them trains.
         narrows_when_compiled: Whether the last feed-forward layer runs at the targets alone even then.
+        matrices: Those that train and are matrices of the blocks.
         sparsity: A layer's experts over those that a token goes to, or 1.
     """
 
@@ -58,6 +60,7 @@ class Size:
     blocks: int
     idle_blocks: int
     narrows_when_compiled: bool
+    matrices: int
     sparsity: int
     widths: Widths
 
@@ -73,6 +76,7 @@ class Size:
         idle = next((place for place, count in enumerate(each_trained) if count), len(layers))
         if _count(model.get_input_embeddings(), trained=True):
             idle = 0
+        shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
         return cls(
             trained=_count(model, trained=True),
             frozen=_count(model) - _count(model, trained=True),
@@ -88,6 +92,7 @@ class Size:
             blocks=len(layers),
             idle_blocks=idle,
             narrows_when_compiled=narrowing_changes_dropout(model),
+            matrices=sum(math.prod(shapes[name]) for name in block_matrices(model, shapes)),
             sparsity=max(1, experts(config) // experts_for_a_token(config)),
             widths=Widths.mean([Widths.of(config, block) for block in layers or [model]]),
         )
@@ -115,7 +120,7 @@ class MemoryModel:
         reference: The parameters of a frozen copy that is held beside the model.
         selective: Whether a recomputed block keeps the results of its matrix products and attention.
         target_share: The most of a micro-batch's tokens that the head runs on.
-        state_kinds: How many tensors the optimizer keeps for each parameter.
+        state_kinds: How many tensors the optimizer keeps for a parameter, on average.
     """
 
     size: Size
@@ -128,7 +133,7 @@ class MemoryModel:
     compiled: bool
     selective: bool
     target_share: float = 1.0
-    state_kinds: int = 2
+    state_kinds: float = 2
 
     @classmethod
     def of(
@@ -136,6 +141,9 @@ class MemoryModel:
     ) -> Self:
         engine = engine_kind(config.engine, config.optimizer, dtype, config.batch_size)
         selective = config.train.activation_checkpointing == "selective"
+        rule = update_rule(config.optimizer)
+        state = size.matrices * len(rule.state_kinds)
+        state += (size.trained - size.matrices) * len(rule.for_the_rest().state_kinds)
         return cls(
             size=size,
             engine=engine,
@@ -147,7 +155,7 @@ class MemoryModel:
             compiled=compiled,
             selective=selective,
             target_share=getattr(config.objective, "mask_probability", 1.0),
-            state_kinds=len(update_rule(config.optimizer).state_kinds),
+            state_kinds=state / size.trained,
         )
 
     def parts(self, tokens: int, recomputed: int) -> dict[str, float]:
@@ -164,6 +172,14 @@ class MemoryModel:
         """What stays on the device between steps, and the gradients."""
         copy = 4 * self.reference if self.engine == "ddp" else self.width * self.reference / self._shards
         return self._policy_state() | {"reference": copy}
+
+    def host_bytes(self) -> dict[str, float]:
+        """What the engines that offload hold on the host: weights, state, gradients and the buffers they pass."""
+        trained = self.size.trained * (8 + 4 * self.state_kinds)
+        return {
+            "zero2_offload": (trained + self.width * self.size.trained) / self.ranks,
+            "zero3_offload": (trained + 4 * self.size.trained + self.width * self.size.total) / self.ranks,
+        }
 
     def kept(self, tokens: int, recomputed: int) -> float:
         """What the blocks have kept for backward by the end of a forward."""
@@ -258,11 +274,3 @@ class MemoryModel:
         if self.engine == "fsdp":
             return 0.0
         return 4 * min(size.trained, _ZERO_BUCKET)
-
-
-def host_bytes(size: Size, ranks: int, width: int) -> dict[str, float]:
-    """One rank's, under the engines that offload: weights, moments, gradients and the buffers they pass through."""
-    return {
-        "zero2_offload": (16 + width) * size.trained / ranks,
-        "zero3_offload": (20 * size.trained + width * size.total) / ranks,
-    }

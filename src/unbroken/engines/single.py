@@ -50,7 +50,7 @@ class SingleEngine(Unsharded):
             for name, parameter in self._trained.items():
                 self._masters[name] = torch.zeros_like(parameter, dtype=torch.float32)
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self._masters[name]))
-        self._optimizer = ShardedOptimizer(self._weights(), setup)
+        self._optimizer = ShardedOptimizer(self, self._weights(), setup)
 
     def shards(self) -> list[Shard]:
         return self._optimizer.with_state(self._weights())

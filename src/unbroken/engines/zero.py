@@ -5,7 +5,8 @@ import math
 import os
 import sys
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import deepspeed
@@ -18,14 +19,19 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from unbroken.engines.ddp import whole
-from unbroken.engines.optimizers import update_rule
-from unbroken.engines.optimizers.rule import ParameterGroup, UpdateRule, decays
+from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks, materialise, move_buffers
 from unbroken.shards import WEIGHT, Shard
 
-_STEP = "step"
+
+class _Place(NamedTuple):
+    """This rank's range of a parameter: which `elements` of which master it is, and its `offset` in the parameter."""
+
+    master: int
+    elements: slice
+    offset: int
 
 
 class ZeroEngine:
@@ -40,11 +46,6 @@ class ZeroEngine:
         self._parameters: dict[str, Any] = dict(scorer.model.named_parameters())
         self._shapes = {name: tuple(parameter.shape) for name, parameter in self._parameters.items()}
         self._trained = {name: parameter for name, parameter in self._parameters.items() if parameter.requires_grad}
-        decaying = {name: decays(name, shape, setup.unused) for name, shape in self._shapes.items()}
-        groups = [
-            {"params": [p for name, p in self._trained.items() if decaying[name] == decay], "weight_decay": rate}
-            for decay, rate in ((True, setup.optimizer.weight_decay), (False, 0.0))
-        ]
 
         _join(setup)
         move_buffers(scorer, setup.world.device)
@@ -54,15 +55,13 @@ class ZeroEngine:
         else:
             for parameter in scorer.parameters():
                 materialise(parameter, setup.world.device, setup.dtype)
-        rule = update_rule(setup.optimizer)
-        self._state_kinds = rule.state_kinds
-        self._optimizer = _RuleAsOptimizer(groups, rule)
+        self._lr = 0.0
+        hook = _UpdateHook(list(self._trained.values()), self._update)
         self._engine, self._zero, _, _ = deepspeed.initialize(
-            model=scorer, optimizer=self._optimizer, config=config, dist_init_required=False
+            model=scorer, optimizer=hook, config=config, dist_init_required=False
         )
-        for master in self._masters():
-            state = {kind: torch.zeros_like(master) for kind in self._state_kinds}
-            self._optimizer.state[master] = {_STEP: torch.zeros((), device=master.device), **state}
+        self._places = {name: self._place(name) for name in self._trained}
+        self._optimizer = ShardedOptimizer(self, self._weights(), setup)
 
     def _partition(self, setup: Setup, config: dict[str, Any]) -> None:
         """Turn the skeleton into ZeRO-3 partitions one parameter at a time, so that it is never whole."""
@@ -83,17 +82,20 @@ class ZeroEngine:
 
     def frozen_shards(self) -> list[Shard]:
         frozen = {name: parameter for name, parameter in self._parameters.items() if name not in self._trained}
-        if self._partitioned:
-            return [self._partition_shard(name, WEIGHT, parameter.ds_tensor) for name, parameter in frozen.items()]
-        return [whole(name, parameter) for name, parameter in frozen.items()]
+        if not self._partitioned:
+            return [whole(name, parameter) for name, parameter in frozen.items()]
+        shards = []
+        for name, parameter in frozen.items():
+            offset, count = self._range_of_partition(name, len(parameter.ds_tensor))
+            shards.append(Shard(name, WEIGHT, self._shapes[name], offset, parameter.ds_tensor[:count]))
+        return shards
 
     def shards(self) -> list[Shard]:
-        return [self._shard(name, kind) for name in self._trained for kind in (WEIGHT, *self._state_kinds)]
+        return self._optimizer.with_state(self._weights())
 
     @torch.no_grad()
     def loaded(self, applied_steps: int) -> None:
-        for state in self._optimizer.state.values():
-            state[_STEP].fill_(applied_steps)
+        self._optimizer.set_steps(applied_steps)
         if not self._partitioned:
             self._zero.update_lp_params()
             return
@@ -110,8 +112,7 @@ class ZeroEngine:
         self._engine.backward(loss * self._world.size)  # DeepSpeed averages over the ranks
 
     def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
+        self._lr = lr
         norm = math.inf  # if fp16's overflow check ends the step before any norm is taken
 
         def must_skip(scaled_norm: torch.Tensor) -> bool:
@@ -131,52 +132,52 @@ class ZeroEngine:
         """The flat fp32 partitions that the optimizer updates."""
         if self._partitioned:
             return self._zero.fp32_partitioned_groups_flat
-        return [group["params"][0] for group in self._optimizer.param_groups]
+        return self._zero.optimizer.param_groups[0]["params"]
 
-    def _shard(self, name: str, kind: str) -> Shard:
-        """A view of the master or its optimizer state. DeepSpeed's public getters return copies under offload."""
+    def _place(self, name: str) -> _Place:
+        """Find a parameter in the masters. DeepSpeed's public getters return copies under offload."""
         parameter = self._trained[name]
         if self._partitioned:
-            group, start, count = self._zero.grad_position[self._zero.get_param_id(parameter)]
-            return self._partition_shard(name, kind, self._flat(group, kind)[start : start + count])
+            master, start, size = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            offset, count = self._range_of_partition(name, size)
+            return _Place(master, slice(start, start + count), offset)
         if (mapping := parameter._hp_mapping) is None:  # no part of it lies on this rank
-            return Shard(name, kind, self._shapes[name], 0, torch.empty(0))
-        start = mapping.hp_fragment_address.start
-        count = mapping.hp_fragment_address.numel
-        values = self._flat(mapping.param_group_index, kind)[start : start + count]
-        return Shard(name, kind, self._shapes[name], mapping.lp_fragment_address.start, values)
+            return _Place(0, slice(0), 0)
+        fragment = mapping.hp_fragment_address
+        return _Place(0, slice(fragment.start, fragment.start + fragment.numel), mapping.lp_fragment_address.start)
 
-    def _flat(self, group: int, kind: str) -> torch.Tensor:
-        master = self._masters()[group]
-        return (master if kind == WEIGHT else self._optimizer.state[master][kind]).detach()
-
-    def _partition_shard(self, name: str, kind: str, partition: torch.Tensor) -> Shard:
-        """Return a partition as a shard. ZeRO-3 gives every rank an equal one, padded past the parameter's end."""
+    def _range_of_partition(self, name: str, size: int) -> tuple[int, int]:
+        """Return this rank's offset and count. ZeRO-3's partitions are equal, and padded past the parameter's end."""
         total = math.prod(self._shapes[name])
-        offset = min(total, self._world.rank * len(partition))
-        return Shard(name, kind, self._shapes[name], offset, partition[: total - offset])
+        offset = min(total, self._world.rank * size)
+        return offset, min(size, total - offset)
+
+    def _weights(self) -> list[Shard]:
+        masters = [master.detach() for master in self._masters()]
+        return [
+            Shard(name, WEIGHT, self._shapes[name], place.offset, masters[place.master][place.elements])
+            for name, place in self._places.items()
+        ]
+
+    def _update(self, master: torch.Tensor) -> None:
+        """Update the parameters that lie in one master. DeepSpeed has unscaled and clipped its gradient by now."""
+        assert master.grad is not None
+        number = [each is master for each in self._masters()].index(True)
+        weights = [shard for shard in self._weights() if self._places[shard.name].master == number]
+        gradients = [master.grad[self._places[shard.name].elements] for shard in weights]
+        self._optimizer.update(weights, gradients, self._lr)
 
 
-class _RuleAsOptimizer(torch.optim.Optimizer):
-    """Lets DeepSpeed run an update rule on its flat partitions. It has unscaled and clipped their gradients by then."""
+class _UpdateHook(torch.optim.Optimizer):
+    """Stands where DeepSpeed expects an optimizer, and hands on each master that it is asked to update."""
 
-    def __init__(self, groups: list[dict[str, Any]], rule: UpdateRule) -> None:
-        super().__init__(groups, {"lr": 0.0})
-        self._rule = rule
+    def __init__(self, parameters: list[nn.Parameter], update: Callable[[torch.Tensor], None]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._update = update
 
-    @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for settings in self.param_groups:
-            weights = [weight for weight in settings["params"] if weight.grad is not None]
-            group = ParameterGroup(
-                weights=weights,
-                gradients=[weight.grad for weight in weights],
-                state={kind: [self.state[weight][kind] for weight in weights] for kind in self._rule.state_kinds},
-                steps=[self.state[weight][_STEP] for weight in weights],
-                lr=settings["lr"],
-                weight_decay=settings["weight_decay"],
-            )
-            self._rule.update(group)
+        for master in self.param_groups[0]["params"]:
+            self._update(master)
 
 
 def _prefetching(scorer: Scorer) -> dict[str, int]:

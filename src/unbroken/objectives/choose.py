@@ -1,11 +1,9 @@
 """Finds the objective that the config names."""
 
 import inspect
-import os
-import sys
-from importlib import import_module
 
-from unbroken.errors import UserError, summarise
+from unbroken.config.classes import import_class
+from unbroken.errors import UserError
 from unbroken.objectives.base import Objective
 from unbroken.objectives.causal import Causal
 from unbroken.objectives.dpo import Dpo
@@ -19,13 +17,7 @@ def objective_class(name: str) -> type[Objective]:
     """A built-in objective, or the class at `package.module:Class`, which may lie in the working directory."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
-    module, _, attribute = name.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise UserError(f"objective.name: cannot import {name}: {summarise(error)}.") from error
+    found = import_class(name, "objective.name")
     if not (inspect.isclass(found) and issubclass(found, Objective)):
         raise UserError(f"objective.name: {name} is not a subclass of unbroken.objectives.Objective.")
     if inspect.isabstract(found) or not hasattr(found, "kind"):

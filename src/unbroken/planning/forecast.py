@@ -11,7 +11,7 @@ from unbroken.data.corpus import Corpus
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
 from unbroken.engines import Mesh
-from unbroken.engines.memory_model import ENGINES, Size, host_bytes
+from unbroken.engines.memory_model import ENGINES, Size
 from unbroken.errors import Interrupted, UserError
 from unbroken.gpus import Gpu
 from unbroken.models.flops import Flops, active_parameters
@@ -108,14 +108,14 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
 
     step_flops = _step_flops(config, Flops(start.skeleton(), causal=not start.masked), length, mode is not None)
     step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
-    checkpoint_bytes = 4 * (1 + configured.state_kinds) * size.trained
+    checkpoint_bytes = round(4 * (1 + configured.state_kinds) * size.trained)
     return Forecast(
         size=size,
         active_parameters=active_parameters(start.skeleton()),
         engine=configured.engine,
         settings=settings,
         memory=memory,
-        offloaded=host_bytes(size, cluster.gpus, dtype.itemsize),
+        offloaded=configured.host_bytes(),
         steps=steps,
         tokens=steps and steps * config.batch_size * length,
         caveat=caveat,

@@ -19,6 +19,8 @@ from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs
 from unbroken.runs.sources import CONVERSATIONS
 
+_NEWER_KEYS = ("data.split_turns", "model.eos_token", "model.special_tokens")
+
 
 def on_resume(key: str) -> OnResume:
     """Return the policy that a dotted key's field declares. Keys with no field, as peft's, are refused."""
@@ -43,8 +45,8 @@ def identity(config: Config, inputs: Inputs) -> dict[str, Any]:
 def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -> str:
     """Fingerprint all that the reference's scores depend on. `held` is the run's `identity`."""
     settings = {key: value for key, value in flatten(config.public()) if on_resume(key) is OnResume.REFUSED}
-    del settings["optimizer.name"]
-    for key in ("data.split_turns", "model.eos_token", "model.special_tokens"):  # so that stored scores stay found
+    settings = {key: value for key, value in settings.items() if not key.startswith("optimizer.")}
+    for key in _NEWER_KEYS:  # so that stored scores stay found
         if not settings[key]:
             del settings[key]
     return fingerprint(settings, held, str(dtype))

@@ -87,7 +87,9 @@ def receive_snapshot(snapshot: Snapshot, world: World, watching: Watching, shard
     """Fill from a snapshot, of which a rank can read only its own slots. It checks them, and sends out their ranges."""
     files = HeldFiles(snapshot)
     wanted = world.all_gather({shard.name: (shard.offset, shard.stop) for shard in shards})
-    kinds = sorted({kind for part in world.all_gather({shard.kind for shard in shards}) for kind in part})
+    kinds: dict[str, list[str]] = {}
+    for part in world.all_gather(_kinds_of(shards)):
+        kinds |= part
     targets = {(shard.name, shard.kind): shard for shard in shards}
 
     def transfers(name: str) -> Iterator[_Transfer]:
@@ -96,8 +98,8 @@ def receive_snapshot(snapshot: Snapshot, world: World, watching: Watching, shard
             holder = snapshot.places[file][0]
             for rank in range(world.size) if holder == world.rank else [world.rank]:
                 low, high = wanted[rank].get(name, (0, 0))
-                if max(low, start) < min(high, stop):
-                    yield from (_Transfer(holder, rank, name, kind, max(low, start), min(high, stop)) for kind in kinds)
+                for kind in kinds[name] if max(low, start) < min(high, stop) else ():
+                    yield _Transfer(holder, rank, name, kind, max(low, start), min(high, stop))
 
     def read(moves: list[_Transfer]) -> list[torch.Tensor]:
         outgoing: list[list[torch.Tensor]] = [[torch.empty(0)] for _ in range(world.size)]
@@ -114,7 +116,8 @@ def receive_snapshot(snapshot: Snapshot, world: World, watching: Watching, shard
         shard = targets[move.name, move.kind]
         return shard.values[move.start - shard.offset : move.stop - shard.offset]
 
-    for names in _rounds(snapshot, min(world.size, len(snapshot.places)) * _ELEMENTS_IN_A_ROUND // len(kinds)):
+    most_kinds = max(map(len, kinds.values()))
+    for names in _rounds(snapshot, min(world.size, len(snapshot.places)) * _ELEMENTS_IN_A_ROUND // most_kinds):
         moves = [move for name in names for move in transfers(name)]
         outgoing = world.each(partial(read, moves))
         if world.size == 1:
@@ -129,6 +132,13 @@ def receive_snapshot(snapshot: Snapshot, world: World, watching: Watching, shard
         for places, received in zip(expected, incoming, strict=True):
             for place, values in zip(places, received.split(list(map(len, places))) if places else (), strict=True):
                 place.copy_(values)
+
+
+def _kinds_of(shards: list[Shard]) -> dict[str, list[str]]:
+    kinds: dict[str, list[str]] = {}
+    for shard in shards:
+        kinds.setdefault(shard.name, []).append(shard.kind)
+    return kinds
 
 
 def _rounds(snapshot: Snapshot, elements: int) -> Iterator[list[str]]:

@@ -56,7 +56,7 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
     if checkpoint:
         refuse_changes(checkpoint, spec.config, spec.identity)
     reference_mode(spec.config, spec.models()[0], repeats=1)
-    if config.optimizer.weight_decay:
+    if config.optimizer.decays:
         spec = replace(spec, unused=unused_parameters(spec.models()[0], config.data.max_length))
     log_data(spec.config, spec.inputs)
     if reason := spec.plain_path_reason:

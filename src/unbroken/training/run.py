@@ -28,6 +28,7 @@ from unbroken.data.skips import Skips
 from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen, Mesh, Setup
 from unbroken.engines.memory_model import MemoryModel, Size
+from unbroken.engines.optimizers.groups import matching_groups
 from unbroken.models.fast_path import rope_depends_on_length, unsupported_reason
 from unbroken.models.scorer import Kernels
 from unbroken.models.start import StartingModel
@@ -106,6 +107,8 @@ def resolve(
         inputs = gather_inputs(config, weights, options, sources, run_dir)
     config = config.with_revision(inputs.sources.model.revision)
     models = inputs.sources.models(config)
+    if config.optimizer.groups:
+        matching_groups(models[0].skeleton(), config.optimizer)
     if weights:
         for model in models:
             model.check()

@@ -2,14 +2,21 @@
 
 from unbroken.config.schema import OptimizerConfig
 from unbroken.engines.optimizers.adamw import AdamW
+from unbroken.engines.optimizers.from_torch import FromTorch
+from unbroken.engines.optimizers.muon import Muon
 from unbroken.engines.optimizers.rule import UpdateRule
 from unbroken.errors import UserError, did_you_mean
 
-OPTIMIZERS: dict[str, type[UpdateRule]] = {"adamw": AdamW}
+OPTIMIZERS: dict[str, type[UpdateRule]] = {"adamw": AdamW, "muon": Muon}
 
 
 def update_rule(config: OptimizerConfig) -> UpdateRule:
+    if ":" in config.name:
+        return FromTorch(config)
     if config.name not in OPTIMIZERS:
+        choices = f"{', '.join(OPTIMIZERS)}, or a class such as torch.optim:RAdam"
         suggestion = did_you_mean(config.name, OPTIMIZERS)
-        raise UserError(f"optimizer.name: got {config.name!r}, but it may be {', '.join(OPTIMIZERS)}.{suggestion}")
+        raise UserError(f"optimizer.name: got {config.name!r}, but it may be {choices}.{suggestion}")
+    if config.options:
+        raise UserError(f"optimizer.options: they are for a class such as torch.optim:RAdam, not for {config.name}.")
     return OPTIMIZERS[config.name](config)

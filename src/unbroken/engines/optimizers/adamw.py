@@ -7,6 +7,7 @@ from unbroken.engines.optimizers.rule import ParameterGroup, UpdateRule
 
 class AdamW(UpdateRule):
     state_kinds = ("exp_avg", "exp_avg_sq")
+    fused = True
 
     def update(self, group: ParameterGroup) -> None:
         adamw(
