@@ -72,6 +72,7 @@ class Workshop:
         attention = kernels.installed(DEVICE, DTYPES[config.train.precision]) if fast else []
         expected = {"attention": attention[::-1], "fused_head": compiled and fast, "compiled_blocks": compiled}
         expected["recurrent"] = False  # none of these models has such layers
+        expected["fused_nf4"] = bool(config.model.quantize) and compiled
         assert ready["kernels"] == expected, f"a start-up check failed, and the run had only {ready['kernels']}"
         return run_dir
 
@@ -105,6 +106,9 @@ def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
         measure = partial(against_plain, shop.job(kind, kind, "small", 8, 256, {}))
         yield f"{kind}: compiled in bf16 against the plain path in fp32, in loss and gradients", measure, 0.05
 
+    four_bits = shop.job("qlora", "sft", "small", 8, 256, {"lora": {"r": 8}, "quantize": "nf4"})
+    yield "QLoRA, likewise", partial(against_plain, four_bits), 0.05
+
     job = shop.job("sft", "sft", "small", 8, 256, {})
     exact = cache(lambda: shop.train(job, PLAIN))
     variants = {
@@ -117,6 +121,12 @@ def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
         variants["compiled under ZeRO-3"] = TUNED | {"engine.name": "deepspeed"}
     for name, changes in variants.items():
         yield f"{name} against fp32", lambda changes=changes: gap(shop.train(job, changes), exact()), 0.01
+
+    def muon(nproc: int) -> float:
+        changes = {"optimizer.name": "muon", "train.compile": False}
+        return gap(shop.train(job, changes, nproc=nproc), shop.train(job, changes | PLAIN))
+
+    yield "Muon in bf16 against fp32", partial(muon, min(2, max(1, torch.cuda.device_count()))), 0.01
     if torch.cuda.device_count() > 1:
         yield "compiled on two ranks over NCCL against fp32", lambda: gap(shop.train(job, {}, nproc=2), exact()), 0.01
 

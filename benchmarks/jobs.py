@@ -34,7 +34,7 @@ CHATML = (
 
 
 def write_job(folder: Path, name: str, objective: str, model: Path, rows: list[dict], **settings: object) -> dict:
-    """What both sides are given: `batch_size`, `max_length`, and optionally `precision`, `lora` and `steps`."""
+    """Both sides get `batch_size` and `max_length`, and may get `precision`, `lora`, `quantize`, `steps`."""
     file = folder / f"{name}.jsonl"
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     defaults = {"precision": "fp32", "lora": None, "steps": STEPS}

@@ -21,6 +21,7 @@ def our_config(job: dict, scratch: str, changes: dict):
         "train": {"batch_size": job["batch_size"], "max_steps": job["steps"], "precision": job["precision"]},
         "optimizer": {"lr": LEARNING_RATE},
     }
+    settings["model"]["quantize"] = job.get("quantize")
     Path(scratch, "job.json").write_text(json.dumps(settings))
     return unbroken.load_config(f"{scratch}/job.json", changes)
 
@@ -162,7 +163,10 @@ def _model(job: dict):
     import transformers
 
     family = transformers.AutoModelForMaskedLM if job["objective"] == "mlm" else transformers.AutoModelForCausalLM
-    if (Path(job["model"]) / "model.safetensors").exists():
+    if job.get("quantize"):
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=job["quantize"])
+        model = family.from_pretrained(job["model"], quantization_config=four_bits, dtype=torch.float32)
+    elif (Path(job["model"]) / "model.safetensors").exists():
         model = family.from_pretrained(job["model"])
     else:
         frozen = torch.bfloat16 if job["lora"] and job["precision"] == "bf16" else torch.float32

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import four_bits, tiny  # noqa: F401  (it imports bitsandbytes offline, before peft can)
 from tests.support.runs import Workshop
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the promise's bounds are stated for fp32 on a CPU

@@ -62,6 +62,10 @@ def test_transformers_answers_as_it_did():
     assert not torch.equal(model.lm_head.weight, before)
 
 
+def test_peft_still_asks_for_bitsandbytes_by_the_names_that_we_replace():
+    assert {"is_bnb_available", "is_bnb_4bit_available"} <= vars(peft.tuners.lora.model).keys()
+
+
 def test_pefts_switch_is_still_the_attribute_that_we_set():
     layer = peft.tuners.lora.Linear.__new__(peft.tuners.lora.Linear)
     object.__setattr__(layer, "_disable_adapters", True)

@@ -34,15 +34,22 @@ class Case:
     gpu: str = "h100"
 
 
+_NF4 = {"model.quantize": "nf4"}
+_LORA = synthetic.ON_ONE_GPU["8B LoRA"][-1]
 CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "1B pretraining, eager": Case(synthetic.ON_ONE_GPU["1B pretraining"], changes={"train.compile": False}),
     "1B pretraining, 24 GB": Case(synthetic.ON_ONE_GPU["1B pretraining"], ranks=2, gpu="rtx-4090"),
     "1B pretraining, DDP": Case(synthetic.ON_ONE_GPU["1B pretraining"], changes={"engine.name": "ddp"}),
     "8B pretraining": Case(("causal", "8B", 8, 2048, {}), ranks=8),
     "8B pretraining, length 8,192": Case(("causal", "8B", 2, 8192, {}), ranks=8),
+    "8B pretraining, Muon": Case(("causal", "8B", 8, 2048, {}), ranks=8, changes={"optimizer.name": "muon"}),
     "Mixtral 8x7B": Case(("causal", "mixtral", 8, 2048, {}), ranks=64),
     "Qwen3.5 9B": Case(("causal", "qwen3_5", 8, 2048, {}), ranks=8),
     "Qwen3 30B-A3B": Case(("causal", "qwen3_moe", 8, 2048, {}), ranks=16),
+    "8B QLoRA": Case(synthetic.ON_ONE_GPU["8B LoRA"], changes=_NF4),
+    "8B QLoRA, 16 GB": Case(("causal", "8B", 4, 2048, _LORA), changes=_NF4, gpu="rtx-4080"),
+    "70B QLoRA, 48 GB": Case(("causal", "70B", 2, 4096, _LORA), ranks=2, changes=_NF4, gpu="rtx-a6000"),
+    "Qwen3 30B-A3B QLoRA, 48 GB": Case(("causal", "qwen3_moe", 4, 2048, _LORA), changes=_NF4, gpu="rtx-a6000"),
     "70B pretraining": Case(("causal", "70B", 4, 4096, {}), ranks=512, changes={"engine.shard_size": 64}),
 }
 # Enough layers for one of each kind, on enough ranks that activations are much of the peak. Few would fit a GPU whole.

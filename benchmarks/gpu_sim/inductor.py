@@ -51,9 +51,9 @@ def _compile(trace: Trace, graph: torch.fx.GraphModule, examples: list, is_backw
         scale = 1 if varying is None else inputs[varying].numel() / compiled_for
         for traffic in schedule.traffic:
             trace.ledger.kernel(FUSED, scale * traffic)
-        trace.memory.passing(int(scale * schedule.growth))
         with trace.in_graph():
             outputs = runnable(*inputs)
+        trace.memory.passing(int(scale * schedule.growth) + trace.largest_dequantized)
         inputs.clear()
         trace.memory.track(output for output in outputs if isinstance(output, torch.Tensor) and output.is_cuda)
         return outputs

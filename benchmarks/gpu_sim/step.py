@@ -52,6 +52,10 @@ class _OnlyRank(World):
     def each(self, work):
         return work()
 
+    def all_gather(self, ranges):
+        """Only Muon asks, for every rank's ranges. They follow this rank's at equal steps."""
+        return [{name: (r * stop, (r + 1) * stop) for name, (_, stop) in ranges.items()} for r in range(self.size)]
+
 
 def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict:
     spec = resolve(config, PrepareOptions(), weights=False)
@@ -110,7 +114,7 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
 def _leave_out_values(trace: Trace, gpu: str) -> None:
     """Fake tensors have no values to load or to check, so every kernel passes and nothing is read."""
     training_run.choose_kernels = lambda config, models, setup, fast, compiled, _: Kernels(
-        (FLASH_2,), compiled, compiled, recurrent=True
+        (FLASH_2,), compiled, compiled, recurrent=True, fused_nf4=True
     )
     device.smallest_gpu_bytes = lambda _: GPUS[gpu].memory_gib * 2**30
     Placement.restore = lambda self, engine, *_: engine.loaded(0)

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -14,13 +15,19 @@ from torch.utils._pytree import tree_leaves
 
 from gpu_sim import costs, fake_cuda
 from gpu_sim.memory import ACTIVATIONS, Memory
+from unbroken.models import nf4
 from unbroken.models.attention import kernels, operator
 
 ELEMENTWISE = "unfused elementwise"
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # where the left matrix is
 _COLLECTIVES = {"allgather": "all-gather", "reduce_scatter": "reduce-scatter", "allreduce": "all-reduce"}
+_COLLECTIVES["alltoall"] = "all-to-all"
 _READ_BACK = ("nonzero", "masked_select", "equal", "unique", "_unique2", "bincount")
 _WITHOUT_KERNEL = ("_unsafe_view", "detach", "detach_", "lift_fresh", "set_", "resize_")
+_FOUR_BITS = {
+    torch.ops.unbroken.nf4_mm.default: nf4.multiply,
+    torch.ops.unbroken.nf4_weight.default: lambda *arguments: nf4._weight(*arguments),
+}
 
 
 class Trace(TorchDispatchMode):
@@ -34,6 +41,7 @@ class Trace(TorchDispatchMode):
         self.memory = Memory()
         self.ledger = costs.Ledger(hardware)
         self.syncs: list[str] = []
+        self.largest_dequantized = 0
         self._kind = ELEMENTWISE
         self._in_graph = False
         self._attention_call: kernels.Call | None = None
@@ -61,6 +69,7 @@ class Trace(TorchDispatchMode):
     def in_graph(self) -> Iterator[None]:
         """Inside a compiled graph only products and attention are costed here. Inductor's schedule gives the rest."""
         self._in_graph = True
+        self.largest_dequantized = 0
         try:
             yield
         finally:
@@ -74,6 +83,9 @@ class Trace(TorchDispatchMode):
         target = kwargs.get("device")
         if not any(isinstance(tensor, FakeTensor) for tensor in inputs) and (target is None or target.type != "cuda"):
             return function(*args, **kwargs)
+        if function in _FOUR_BITS:
+            with self, patch.object(nf4, "_weight", self._dequantize):
+                return _FOUR_BITS[function](*args)
         if function.namespace == "unbroken":
             return self._attend(function, args)
         name = function.__name__.partition(".")[0]
@@ -101,6 +113,13 @@ class Trace(TorchDispatchMode):
         _, self._attention_call = operator.unpack(args if forward else args[4:])
         with self:
             return (operator._forward if forward else operator._backward)._init_fn(*args)
+
+    def _dequantize(self, words, shape, dtype, fused):
+        """One kernel, which reads the words and writes the weight."""
+        weight = words.new_empty(shape, dtype=dtype)
+        self.ledger.kernel("dequantizing", words.nbytes + weight.nbytes)
+        self.largest_dequantized = max(self.largest_dequantized, weight.nbytes)
+        return weight
 
     def _book_kernel(self, name, args, inputs, outputs) -> None:
         traffic = costs.traffic(name, inputs, outputs)

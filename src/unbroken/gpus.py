@@ -34,6 +34,7 @@ GPUS = {
     "rtx-6000-ada": Gpu(47, 364),
     "rtx-5090": Gpu(31, 210),
     "rtx-4090": Gpu(23, 165),
+    "rtx-4080": Gpu(15, 97),
     "rtx-3090": Gpu(23, 71),
     "v100": Gpu(31, 125, has_bf16=False),
     "v100-16gb": Gpu(15, 125, has_bf16=False),

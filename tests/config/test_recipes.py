@@ -31,6 +31,7 @@ SHAPES = {
     "HuggingFaceTB/SmolLM3-3B": llama(2048, 11008, 36, 16, 4, 128256, True),
     "meta-llama/Llama-3.1-8B-Instruct": llama(4096, 14336, 32, 32, 8, 128256, False),
     "meta-llama/Llama-3.1-70B-Instruct": llama(8192, 28672, 80, 64, 8, 128256, False),
+    "meta-llama/Llama-3.3-70B-Instruct": llama(8192, 28672, 80, 64, 8, 128256, False),
     "Qwen/Qwen3.5-9B": ("qwen3_5", {}),
     "Qwen/Qwen3-30B-A3B-Instruct-2507": ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128}),
     "google-bert/bert-base-uncased": ("bert", {}),
@@ -76,7 +77,7 @@ def test_the_schema_describes_keys_and_rejects_unknown_ones():
     assert "Hub id" in json_schema()["$defs"]["ModelConfig"]["properties"]["path"]["description"]
     with pytest.raises(jsonschema.ValidationError, match="batchsize"):
         jsonschema.validate(yaml.safe_load("train: {batchsize: 2}"), json_schema())
-    assert len(PLANNED) == 9
+    assert len(PLANNED) == 11
 
 
 @pytest.mark.slow

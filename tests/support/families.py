@@ -7,9 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support import tiny
-from unbroken.models.experts import expert_layers
 from unbroken.models.settings import layer_types
-from unbroken.models.skeleton import Architecture, language_model
+from unbroken.models.skeleton import Architecture, expert_layers, language_model
 
 _TEXT = {"vocab_size": tiny.VOCABULARY + 5, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _TEXT |= {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "initializer_range": 0.1}

@@ -25,7 +25,7 @@ from unbroken.training.step import Stepper
 pytestmark = pytest.mark.slow
 
 COMPILED = {"train.compile": True}
-ALL_KERNELS = {"attention": [], "fused_head": True, "compiled_blocks": True, "recurrent": False}
+ALL_KERNELS = {"attention": [], "fused_head": True, "compiled_blocks": True, "recurrent": False, "fused_nf4": False}
 
 
 def _count_graphs(file, world):
@@ -51,6 +51,7 @@ def _count_graphs(file, world):
         ("causal", "ddp", 2, {}, 2),
         ("mlm", "fsdp", 1, {}, 2),
         ("kto", "fsdp", 2, {"model.lora.r": 3, "train.activation_checkpointing": True}, 3),
+        ("causal", "zero3", 2, {"model.lora.r": 3, "model.quantize": "nf4"}, 2),
     ],
     ids=str,
 )
@@ -61,7 +62,7 @@ def test_it_gives_the_eager_curve_with_no_break_and_at_most_two_recompilations(
     settings = job(shop, objective) | changes | {"train.micro_batch_tokens": 100, "data.holdout": 0.1}
     run = shop.run(settings=settings | COMPILED)
     run.train(engine, ranks, patch=partial(_count_graphs, shop.folder / "graphs"))
-    assert run.events("ready")[0]["kernels"] == ALL_KERNELS
+    assert run.events("ready")[0]["kernels"] == ALL_KERNELS | {"fused_nf4": "model.quantize" in changes}
     assert json.loads((shop.folder / "graphs").read_text()) == {"blocks": graphs, "breaks": []}
     assert_same_curve(run.lines(), shop.run("eager", settings).train().lines(), ["eval_loss"])
 

@@ -83,6 +83,8 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     adapter: ByContent[Name | None] = None
     """An adapter to keep training: a Hub id, a folder or a finished run."""
+    quantize: Refused[Literal["nf4"] | None] = None
+    """`nf4` holds the blocks' frozen linear layers and experts in 4 bits, for [QLoRA](models.md#qlora)."""
     freeze_embeddings: Refused[bool] = False
     """Freeze every embedding table, and a head tied to one."""
     freeze_layers: Refused[Natural] = 0
@@ -94,6 +96,8 @@ class ModelConfig(Section):
     def _one_adapter(self) -> Self:
         if self.lora and self.adapter:
             raise ValueError("lora and adapter are both set, but an adapter brings its own settings; set lora to null")
+        if self.quantize and not (self.lora or self.adapter):
+            raise ValueError("quantize needs model.lora or model.adapter, because 4-bit weights cannot train")
         return self
 
     @property

@@ -39,7 +39,7 @@ class Sharded:
         self.replica_group = mesh.get_group("replicate") if self.replicas > 1 else None
 
         for parameter in scorer.parameters():
-            if not parameter.requires_grad:  # needs no master copy
+            if not parameter.requires_grad and parameter.is_floating_point():  # needs no master copy
                 parameter.data = parameter.data.to(setup.dtype)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in scorer.model.named_parameters()}
         _flatten_short_parameters(scorer, self._mesh.shard)

@@ -17,11 +17,12 @@ from unbroken.engines.choose import engine_kind
 from unbroken.engines.optimizers import update_rule
 from unbroken.engines.optimizers.groups import block_matrices
 from unbroken.engines.widths import Widths
-from unbroken.models.experts import expert_layers
+from unbroken.models import nf4
 from unbroken.models.head import chunk_rows, padded_vocabulary
 from unbroken.models.last_block import narrowing_changes_dropout
+from unbroken.models.quantized import quantized_weights
 from unbroken.models.settings import experts, experts_for_a_token
-from unbroken.models.skeleton import blocks
+from unbroken.models.skeleton import blocks, expert_layers
 
 ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
 # The CUDA context, NCCL's buffers, and what the allocator cannot use.
@@ -43,6 +44,7 @@ class Size:
         idle_blocks: The first blocks that backward never reaches, because nothing in or before them trains.
         narrows_when_compiled: Whether the last feed-forward layer runs at the targets alone even then.
         matrices: Those that train and are matrices of the blocks.
+        quantized: The frozen ones that are held in NF4, of which `largest_quantized` are dequantized at once.
         sparsity: A layer's experts over those that a token goes to, or 1.
     """
 
@@ -61,6 +63,8 @@ class Size:
     idle_blocks: int
     narrows_when_compiled: bool
     matrices: int
+    quantized: int
+    largest_quantized: int
     sparsity: int
     widths: Widths
 
@@ -77,6 +81,7 @@ class Size:
         if _count(model.get_input_embeddings(), trained=True):
             idle = 0
         shapes = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+        quantized = [each.size for each in quantized_weights(model).values()]
         return cls(
             trained=_count(model, trained=True),
             frozen=_count(model) - _count(model, trained=True),
@@ -93,6 +98,8 @@ class Size:
             idle_blocks=idle,
             narrows_when_compiled=narrowing_changes_dropout(model),
             matrices=sum(math.prod(shapes[name]) for name in block_matrices(model, shapes)),
+            quantized=sum(quantized),
+            largest_quantized=max(quantized, default=0),
             sparsity=max(1, experts(config) // experts_for_a_token(config)),
             widths=Widths.mean([Widths.of(config, block) for block in layers or [model]]),
         )
@@ -100,6 +107,10 @@ class Size:
     @property
     def total(self) -> int:
         return self.trained + self.frozen
+
+    def saved_bytes(self, width: int) -> float:
+        """Return what NF4 saves against values of this width."""
+        return self.quantized * (width - nf4.BYTES_PER_VALUE)
 
 
 def _beside_the_largest(counts: list[int]) -> int:
@@ -117,7 +128,7 @@ class MemoryModel:
     Attributes:
         engine: One of `ENGINES`.
         width: The bytes of a value in the precision that the model computes in.
-        reference: The parameters of a frozen copy that is held beside the model.
+        reference: The parameters of a frozen copy that is held beside the model, with 4-bit ones pro rata.
         selective: Whether a recomputed block keeps the results of its matrix products and attention.
         target_share: The most of a micro-batch's tokens that the head runs on.
         state_kinds: How many tensors the optimizer keeps for a parameter, on average.
@@ -176,9 +187,10 @@ class MemoryModel:
     def host_bytes(self) -> dict[str, float]:
         """What the engines that offload hold on the host: weights, state, gradients and the buffers they pass."""
         trained = self.size.trained * (8 + 4 * self.state_kinds)
+        working = self.width * self.size.total - self.size.saved_bytes(self.width)
         return {
             "zero2_offload": (trained + self.width * self.size.trained) / self.ranks,
-            "zero3_offload": (trained + 4 * self.size.trained + self.width * self.size.total) / self.ranks,
+            "zero3_offload": (trained + 4 * self.size.trained + working) / self.ranks,
         }
 
     def kept(self, tokens: int, recomputed: int) -> float:
@@ -212,16 +224,18 @@ class MemoryModel:
         shards = self._shards
         trained = size.trained
         state = 4 * self.state_kinds
+        frozen = width * size.frozen - size.saved_bytes(width)
         if self.engine == "ddp":
-            return {"weights": 4 * size.total, "gradients": 4 * trained, "optimizer": state * trained}
+            weights = 4 * size.total - size.saved_bytes(4)
+            return {"weights": weights, "gradients": 4 * trained, "optimizer": state * trained}
         if self.engine == "fsdp":
-            weights = (4 * trained + width * size.frozen) / shards
+            weights = (4 * trained + frozen) / shards
             if self.ranks == 1 and width < 4:  # the working copies stay
                 weights += width * trained
             return {"weights": weights, "gradients": 4 * trained / shards, "optimizer": state * trained / shards}
         # Stages 1 and 2 keep a working copy beside the master weights, even in fp32.
-        by_stage = {"zero3": width * (size.total if width < 4 else size.frozen) / shards, "zero3_offload": 0}
-        working = by_stage.get(self.engine, width * size.total)
+        by_stage = {"zero3": (frozen + width * trained * (width < 4)) / shards, "zero3_offload": 0}
+        working = by_stage.get(self.engine, frozen + width * trained)
         resident = 0 if self.engine.endswith("offload") else trained / shards
         # In half precision, stage 2 adds up its share of the gradients on the device even under offload.
         gradients = 4 * {"zero1": trained, "zero2_offload": trained / shards * (width < 4)}.get(self.engine, resident)
@@ -254,6 +268,7 @@ class MemoryModel:
         if recomputed >= size.blocks:
             activations += self._one_block(tokens)
         in_transit = self._resident_copies() + width * size.block_trained
+        in_transit += width * size.largest_quantized
         if self._gathers:
             in_transit += width * size.head * size.head_trains  # which waits for the root's turn
             # The block's gathered weights give way to its gradient in fp32, which is then reduced.
@@ -268,9 +283,10 @@ class MemoryModel:
         """The weights that are gathered or cast for a pass, or the buckets that gradients pass through."""
         size = self.size
         if self._gathers:
-            return self.width * (size.root + size.block + size.neighbour)
+            share = (size.block + size.neighbour) / max(1, size.total - size.root)
+            return self.width * (size.root + size.block + size.neighbour) - share * size.saved_bytes(self.width)
         if self.engine == "ddp":  # autocast's copies
-            return self.width * size.total * (self.width < 4)
+            return self.width * (size.total - size.quantized) * (self.width < 4)
         if self.engine == "fsdp":
             return 0.0
         return 4 * min(size.trained, _ZERO_BUCKET)

@@ -8,7 +8,11 @@ from unbroken.config import Config
 from unbroken.config.data import TRAIN
 from unbroken.config.documents import dump_yaml
 from unbroken.errors import without_secrets
+from unbroken.models.bitsandbytes_format import BASE_QUANTIZATION
 from unbroken.tracking.metrics import Metrics
+
+_ADAPTER_OVER_NF4 = f"trained over the base in NF4; `{BASE_QUANTIZATION}` has the arguments of its `BitsAndBytesConfig`"
+_MERGED_INTO_NF4 = "merged into the base's weights as rounded to NF4, which it was trained over; stored unquantized"
 
 
 def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -25,7 +29,7 @@ def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
     return metrics
 
 
-def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: bool) -> str:
+def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: bool, quantized: bool) -> str:
     model = config.model
     scratch = config.model.init == "scratch"
     is_adapter = (model.lora or model.adapter) and not merged
@@ -38,7 +42,11 @@ def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: b
         "Form": "a LoRA adapter" if is_adapter else "LoRA, merged" if model.lora or model.adapter else "full weights",
         "Objective": _code(config.objective.name),
         "Data": ", ".join(_code(str(source)) for source in config.data.sources()[TRAIN]),
-    } | ({"Ended early": f"aborted at step {metrics['step']:,}"} if aborted else {})
+    }
+    if quantized:
+        facts["Quantization"] = _ADAPTER_OVER_NF4 if is_adapter else _MERGED_INTO_NF4
+    if aborted:
+        facts["Ended early"] = f"aborted at step {metrics['step']:,}"
     settings = dump_yaml(without_secrets(config.public()))
     fence = _ticks(settings, 3)
     return "\n".join(

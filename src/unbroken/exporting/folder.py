@@ -1,5 +1,7 @@
 """Writes the finished model from a checkpoint, with its files divided among the ranks."""
 
+import json
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,10 +14,13 @@ from unbroken.data.fingerprint import fingerprint
 from unbroken.distributed import World
 from unbroken.errors import Interrupted
 from unbroken.models import write
+from unbroken.models.bitsandbytes_format import BASE_QUANTIZATION, describe
 from unbroken.models.start import StartingModel
 from unbroken.runs.sources import Sources
 from unbroken.shards import WEIGHT, TensorSource
 from unbroken.storage import Draft, Location, writing_folder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,8 @@ def export(
     content = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), merge, write.MAX_FILE_BYTES)
     with ExitStack() as stack:
         folder = world.lead(lambda: stack.enter_context(writing_folder(final, content)))
+        if merge and start.is_quantized:
+            log.info("The adapter is merged into the NF4-rounded weights that it was trained over, not the originals.")
         if merge or not start.adaptation:
             world.each(lambda: start.write_merged(weights, folder, dtype, world))
         else:
@@ -92,6 +99,8 @@ def _write_adapter(
 
     def write_own_files() -> None:
         adaptation.write(weights, folder, dtype, base, revision)
+        if start.is_quantized:
+            (folder.path / BASE_QUANTIZATION).write_text(json.dumps(describe(start.skeleton(), dtype), indent=2))
         start.write_tokenizer(folder)
         start.write_generation_config(folder)
 

@@ -1,4 +1,4 @@
-"""What `unbroken generate` does, through plain transformers and peft."""
+"""What `unbroken generate` does, through plain transformers and peft. A 4-bit base stays in 4 bits."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,18 +9,27 @@ from pathlib import Path
 import torch
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
+from unbroken.checkpoint.read import TrainedWeights
+from unbroken.config.schema import ModelConfig
 from unbroken.distributed import World
 from unbroken.errors import UserError, summarise
 from unbroken.exporting.folder import export
+from unbroken.models.bitsandbytes_format import is_published_in_nf4, was_trained_over_nf4
 from unbroken.models.files import adapters_base, has_tokenizer, locate, read_config, read_tokenizer
 from unbroken.models.prompts import masked_tokens, prompt_tokens
-from unbroken.models.skeleton import Architecture, position_limit
+from unbroken.models.recipe import Recipe
+from unbroken.models.skeleton import Architecture, materialise, move_buffers, position_limit, stored_buffers
+from unbroken.models.start import StartingModel
+from unbroken.models.stopping import saved_eos_ids
 from unbroken.models.tensor_files import TensorFiles
+from unbroken.models.transforms import transform
 from unbroken.runs.chain import checkpoint_at, rebuild
+from unbroken.shards import TensorSource
 from unbroken.storage import Location
 
 _FILLS_SHOWN = 5
@@ -42,8 +51,7 @@ class GenerateOptions:
 
 
 def generate(name: str, request: GenerateOptions) -> str:
-    with _as_files(name, request.trust_remote_code) as (folder, conversations):
-        model, tokenizer, masked = _load(folder, request.trust_remote_code)
+    with _loaded(name, request.trust_remote_code) as (model, tokenizer, masked, conversations):
         if masked:
             return _fill(model, tokenizer, request.prompt)
         if (request.chat or request.system) and not tokenizer.chat_template:
@@ -56,15 +64,36 @@ def generate(name: str, request: GenerateOptions) -> str:
 
 
 @contextmanager
-def _as_files(name: str, trust_remote_code: bool) -> Iterator[tuple[Path, bool]]:
-    """The model's folder, and whether it may have been trained on conversations."""
+def _loaded(name: str, trust: bool) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase, bool, bool]]:
+    """Yield the model, its tokenizer, whether it fills masks, and whether it may have been trained on chats."""
     if not (checkpoint := checkpoint_at(Location.of(name), "MODEL")):
-        yield locate(name, "MODEL", weights=True).folder, True
+        yield *_load(locate(name, "MODEL", weights=True).folder, trust), True
         return
-    config, sources = rebuild(checkpoint, trust_remote_code, "MODEL")
+    config, sources = rebuild(checkpoint, trust, "MODEL")
+    start = sources.starting_model(config)
+    if start.is_quantized:
+        model = _in_four_bits(start, TrainedWeights(checkpoint, start.weights()), start.eos_ids)
+        yield model, start.tokenizer, start.masked, sources.conversations
+        return
     with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
         export(sources, config, checkpoint, _dtype(), Location.of(scratch) / "model", True, {}, World.alone())
-        yield Path(scratch, "model"), sources.conversations
+        yield *_load(Path(scratch, "model"), trust), sources.conversations
+
+
+@torch.no_grad()
+def _in_four_bits(start: StartingModel, weights: TensorSource, stops: list[int]) -> PreTrainedModel:
+    """Build the model as it trained, since in 16 bits it may not fit the GPU that it trained on."""
+    model = transform(start.skeleton(), Recipe(dtype=_dtype()))
+    for parameter in model.parameters():
+        materialise(parameter, _device(), _dtype())
+    move_buffers(model, _device())
+    for name, tensor in (dict(model.named_parameters()) | stored_buffers(model)).items():
+        tensor.copy_(weights.read(name, 0, tensor.numel()).view(tensor.shape))
+    if model.can_generate():
+        if (start.folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(start.folder)
+        model.generation_config.eos_token_id = stops
+    return model.eval()
 
 
 def _is_for_the_text_alone(adapter: Path) -> bool:
@@ -76,8 +105,17 @@ def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
     base = adapters_base(str(folder))
     weights = locate(base[0], "the adapter's base model", base[1], weights=True).folder if base else folder
     config = read_config(weights, "MODEL", {}, trust)
-    tokenizer = read_tokenizer(folder if has_tokenizer(folder) else weights, "MODEL", trust)
+    tokenizer_folder = folder if has_tokenizer(folder) else weights
+    tokenizer = read_tokenizer(tokenizer_folder, "MODEL", trust)
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if was_trained_over_nf4(folder) or is_published_in_nf4(weights, "MODEL"):
+        adapter = folder if base else None
+        settings = ModelConfig(path=str(weights), trust_remote_code=trust)
+        if was_trained_over_nf4(folder):
+            settings = settings.model_copy(update={"adapter": str(folder), "quantize": "nf4"})
+        start = StartingModel(settings, weights, tokenizer_folder, adapter, masked, False, seed=0, key="MODEL")
+        start.check()
+        return _in_four_bits(start, start.weights(), saved_eos_ids(folder, config)), tokenizer, masked
     family = Architecture(config, masked, knows_wrappers=not (base and _is_for_the_text_alone(folder))).family
     try:
         model = family.from_pretrained(weights, dtype=_dtype(), trust_remote_code=trust)
@@ -89,7 +127,7 @@ def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
         if len(tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(tokenizer))
         model = PeftModel.from_pretrained(model, folder).merge_and_unload()
-    return model.to("cuda" if torch.cuda.is_available() else "cpu").eval(), tokenizer, masked
+    return model.to(_device()).eval(), tokenizer, masked
 
 
 @torch.no_grad()
@@ -137,6 +175,10 @@ def _listed(ids: int | list[int] | None) -> list[int]:
     if isinstance(ids, int):
         return [ids]
     return ids
+
+
+def _device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def _dtype() -> torch.dtype:

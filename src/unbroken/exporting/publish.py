@@ -43,7 +43,8 @@ def write_export(
     origin = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), config.export.merge, aborted)
 
     def write(folder: Location, merge: bool, more: dict[str, str], writers: World) -> None:
-        files = {"README.md": model_card(saved_config(checkpoint), metrics, merge, aborted)} | more
+        quantized = sources.starting_model(config).is_quantized
+        files = {"README.md": model_card(saved_config(checkpoint), metrics, merge, aborted, quantized)} | more
         export(sources, config, checkpoint, dtype, folder, merge, files, writers, interrupted)
 
     def register() -> None:  # rank 0 does it alone, since the other nodes need not see the library

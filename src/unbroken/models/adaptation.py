@@ -13,16 +13,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from unbroken.config.schema import LoraConfig
 from unbroken.errors import UserError
 from unbroken.models.adapter import AdaptedWeights, MergedWeights, write_adapter
-from unbroken.models.lora import (
-    adapter_layers,
-    base_name,
-    check_parameters,
-    inject,
-    is_adapters,
-    new_adapter,
-    saved_adapter,
-    saved_name,
-)
+from unbroken.models.lora import adapter_layers, check_parameters, inject, new_adapter, saved_adapter
+from unbroken.models.lora_names import base_name, is_adapters, saved_name
 from unbroken.models.skeleton import Architecture, aliases, vocabulary_modules, vocabulary_tensors
 from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.wrapped import beside_the_text, text_only_names

@@ -10,7 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unbroken.errors import UserError
-from unbroken.models.lora import adapter_layers, base_name, is_adapters, saved_name
+from unbroken.models.lora import adapter_layers
+from unbroken.models.lora_names import base_name, is_adapters, saved_name
 from unbroken.models.pretrained import Mismatches
 from unbroken.models.skeleton import aliases, materialise
 from unbroken.models.tensor_files import TensorFiles

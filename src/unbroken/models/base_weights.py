@@ -9,10 +9,10 @@ import torch
 
 from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError
+from unbroken.models.bitsandbytes_format import SavedModelFiles
 from unbroken.models.pretrained import PretrainedWeights
 from unbroken.models.scratch import ScratchWeights
 from unbroken.models.skeleton import Architecture, aliases, vocabulary_tensors
-from unbroken.models.tensor_files import TensorFiles
 from unbroken.models.vocabulary import ResizedWeights
 from unbroken.shards import WEIGHT, TensorSource
 
@@ -55,6 +55,11 @@ class BaseWeights:
             elif found.unexpected:
                 log.info("%s has tensors that this model does not use (%s).", self.key, found)
 
+    def saved_in_nf4(self) -> set[str]:
+        """Return the tensors that the saved model has in 4 bits."""
+        states = self._files.states
+        return {name for name in self._saved.shapes if all(key in states for key in self._saved.keys_of(name))}
+
     def _mismatch(self, key: str, path: object, report: str) -> None:
         if not self.config.allow_mismatch:
             raise UserError(
@@ -71,11 +76,16 @@ class BaseWeights:
     def _warm(self) -> PretrainedWeights | None:
         if not self.config.weights:
             return None
-        return PretrainedWeights(self.architecture.skeleton(), TensorFiles(Path(self.config.weights).expanduser()))
+        model = self.architecture.skeleton()
+        return PretrainedWeights(model, SavedModelFiles(Path(self.config.weights).expanduser(), model))
+
+    @cached_property
+    def _files(self) -> SavedModelFiles:
+        return SavedModelFiles(self.folder, self.saved_as.skeleton())
 
     @cached_property
     def _saved(self) -> PretrainedWeights:
-        return PretrainedWeights(self.saved_as.skeleton(), TensorFiles(self.folder))
+        return PretrainedWeights(self.saved_as.skeleton(), self._files)
 
     @cached_property
     def _resized(self) -> TensorSource:

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from unbroken.models import transformers_internals
-from unbroken.models.skeleton import language_model
+from unbroken.models.quantized import is_packed
+from unbroken.models.skeleton import expert_layers, language_model, runs_every_expert
 from unbroken.models.transformers_internals import grouped_product
 
 NAME = "unbroken_grouped"
@@ -30,11 +30,6 @@ class LowRank(NamedTuple):
     scale: float
 
 
-def expert_layers(module: nn.Module) -> list[nn.Module]:
-    """Return the modules that hold all the experts of a layer in stacked matrices."""
-    return [layer for layer in module.modules() if hasattr(layer, "is_transposed") or _runs_every_expert(layer)]
-
-
 def group_experts(model: PreTrainedModel) -> None:
     if layers := expert_layers(model):
         language_model(model).set_experts_implementation(NAME)
@@ -43,7 +38,7 @@ def group_experts(model: PreTrainedModel) -> None:
             parent.forward = partial(_adapted, parent)
         experts = getattr(parent, "experts", None)
         base = experts.get_base_layer() if experts is not None and hasattr(experts, "base_layer") else experts
-        if base in layers and _runs_every_expert(base):
+        if base in layers and runs_every_expert(base):
             base.forward = partial(_with_weighted_inputs, base)
             parent.forward = partial(_sparse_layer, parent)
 
@@ -103,7 +98,10 @@ class _Groups:
 
     def linear(self, inputs: torch.Tensor, name: str) -> torch.Tensor:
         """Multiply by each pair's expert's matrix. An adapter's factors are applied in turn, and never multiplied."""
-        outputs = grouped_product(inputs, self._oriented(getattr(self._layer, name)), self._ends)
+        if is_packed(self._layer, name):
+            outputs = self._layer.product(inputs, name, not self._inputs_first, self._ends)
+        else:
+            outputs = grouped_product(inputs, self._oriented(getattr(self._layer, name)), self._ends)
         if adapter := self._adapters.get(name):
             padding = -adapter.right.shape[1] % _RANK_MULTIPLE
             factors = [pad(adapter.left, (0, padding)).contiguous(), pad(adapter.right, (0, 0, 0, padding))]
@@ -136,11 +134,6 @@ def _adapted(wrapper: Any, *args: Any, adapters: Mapping[str, LowRank] | None = 
     if not wrapper.disable_adapters:
         adapters = {**(adapters or {}), wrapper.parameter_name: LowRank(*wrapper.get_delta_factors("default"))}
     return wrapper.base_layer(*args, adapters=adapters, **kwargs)
-
-
-def _runs_every_expert(layer: nn.Module) -> bool:
-    """Llama 4 gives every token to every expert, scaled by a score that is zero for all but a few."""
-    return type(layer).__name__ == "Llama4TextExperts"
 
 
 def _sparse_layer(layer: Any, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

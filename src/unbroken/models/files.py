@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from unbroken.config.data import local_cache
 from unbroken.config.documents import read_document
 from unbroken.errors import UserError, summarise
+from unbroken.models.bitsandbytes_format import is_published_in_nf4
 from unbroken.models.overrides import overridden
 from unbroken.storage import Location, StorageError, from_the_hub, is_url, mirror, strictly
 
@@ -127,10 +128,11 @@ def read_config(
         raise
     except Exception as error:  # transformers raises half a dozen kinds for a bad file
         raise UserError(f"{key}: cannot read the config in {folder}: {_reason(error)}") from error
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{key}: {folder} holds a quantized model. Name its unquantized weights instead.")
+    is_quantized = is_published_in_nf4(folder, key)
     if overrides:
-        return _overridden(config, folder, overrides, joins_rope)
+        config = _overridden(config, folder, overrides, joins_rope)
+    for part in (config, config.get_text_config()) if is_quantized else ():
+        vars(part).pop("quantization_config", None)  # the weights are read as their values
     return config
 
 

@@ -8,9 +8,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from unbroken.models.experts import expert_layers
 from unbroken.models.settings import experts, largest
-from unbroken.models.skeleton import blocks
+from unbroken.models.skeleton import blocks, expert_layers
 
 # What the architectures call it. BERT's is two modules, of which the second also takes the residual.
 _NAMES = (("mlp",), ("ffn",), ("feed_forward",), ("intermediate", "output"))

@@ -9,9 +9,10 @@ import dataclasses
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 
 import peft
 import torch
@@ -102,7 +103,7 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
     if excluded:
         config.exclude_modules = _excluding(config.exclude_modules, excluded)
     targets = copy.copy(config.target_modules or [])
-    with _reported(key), init_empty_weights(include_buffers=False):
+    with _reported(key), _without_bitsandbytes(), init_empty_weights(include_buffers=False):
         peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     # peft says nothing of a name that matches no module, as long as another does.
     for name in listed:
@@ -113,9 +114,14 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
     for path, module in list(model.named_modules()):
         if isinstance(module, ModulesToSaveWrapper):
             model.set_submodule(path, module.original_module.requires_grad_(True))
-        elif type(module) is peft.tuners.lora.Linear and not config.use_dora and not config.lora_bias:
-            module.__class__ = _LoraLinear
+        elif type(module) is peft.tuners.lora.Linear and not config.lora_bias:
+            module.__class__ = _DoraLinear if config.use_dora else _LoraLinear
     return config
+
+
+def _without_bitsandbytes() -> AbstractContextManager[object]:
+    """Keep peft from importing bitsandbytes, which no layer here is from. On some CPUs that asks the Hub for code."""
+    return patch.multiple(peft.tuners.lora.model, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
 
 
 def check_parameters(model: PreTrainedModel, config: peft.LoraConfig) -> None:
@@ -159,23 +165,31 @@ class _LoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
         return result + self.lora_B["default"](narrow)
 
 
+class _DoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
+    """peft's DoRA, without the identity matrix that it multiplies by, and without keeping a dequantized weight."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result = self.base_layer(x)
+        if self.disable_adapters:
+            return result
+        down = self.lora_A["default"]
+        up = self.lora_B["default"]
+        scaling = self.scaling["default"]
+        with torch.no_grad():  # the paper treats the norms as constants
+            weight = self.base_layer.weight
+            if self.fan_in_fan_out:
+                weight = weight.mT
+            norms = torch.addmm(weight, up.weight, down.weight, alpha=scaling).norm(dim=1)
+        gains = self.lora_magnitude_vector["default"].weight / norms
+        dropped = self.lora_dropout["default"](x)
+        base = result if dropped is x else self.base_layer(dropped)
+        if self.base_layer.bias is not None:
+            base = base - self.base_layer.bias
+        return result + ((gains - 1) * base + gains * up(down(dropped) * scaling)).to(result.dtype)
+
+
 def adapter_layers(model: nn.Module) -> dict[str, BaseTunerLayer]:
     return {path: module for path, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
-
-
-def is_adapters(name: str) -> bool:
-    """Whether a parameter was added by the adapter."""
-    return ".lora_" in name
-
-
-def base_name(name: str) -> str:
-    """A parameter's name in the model without the adapter."""
-    return name.replace(".base_layer", "")
-
-
-def saved_name(name: str) -> str:
-    """A parameter's name in peft's files."""
-    return "base_model.model." + name.replace("_vector.default.weight", "_vector").replace(".default", "")
 
 
 @contextmanager

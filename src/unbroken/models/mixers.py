@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from unbroken.models import recurrences
 from unbroken.models.attention.layout import Layout, Sequences
+from unbroken.models.quantized import PackedLayer
 from unbroken.models.skeleton import blocks
 
 # Functions of transformers' models, with the package that has a GPU kernel for each and what runs without that.
@@ -71,11 +72,12 @@ def _on_whole_sequences(mixer: nn.Module, run: Callable[..., Any], *args: Any, *
     if layout is None:
         raise NotImplementedError("its blocks do not tell their recurrent layers where an example ends")
     kwargs.pop("target_rows", None)
-    if hasattr(getattr(mixer, "out_proj", None), "base_layer"):
-        mixer.training = False  # or Mamba's fused kernel would take that layer's weight, and pass its adapter by
+    last = getattr(mixer, "out_proj", None)
+    if hasattr(last, "base_layer") or isinstance(last, PackedLayer):
+        mixer.training = False  # or Mamba's fused kernel would take that layer's weight, and pass its forward by
     for name, buffer in mixer.named_buffers(recurse=False):  # in fp32, a multiplier would promote all that follows
         if buffer.is_floating_point():
-            setattr(mixer, name, buffer.to(next(mixer.parameters()).dtype))
+            setattr(mixer, name, buffer.to(next(p.dtype for p in mixer.parameters() if p.is_floating_point())))
     sequences = layout.sequences
     if sequences.rows is None:
         return run(sequences, args, kwargs)

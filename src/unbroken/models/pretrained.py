@@ -122,6 +122,13 @@ class PretrainedWeights:
         unused = [key for key in self._unexpected if not _matches(key, [*_COMPUTED_BUFFERS, _CAUSAL_MASKS])]
         return Leftovers(names, unused, self._files)
 
+    def keys_of(self, name: str) -> list[str]:
+        """Return the keys on disk that a tensor is made from."""
+        origin = self._origins.get(name)
+        if isinstance(origin, _Conversion):
+            return [key for key, _ in origin.inputs]
+        return [origin] if origin else []
+
     def has(self, name: str) -> bool:
         """Whether the files hold this tensor, in the shape that the model needs."""
         return name in self._expected and self.shapes.get(name) == tuple(self._expected[name].shape)

@@ -1,7 +1,11 @@
 """The settings that the model transforms read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
 
 from unbroken.config.schema import ModelConfig
 from unbroken.models.compiler import BlockCompiler
@@ -18,6 +22,9 @@ class Recipe:
         config: The `model` section, which says what trains.
         adaptation: The adapter to add.
         wrapped: Whether it is a multimodal model, of which only the text is to stay.
+        quantizes: Says from a weight's name and parameter whether it is to be held in NF4.
+        dtype: What the layers with such weights compute in. They are packed once this is set.
+        fused_nf4: Whether they dequantize with a compiled kernel.
         fast: Whether the model is to take examples laid end to end.
         recurrent_kernels: Whether its recurrent layers' kernels take the examples' boundaries.
         compiler: What compiles its blocks.
@@ -27,6 +34,9 @@ class Recipe:
     config: ModelConfig | None = None
     adaptation: "Adaptation | None" = None
     wrapped: bool = False
+    quantizes: Callable[[str, nn.Parameter], bool] | None = None
+    dtype: torch.dtype | None = None
+    fused_nf4: bool = False
     fast: bool = False
     recurrent_kernels: bool = False
     compiler: BlockCompiler | None = None

@@ -24,7 +24,7 @@ def recompute_blocks(model: nn.Module, count: int, selective: bool) -> None:
 
 def _keeps_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """Keep matrix products and attention: nearly all of a block's time, and about half of what it would keep."""
-    names = ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "unbroken.attention.")
+    names = ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "unbroken.attention.", "unbroken.nf4_mm.")
     if any(name in str(operation) for name in names):
         return CheckpointPolicy.MUST_SAVE
     return CheckpointPolicy.PREFER_RECOMPUTE

@@ -10,15 +10,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unbroken.data.pack import Pack
-from unbroken.models import attention
+from unbroken.models import attention, nf4
 from unbroken.models.compiler import BlockCompiler, Compiled
-from unbroken.models.experts import expert_layers
 from unbroken.models.head import HeadOutput, HeadRequest
 from unbroken.models.mixers import mixers
 from unbroken.models.recipe import Recipe
 from unbroken.models.routing import Routing, expert_loads, has_balancing_loss, token_uses
 from unbroken.models.settings import experts_for_a_token, router_weight
-from unbroken.models.skeleton import first_position
+from unbroken.models.skeleton import expert_layers, first_position
 from unbroken.models.softmax import FusedSoftmax, LogitTransform
 from unbroken.models.transforms import transform
 
@@ -48,12 +47,14 @@ class Kernels:
         recurrent: Whether the kernels of recurrent layers take a whole pack, with the examples' boundaries.
         fused_head: Whether the head's softmax and its gradient are one compiled kernel.
         compiled_blocks: Whether each block is a compiled graph.
+        fused_nf4: Whether a 4-bit weight is dequantized by one compiled kernel.
     """
 
     attention: tuple[str, ...] = ()
     fused_head: bool = False
     compiled_blocks: bool = False
     recurrent: bool = False
+    fused_nf4: bool = False
 
 
 NO_KERNELS = Kernels()
@@ -61,6 +62,8 @@ NO_KERNELS = Kernels()
 
 class Scorer(nn.Module):
     """Wraps a model. The fast path takes packs laid end to end; the plain path takes padded ones.
+
+    Its quantized layers compute in `dtype`. The others follow their parameters, which an engine casts.
 
     Attributes:
         has_router_loss: Whether the model has a balancing loss with a coefficient.
@@ -74,6 +77,7 @@ class Scorer(nn.Module):
         kernels: Kernels = NO_KERNELS,
         recomputed_blocks: int = 0,
         selective: bool = False,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         super().__init__()
         self.fast = fast
@@ -84,10 +88,12 @@ class Scorer(nn.Module):
         self._top_k = experts_for_a_token(config)
         self.has_router_loss = bool(self._router_weight) and has_balancing_loss(model)
         self.routing: Routing | None = None
-        self._expert_layers = expert_layers(model)
+        self._expert_layers = expert_layers(model) if fast else []  # padding would count in their loads
         self._softmax = FusedSoftmax() if kernels.fused_head else None
         self._compiler = BlockCompiler(packed=fast) if kernels.compiled_blocks else None
         recipe = Recipe(
+            dtype=dtype,
+            fused_nf4=kernels.fused_nf4,
             fast=fast,
             recurrent_kernels=kernels.recurrent,
             compiler=self._compiler,
@@ -110,6 +116,8 @@ class Scorer(nn.Module):
             parts += self._softmax.forms.values()
         if self._compiler:
             parts.append(self._compiler.compiled)
+        if self.kernels.fused_nf4:
+            parts.append(nf4.fused_kernel())
         return [reason for part in parts for reason in part.failures.values()]
 
     def forward(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores:

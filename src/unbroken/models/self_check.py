@@ -17,8 +17,9 @@ from transformers import PreTrainedModel
 
 from unbroken.data.pack import IGNORE, Pack, Sequence, completions, next_tokens, pack
 from unbroken.errors import summarise
-from unbroken.models import attention
+from unbroken.models import attention, nf4
 from unbroken.models.leaks import leak
+from unbroken.models.quantized import PACKED, quantized_weights
 from unbroken.models.scorer import Kernels, Scorer
 from unbroken.models.settings import experts, layer_types
 from unbroken.models.skeleton import blocks, has_dropout, materialise, move_buffers
@@ -83,7 +84,7 @@ class Probe:
     def _leak(self, kernels: Kernels) -> str | None:
         """Half precision would pass a leak off as rounding, so it is looked for by itself."""
         model = self.skeleton()
-        scorer = Scorer(model, self.fast, kernels).train(self.training and not has_dropout(model))
+        scorer = Scorer(model, self.fast, kernels, dtype=self.dtype).train(self.training and not has_dropout(model))
         self._fill(model)
         with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
             return leak(scorer, self._pack(model).to(self.device), self.dtype)
@@ -96,7 +97,7 @@ class Probe:
         gc.collect()  # the last run's model is full of cycles
         torch.manual_seed(0)
         model = self.skeleton()
-        scorer = Scorer(model, self.fast, kernels, recomputed_blocks=len(list(blocks(model)))).train(self.training)
+        scorer = Scorer(model, self.fast, kernels, len(list(blocks(model))), dtype=self.dtype).train(self.training)
         self._fill(model)
         score = partial(self._score, scorer, self._pack(model).to(self.device))
         results = {"values": score(details=True)}
@@ -131,11 +132,14 @@ class Probe:
     def _fill(self, model: PreTrainedModel) -> None:
         idle = {parameter for block in _skip_repeated_blocks(model) for parameter in block.parameters()}
         routes = experts(model.config.get_text_config())
+        quantized = quantized_weights(model)
         for name, parameter in model.named_parameters():
             if parameter in idle:
                 continue
             materialise(parameter, self.device, torch.float32 if self.autocast else self.dtype)
-            if parameter.ndim == 1:
+            if each := quantized.get(name.removesuffix(PACKED)):
+                _fill_with_words(parameter, 0.7 / max(each.shape[-2:]) ** 0.5 * (each.shape[:-1] != (routes,)))
+            elif parameter.ndim == 1:
                 parameter.normal_(float(name.endswith("weight")), 0.1)
             elif parameter.ndim > 2 or len(parameter) != routes:  # a router stays zero, or rounding would reroute
                 parameter.normal_(0, 0.7 / max(parameter.shape[-2:]) ** 0.5)
@@ -157,6 +161,13 @@ class Probe:
         else:
             sequences = [*completions(*rows[:3]), *(next_tokens(row, np.ones(len(row), bool)) for row in rows[3:])]
         return pack(sequences, padded=not self.fast)
+
+
+def _fill_with_words(words: torch.Tensor, deviation: float) -> None:
+    """Draw codes at random. Their levels have a deviation of about a half."""
+    blocks = len(words) // nf4.WORDS
+    codes = torch.randint(256, (blocks, nf4.BLOCK // 2), dtype=torch.uint8, device=words.device)
+    words.copy_(nf4.join(codes, deviation * (1.5 + torch.rand(blocks, device=words.device))))
 
 
 def _skip_repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:

@@ -126,6 +126,16 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from blocks(child)
 
 
+def expert_layers(module: nn.Module) -> list[nn.Module]:
+    """Return the modules that hold all the experts of a layer in stacked matrices."""
+    return [layer for layer in module.modules() if hasattr(layer, "is_transposed") or runs_every_expert(layer)]
+
+
+def runs_every_expert(layer: nn.Module) -> bool:
+    """Llama 4 gives every token to every expert, scaled by a score that is zero for all but a few."""
+    return type(layer).__name__ == "Llama4TextExperts"
+
+
 def language_model(model: PreTrainedModel) -> PreTrainedModel:
     """Return the model itself, or if it is a wrapper, the innermost one that holds the tokens' embeddings."""
     if model.config.get_text_config() is model.config:
@@ -154,8 +164,10 @@ def aliases(model: nn.Module) -> dict[str, str]:
 
 
 def materialise(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype | None = None) -> None:
-    """Give a meta parameter zeroed memory. It stays the same object, so ties hold."""
-    values = torch.zeros(parameter.shape, dtype=dtype or parameter.dtype, device=device)
+    """Give a meta parameter zeroed memory. It stays the same object, so ties hold. Integers stay integers."""
+    if dtype is None or not parameter.is_floating_point():
+        dtype = parameter.dtype
+    values = torch.zeros(parameter.shape, dtype=dtype, device=device)
     torch.utils.swap_tensors(parameter, nn.Parameter(values, parameter.requires_grad))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from unbroken.config.schema import ModelConfig
@@ -15,11 +16,16 @@ from unbroken.data.chat import Stops
 from unbroken.data.render import stops_of
 from unbroken.distributed import World
 from unbroken.errors import UserError
+from unbroken.models import nf4
 from unbroken.models.base_weights import BaseWeights
+from unbroken.models.bitsandbytes_format import SavedModelFiles, is_published_in_nf4, was_trained_over_nf4
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
 from unbroken.models.leftovers import Leftovers, copy_processor
+from unbroken.models.lora_names import base_name
 from unbroken.models.pretrained import PretrainedWeights
+from unbroken.models.quantized import quantized_weights
 from unbroken.models.recipe import Recipe
+from unbroken.models.rounding import RoundedWeights
 from unbroken.models.skeleton import PER_LAYER_VOCABULARY, Architecture, has_dropout, vocabulary_tensors
 from unbroken.models.stopping import has_untrained_rows, saved_eos_ids
 from unbroken.models.tensor_files import TensorFiles
@@ -159,7 +165,34 @@ class StartingModel:
     def skeleton(self) -> PreTrainedModel:
         """The model as it trains, with `requires_grad` set."""
         architecture = self.adaptation.architecture if self.adaptation else self.architecture
-        return transform(architecture.skeleton(), Recipe(self.config, self.adaptation, architecture.is_wrapped))
+        quantizes = self._quantizes if self.is_quantized else None
+        recipe = Recipe(self.config, self.adaptation, architecture.is_wrapped, quantizes)
+        return transform(architecture.skeleton(), recipe)
+
+    @cached_property
+    def is_published_in_nf4(self) -> bool:
+        return self.config.init == "pretrained" and is_published_in_nf4(self.folder, self.key)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.config.quantize) or self.is_published_in_nf4
+
+    @cached_property
+    def _saved_in_nf4(self) -> set[str] | None:
+        """What a published base has in 4 bits, or None if it is not one or has come without its weights."""
+        has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*model*.bin"))
+        if not self.is_published_in_nf4 or self.config.weights or not has_weights:
+            return None
+        return self.base_weights().saved_in_nf4()
+
+    def _quantizes(self, name: str, parameter: nn.Parameter) -> bool:
+        if self.adaptation and parameter.requires_grad:
+            return False
+        return self._saved_in_nf4 is None or base_name(name) in self._saved_in_nf4
+
+    def check_trainable(self) -> None:
+        if self.is_published_in_nf4 and not self.adaptation:
+            raise UserError(f"{self.key}: {self.folder} holds 4-bit weights, which cannot train. Set model.lora.")
 
     def has_dropout(self) -> bool:
         """Whether training draws random numbers, which differ with the layout."""
@@ -172,7 +205,8 @@ class StartingModel:
         if self.masked or self.building == 1 or not self.config.reads_base_weights:
             return Leftovers()
         own = self._read_architecture({})
-        return PretrainedWeights(own.skeleton(), TensorFiles(self.folder)).leftovers(any_name=own.is_wrapped)
+        model = own.skeleton()
+        return PretrainedWeights(model, SavedModelFiles(self.folder, model)).leftovers(any_name=own.is_wrapped)
 
     def base_weights(self) -> BaseWeights:
         origins = self.vocabulary.origins
@@ -181,10 +215,17 @@ class StartingModel:
     def weights(self) -> TensorSource:
         if self.has_only_buffers:
             return TensorFiles(self.folder / BUFFERS)
-        base = self.base_weights()
+        base = self._base_as_trained_on()
         if self.adaptation:
             return self.adaptation.weights(base, self.seed)
         return base
+
+    def _base_as_trained_on(self) -> TensorSource:
+        if not self.is_quantized:
+            return self.base_weights()
+        marked = {base_name(name): each for name, each in quantized_weights(self.skeleton()).items()}
+        quantize = nf4.quantize if self._saved_in_nf4 is None else nf4.requantize
+        return RoundedWeights(self.base_weights(), marked, quantize)
 
     def check(self) -> None:
         """Raise for whatever would go wrong in building and filling the model, and say what will change."""
@@ -201,6 +242,10 @@ class StartingModel:
         base = self.adaptation.made_for if self.adaptation else None
         if base and base != self.config.path and Path(base).resolve() != self.folder.resolve():
             log.warning("model.adapter was made for %s, but model.path is %s.", base, self.config.path)
+        if self.config.quantize and not quantized_weights(model):
+            raise UserError("model.quantize: the model's blocks have no frozen linear layer to quantize.")
+        if self.adapter_folder and was_trained_over_nf4(self.adapter_folder) and not self.is_quantized:
+            log.warning("model.adapter was trained over a 4-bit base. Set model.quantize: nf4 to have that base.")
         frozen = not all(model.get_parameter(name).requires_grad for name in vocabulary_tensors(model))
         if self.vocabulary.has_new_tokens and frozen:
             log.warning("The tokenizer has new tokens, but their embeddings are frozen and will not be learnt.")
@@ -212,7 +257,7 @@ class StartingModel:
 
     def write_base(self, folder: Draft, dtype: torch.dtype, world: World) -> None:
         """Write the model that the adapter sits on."""
-        self._write_whole(self.architecture, self.base_weights(), folder, dtype, world)
+        self._write_whole(self.architecture, self._base_as_trained_on(), folder, dtype, world)
 
     def write_tokenizer(self, folder: Draft) -> None:
         """Write the tokenizer, with the token that ends trained replies as its EOS, and any processor."""

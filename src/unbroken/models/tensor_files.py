@@ -46,7 +46,7 @@ class TensorFiles:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self._homes: dict[str, Path] = {}
+        self._homes: dict[str, tuple[Path, tuple[int, ...]]] = {}
         self._opened: dict[Path, Any] = {}
         self._bytes_since_opening = 0
         for file in weight_files(path):
@@ -57,15 +57,19 @@ class TensorFiles:
                     raise
                 raise UserError(f"{file} is not a readable file of plain tensors: {summarise(error)}") from error
             self.shapes |= shapes
-            self._homes |= dict.fromkeys(shapes, file)
+            self._homes |= {key: (file, shape) for key, shape in shapes.items()}
 
     def whole(self, key: str) -> torch.Tensor:
         return self.read(key, 0, math.prod(self.shapes[key])).view(self.shapes[key])
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         """Return elements `start` to `stop` of the flattened tensor."""
-        file = self._homes[name]
-        shape = self.shapes[name]
+        return self.read_stored(name, start, stop)
+
+    def read_stored(self, name: str, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        """Return those elements just as they are stored, up to the tensor's end."""
+        file, shape = self._homes[name]
+        stop = math.prod(shape) if stop is None else min(stop, math.prod(shape))
         if file.suffix != ".safetensors":
             return _state_dict(file)[name].flatten()[start:stop].clone()
         if file not in self._opened:

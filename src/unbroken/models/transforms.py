@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from transformers import PreTrainedModel
 
-from unbroken.models import attention, experts, head, mixers
+from unbroken.models import attention, experts, head, mixers, quantized
 from unbroken.models.freeze import freeze
 from unbroken.models.last_block import TargetsOnly, narrowing_changes_dropout
 from unbroken.models.recipe import Recipe
@@ -32,6 +32,16 @@ def freeze_parameters(model: PreTrainedModel, recipe: Recipe) -> None:
         freeze(model, recipe.config, text_only_names(model) if recipe.wrapped else {})
 
 
+def mark_quantized(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.quantizes:
+        quantized.mark(model, recipe.quantizes)
+
+
+def pack_quantized(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.dtype:
+        quantized.pack(model, recipe.dtype, recipe.fused_nf4)
+
+
 def pack_attention(model: PreTrainedModel, recipe: Recipe) -> None:
     if recipe.fast:
         attention.install(model)
@@ -43,7 +53,8 @@ def pack_mixers(model: PreTrainedModel, recipe: Recipe) -> None:
 
 
 def group_experts(model: PreTrainedModel, recipe: Recipe) -> None:
-    if recipe.fast:
+    # A model's own loop over experts would keep every dequantized stack for backward.
+    if recipe.fast or (recipe.dtype and quantized.quantized_weights(model)):
         experts.group_experts(model)
 
 
@@ -71,6 +82,8 @@ TRANSFORMS: list[Callable[[PreTrainedModel, Recipe], None]] = [
     add_adapter,
     drop_towers,
     freeze_parameters,
+    mark_quantized,
+    pack_quantized,
     pack_attention,
     pack_mixers,
     group_experts,

@@ -90,6 +90,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     Mesh.of(config.engine, cluster.gpus)
     spec, caveat = _resolve(config)
     start = spec.models()[0]
+    start.check_trainable()
     corpus = None if caveat else spec.inputs.corpora(config)[TRAIN]
     steps, length = _extent(config, corpus)
 

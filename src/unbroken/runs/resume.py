@@ -19,7 +19,7 @@ from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs
 from unbroken.runs.sources import CONVERSATIONS
 
-_NEWER_KEYS = ("data.split_turns", "model.eos_token", "model.special_tokens")
+_NEWER_KEYS = ("data.split_turns", "model.eos_token", "model.special_tokens", "model.quantize")
 
 
 def on_resume(key: str) -> OnResume:

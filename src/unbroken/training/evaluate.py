@@ -8,7 +8,8 @@ from unbroken.config.load import config_from
 from unbroken.data.prepare import PrepareOptions
 from unbroken.distributed import World
 from unbroken.errors import UserError
-from unbroken.models.files import adapters_base
+from unbroken.models.bitsandbytes_format import was_trained_over_nf4
+from unbroken.models.files import adapters_base, locate
 from unbroken.objectives import objective_class
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
@@ -57,7 +58,10 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
 
 def _settings_for(target: str, data: str | None) -> dict[str, Any]:
     base = adapters_base(target)
-    model = {"path": base[0], "revision": base[1], "adapter": target} if base else {"path": target}
+    model: dict[str, Any] = {"path": target}
+    if base:
+        quantize = "nf4" if was_trained_over_nf4(locate(target, "MODEL").folder) else None
+        model = {"path": base[0], "revision": base[1], "adapter": target, "quantize": quantize}
     return {"run_dir": "memory://evaluation", "model": model, "data": {"train": data or "unused"}}
 
 

@@ -38,7 +38,9 @@ def choose_kernels(
         absent = world.any(**{name: name not in attentions for name in attention.kernels.VARIABLE_LENGTH})
         attentions = [name for name in attentions if name not in absent]
     recurrent = fast and world.device.type == "cuda" and any(map(is_recurrent, mixers(models[0].skeleton())))
-    if not attentions and not recurrent and not compiled:
+    may_compile = compiled or (world.device.type == "cuda" and config.train.compile == "auto")
+    dequantizes = may_compile and any(model.is_quantized for model in models)
+    if not (attentions or recurrent or dequantizes or compiled):
         return NO_KERNELS
     probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]
     adopt = partial(_adopt, probes, world, report)
@@ -47,6 +49,8 @@ def choose_kernels(
         kernels = adopt(name, kernels, replace(kernels, attention=(name, *kernels.attention)))
     if recurrent:
         kernels = adopt("the recurrent layers' kernels", kernels, replace(kernels, recurrent=True))
+    if dequantizes:
+        kernels = adopt("fused dequantization", kernels, replace(kernels, fused_nf4=True))
     if compiled and fast:
         kernels = adopt("the fused head", kernels, replace(kernels, fused_head=True))
     if compiled:

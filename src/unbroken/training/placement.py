@@ -28,7 +28,7 @@ class Placement:
 
     def policy(self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False) -> Engine:
         """The model to train, still without weights."""
-        scorer = Scorer(start.skeleton(), self.fast, self.kernels, recomputed_blocks, selective)
+        scorer = Scorer(start.skeleton(), self.fast, self.kernels, recomputed_blocks, selective, self.setup.dtype)
         with self.watching():
             return start_engine(scorer, self.setup)
 
@@ -53,7 +53,7 @@ class Placement:
 
     def frozen(self, start: StartingModel, weights: TensorSource | None = None) -> Frozen:
         """A model that only scores, filled from `weights` or its own files, and never from the policy."""
-        scorer = Scorer(start.skeleton(), self.fast, self.kernels)
+        scorer = Scorer(start.skeleton(), self.fast, self.kernels, dtype=self.setup.dtype)
         with self.watching():
             placed = start_frozen(scorer, self.setup)
         self._fill_frozen(placed, start, weights or self.setup.world.each(start.weights))
@@ -69,6 +69,6 @@ class Placement:
 
     def _loader(self, start: StartingModel, source: TensorSource) -> Loader:
         world = self.setup.world
-        if start.config.init == "scratch" and world.size > 1:
+        if start.config.init == "scratch" and world.size > 1 and not start.config.quantize:  # words are not fp32
             return partial(make_and_scatter, source, world, self.watching)
         return partial(read_ranges, source, world, False)

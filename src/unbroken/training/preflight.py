@@ -49,6 +49,7 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
         sources = _without_the_base(config, checkpoint, run_dir, pins)
 
     spec = resolve(config, options, weights=True, sources=sources, run_dir=run_dir)
+    spec.models()[0].check_trainable()
     if not checkpoint and _trains_vocabulary(spec):
         spec = replace(spec, inputs=replace(spec.inputs, sources=replace(spec.inputs.sources, trains_vocabulary=True)))
     spec = replace(spec, identity=identity(spec.config, spec.inputs))

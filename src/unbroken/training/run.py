@@ -82,7 +82,9 @@ class RunSpec:
 
     def memory_model(self, ranks: int, dtype: torch.dtype, compiled: bool, holds_reference: bool) -> MemoryModel:
         sizes = [Size.of(model.skeleton()) for model in self.models()]
-        reference = sizes[-1].total if holds_reference else 0
+        reference = 0
+        if holds_reference:
+            reference = sizes[-1].total - round(sizes[-1].saved_bytes(dtype.itemsize) / dtype.itemsize)
         return MemoryModel.of(self.config, sizes[0], ranks, dtype, reference, self.fast, compiled)
 
 

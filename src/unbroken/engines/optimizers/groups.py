@@ -8,8 +8,7 @@ from torch import nn
 
 from unbroken.config.schema import GroupConfig, OptimizerConfig
 from unbroken.errors import UserError, some_of
-from unbroken.models.experts import expert_layers
-from unbroken.models.skeleton import aliases, blocks
+from unbroken.models.skeleton import aliases, blocks, expert_layers
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -1,0 +1,110 @@
+"""Reads models that were saved in bitsandbytes' 4-bit format, and describes our own 4-bit base in its terms."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from unbroken.config.documents import read_document
+from unbroken.errors import UserError
+from unbroken.models import nf4
+from unbroken.models.lora_names import base_name
+from unbroken.models.quantized import quantized_weights
+from unbroken.models.tensor_files import TensorFiles, rows_covering
+from unbroken.shards import WEIGHT
+
+# In the export of an adapter that was trained over NF4: the arguments of transformers' `BitsAndBytesConfig`.
+BASE_QUANTIZATION = "base_quantization.json"
+_STATE = ".quant_state.bitsandbytes__nf4"
+_PARTS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+
+
+def is_published_in_nf4(folder: Path, key: str) -> bool:
+    """Return whether a model's config says that it is in NF4. Any other quantized format is an error."""
+    config = read_document(folder / "config.json")
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not settings:
+        return False
+    name = settings.get("quant_method", "an unnamed format")
+    if settings.get("load_in_8bit"):
+        name = "bitsandbytes' 8-bit format"
+    elif settings.get("load_in_4bit"):
+        if settings.get("bnb_4bit_quant_type") == "nf4":
+            return True
+        name = "bitsandbytes' fp4"
+    raise UserError(
+        f"{key}: {folder} is quantized in {name}, and only bitsandbytes' nf4 can be read. "
+        "Name its unquantized weights instead; model.quantize: nf4 holds them in 4 bits."
+    )
+
+
+def was_trained_over_nf4(adapter: Path) -> bool:
+    return (adapter / BASE_QUANTIZATION).is_file()
+
+
+def describe(model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the settings under which transformers quantizes just the layers that are marked in a skeleton."""
+    marked = quantized_weights(model)
+    linear = (path for path, module in model.named_modules() if type(module) in (nn.Linear, Conv1D))
+    return {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": False,
+        "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
+        "llm_int8_skip_modules": [base_name(p) for p in linear if f"{p}.weight" not in marked and ".lora_" not in p],
+    }
+
+
+class SavedModelFiles(TensorFiles):
+    """A model's files, in which any 4-bit weight reads as its values, in the shape that `model` has for it.
+
+    Attributes:
+        states: For each such weight, what bitsandbytes has recorded of it.
+    """
+
+    def __init__(self, path: Path, model: nn.Module) -> None:
+        super().__init__(path)
+        self._transposed = any(isinstance(module, Conv1D) for module in model.modules())
+        self.states = {key.removesuffix(_STATE): self._state(key) for key in self.shapes if key.endswith(_STATE)}
+        for key, state in self.states.items():
+            parts = [key, key + ".absmax", *(key + part for part in _PARTS[3:] if "nested_offset" in state)]
+            if missing := [part for part in parts if part not in self.shapes]:
+                raise UserError(f"{path} lacks {missing[0]}, which its 4-bit weights need.")
+            self.shapes[key] = tuple(state["shape"][::-1] if self._transposed else state["shape"])
+            for part in _PARTS:
+                self.shapes.pop(key + part, None)
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        if name not in self.states:
+            return self.read_stored(name, start, stop)
+        shape = self.states[name]["shape"]
+        count = math.ceil(math.prod(shape) / nf4.BLOCK)
+        if self._transposed:
+            return self._values(name, 0, count)[: math.prod(shape)].view(shape).mT.flatten()[start:stop]
+        return rows_covering(lambda first, last: self._values(name, first, last), (count, nf4.BLOCK), start, stop)
+
+    def _state(self, key: str) -> dict[str, Any]:
+        state = json.loads(self.read_stored(key).numpy().tobytes())
+        if state["blocksize"] != nf4.BLOCK:
+            raise UserError(f"{self.path} has 4-bit blocks of {state['blocksize']} values. Only 64 can be read.")
+        return state
+
+    def _values(self, key: str, first: int, last: int) -> torch.Tensor:
+        """Return the values of these blocks. The codes may be stored as any dtype, as they are for FSDP."""
+        in_a_block = nf4.BLOCK // 2 // self.read_stored(key, 0, 1).element_size()
+        codes = self.read_stored(key, first * in_a_block, last * in_a_block).view(torch.uint8)
+        return nf4.dequantize(nf4.join(codes, self._scales(key, first, last)), (last - first) * nf4.BLOCK)
+
+    def _scales(self, key: str, first: int, last: int) -> torch.Tensor:
+        scales = self.read_stored(f"{key}.absmax", first, last)
+        state = self.states[key]
+        if "nested_offset" not in state:
+            return scales.float()
+        # Double quantization stores the scales in 8 bits, around their mean and in blocks with scales of their own.
+        levels = self.read_stored(f"{key}.nested_quant_map")[scales.long()]
+        outer = self.read_stored(f"{key}.nested_absmax")[torch.arange(first, last) // state["nested_blocksize"]]
+        return levels * outer + state["nested_offset"]
