@@ -27,6 +27,17 @@ def registered_parameter(module: nn.Module, name: str) -> Any:
 
 
 @contextmanager
+def parameter_replaced(module: nn.Module, name: str, values: Any) -> Iterator[None]:
+    """Have the module compute with these values in the place of one of its parameters."""
+    parameter = module._parameters[name]
+    module._parameters[name] = values
+    try:
+        yield
+    finally:
+        module._parameters[name] = parameter
+
+
+@contextmanager
 def autograd_inside_operator() -> Iterator[None]:
     """Record gradients inside a custom operator, where autograd is switched off beneath `torch.enable_grad`."""
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False), torch.enable_grad():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from tests.models.test_nf4 import filled, starting
 from tests.models.test_scorer import sequences
 from tests.support import families, tiny
 from unbroken.config.schema import LoraConfig
@@ -69,6 +70,16 @@ def test_one_graph_serves_every_pack_and_every_block_of_a_kind(kind, traced_only
 def test_blocks_with_recurrences_sinks_or_chunks_compile_once_for_all_packs(family, traced_only):
     assert_same(families.model(family), BLOCKS, packs(False), recomputed=1)
     assert counters["stats"]["unique_graphs"] <= 5
+
+
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_one_graph_serves_every_block_with_adapters_on_its_router_and_experts(tmp_path, quantize, traced_only):
+    start = starting(families.save("qwen3_moe", tmp_path, num_hidden_layers=3), quantize)
+    assert any(".gate.lora_A" in name for name, _ in start.skeleton().named_parameters())
+    eager, compiled = filled(start), filled(start, kernels=BLOCKS, recomputed_blocks=2)
+    for packed in packs(False):
+        torch.testing.assert_close(results(compiled, packed), results(eager, packed), rtol=1e-4, atol=1e-4)
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
 
 
 def test_inductor_gives_the_eager_values_and_gradients_with_an_adapter_over_frozen_layers():

@@ -3,8 +3,8 @@
 It is registered with transformers, which calls it in place of the model's own loop over experts.
 """
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -35,12 +35,22 @@ def group_experts(model: PreTrainedModel) -> None:
         language_model(model).set_experts_implementation(NAME)
     for parent in model.modules():
         if hasattr(parent, "get_delta_factors") and parent.get_base_layer() in layers:
-            parent.forward = partial(_adapted, parent)
+            _replace_forward(parent, _adapted)
         experts = getattr(parent, "experts", None)
         base = experts.get_base_layer() if experts is not None and hasattr(experts, "base_layer") else experts
         if base in layers and runs_every_expert(base):
-            base.forward = partial(_with_weighted_inputs, base)
-            parent.forward = partial(_sparse_layer, parent)
+            _replace_forward(base, _with_weighted_inputs)
+            _replace_forward(parent, _sparse_layer)
+
+
+def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """Do so in its class. For a `forward` of the module's own, each block would be compiled anew."""
+    module.__class__ = _with_forward(type(module), forward)  # type: ignore[arg-type]
+
+
+@cache
+def _with_forward(original: type, forward: Callable[..., Any]) -> type:
+    return type(original.__name__, (original,), {"forward": forward})
 
 
 def grouped_experts(

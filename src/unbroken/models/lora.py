@@ -17,6 +17,7 @@ from unittest.mock import patch
 import peft
 import torch
 from accelerate import init_empty_weights
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from pydantic import TypeAdapter, ValidationError
@@ -27,6 +28,7 @@ from unbroken.config.documents import read_document
 from unbroken.config.schema import LoraConfig
 from unbroken.errors import UserError, did_you_mean, summarise
 from unbroken.models.mixers import is_recurrent
+from unbroken.torch_internals import parameter_replaced
 
 # Fields whose meaning needs no more than one layer's weights at a time.
 _SUPPORTED = {"r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "exclude_modules", "bias"}
@@ -116,6 +118,8 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
             model.set_submodule(path, module.original_module.requires_grad_(True))
         elif type(module) is peft.tuners.lora.Linear and not config.lora_bias:
             module.__class__ = _DoraLinear if config.use_dora else _LoraLinear
+        elif type(module) is ParamWrapper and module.get_param().ndim == 2:
+            module.__class__ = _AdaptedMatrix
     return config
 
 
@@ -186,6 +190,17 @@ class _DoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
         if self.base_layer.bias is not None:
             base = base - self.base_layer.bias
         return result + ((gains - 1) * base + gains * up(down(dropped) * scaling)).to(result.dtype)
+
+
+class _AdaptedMatrix(ParamWrapper):  # type: ignore[misc]
+    """The adapter of a matrix such as a router's. peft makes a class in each call, which no compiler can follow."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.disable_adapters:
+            return self.base_layer(*args, **kwargs)
+        change = self.lora_B["default"].weight @ self.lora_A["default"].weight * self.scaling["default"]
+        with parameter_replaced(self.get_base_layer(), self.parameter_name, self.get_param() + change):
+            return self.base_layer(*args, **kwargs)
 
 
 def adapter_layers(model: nn.Module) -> dict[str, BaseTunerLayer]:
