@@ -20,6 +20,7 @@ _AS_PUBLISHED = {
     "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]},
     "granitemoehybrid": {"num_hidden_layers": 4, "layer_types": ["mamba", "mamba", "attention", "mamba"]},
     "qwen3_moe": {"num_hidden_layers": 48, "head_dim": 128},
+    "glm4_moe": {"head_dim": 128},
 }
 # The jobs that are both simulated and timed on one GPU: the objective, model, batch size, length and other settings.
 ON_ONE_GPU = {

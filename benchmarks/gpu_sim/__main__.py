@@ -26,7 +26,7 @@ PARTS = ("weights", "gradients", "optimizer", "reference", "activations", "in tr
 
 @dataclass(frozen=True)
 class Case:
-    """`job` is as in `synthetic.ON_ONE_GPU`, with one rank's batch."""
+    """`job` is as in `synthetic.ON_ONE_GPU`, with one data-parallel rank's batch."""
 
     job: tuple
     ranks: int = 1
@@ -50,6 +50,11 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B QLoRA, 16 GB": Case(("causal", "8B", 4, 2048, _LORA), changes=_NF4, gpu="rtx-4080"),
     "70B QLoRA, 48 GB": Case(("causal", "70B", 2, 4096, _LORA), ranks=2, changes=_NF4, gpu="rtx-a6000"),
     "Qwen3 30B-A3B QLoRA, 48 GB": Case(("causal", "qwen3_moe", 4, 2048, _LORA), changes=_NF4, gpu="rtx-a6000"),
+    "8B at 128k": Case(("causal", "8B", 1, 2**17, {}), ranks=8, changes={"engine.context_parallel": 4}),
+    "8B at 1M": Case(("causal", "8B", 1, 2**20, {}), ranks=8, changes={"engine.context_parallel": 8}),
+    "8B LoRA at 256k": Case(("causal", "8B", 1, 2**18, _LORA)),
+    "GLM-4.5-Air": Case(("causal", "glm4_moe", 2, 4096, {}), ranks=64),
+    "GLM-4.5-Air, experts on 32": Case(("causal", "glm4_moe", 2, 4096, {}), 64, {"engine.expert_parallel": 32}),
     "70B pretraining": Case(("causal", "70B", 4, 4096, {}), ranks=512, changes={"engine.shard_size": 64}),
 }
 # Enough layers for one of each kind, on enough ranks that activations are much of the peak. Few would fit a GPU whole.
@@ -167,12 +172,17 @@ def main() -> None:
         jobs = synthetic.Jobs(Path(folder))
         written = {name: jobs.write(name, *case.job) for name, case in cases.items()}
 
-        def run(name: str) -> dict:
+        def run(name: str) -> None:
             case = cases[name]
             options = (case.changes, case.ranks, case.gpu, name == PUBLISHED)
-            return in_process(simulate, written[name], *options, variables=variables)
+            try:
+                results[name] = in_process(simulate, written[name], *options, variables=variables)
+            except ChildProcessError as error:  # the other jobs take minutes, and their results are still wanted
+                crashes.append(f"{name}: {error}")
 
-        results = dict(zip(cases, pool.map(run, cases), strict=True))
+        results, crashes = {}, []
+        list(pool.map(run, cases))
+        results = {name: results[name] for name in cases if name in results}
 
     published = results.pop(PUBLISHED, None)
     print_tables(cases, results)
@@ -186,7 +196,7 @@ def main() -> None:
         keys = ("tokens_per_second", "mfu", "peak")
         figures = {name: {key: round(result[key], 3) for key in keys} for name, result in results.items()}
         arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
-    failures = [
+    failures = crashes + [
         f"{name}: {each}" for name, result in results.items() for each in problems(name, result, cases[name].gpu)
     ]
     print("".join(f"\nFAILED {failure}" for failure in failures))

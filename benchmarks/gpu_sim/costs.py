@@ -29,6 +29,7 @@ class Hardware:
     memory_bytes: float = 2.6e12
     link_bytes: float = 360e9
     network_bytes: float = 300e9
+    host_bytes: float = 45e9
     shortest_kernel: float = 3e-6
 
     def __str__(self) -> str:
@@ -37,7 +38,7 @@ class Hardware:
             f"{self.attention_forward_flops / 1e12:.0f} forward and {self.attention_backward_flops / 1e12:.0f} "
             f"backward, memory at {self.memory_bytes / 1e12:g} TB/s, at least {self.shortest_kernel * 1e6:g} µs a "
             f"kernel, and collectives at {self.link_bytes / 1e9:.0f} GB/s in a node and "
-            f"{self.network_bytes / 1e9:.0f} between nodes, hidden behind computing"
+            f"{self.network_bytes / 1e9:.0f} between nodes, hidden behind computing unless they are all-to-all"
         )
 
 
@@ -86,9 +87,16 @@ class Ledger:
         sent = size * (len(ranks) - 1) / len(ranks) * (2 if name == "all-reduce" else 1)
         on_this_node = sum(rank < _GPUS_IN_A_NODE for rank in ranks)
         rate = self.hardware.link_bytes
+        if name == "all-to-all":  # what follows needs its result, and each rank has only its own adapter
+            across = size * (1 - on_this_node / len(ranks)) * _GPUS_IN_A_NODE / self.hardware.network_bytes
+            self.seconds[name] += max(sent / rate, across)
+            return
         if on_this_node < len(ranks):
             rate = self.hardware.network_bytes * on_this_node / _GPUS_IN_A_NODE
         self.collective_seconds += sent / rate
+
+    def host_copy(self, size: int) -> None:
+        self.seconds["copies to and from the host"] += size / self.hardware.host_bytes
 
     @property
     def step_seconds(self) -> float:

@@ -16,7 +16,7 @@ from torch.utils._ordered_set import OrderedSet
 from gpu_sim.trace import Trace
 
 FUSED = "fused kernels"
-_COSTED_BY_THE_TRACE = ("mm", "attention")
+_COSTED_BY_THE_TRACE = ("mm", "attention", "all_to_all")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 import tempfile
 from collections import Counter
 from itertools import groupby
@@ -20,7 +21,7 @@ from unbroken.data.prepare import PrepareOptions
 from unbroken.distributed import World
 from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.gpus import GPUS
-from unbroken.models import head
+from unbroken.models import expert_parallel, head
 from unbroken.models.attention.kernels import FLASH_2
 from unbroken.models.flops import Flops
 from unbroken.models.scorer import Kernels
@@ -40,9 +41,10 @@ IN_TRANSIT = "in transit"
 
 
 def simulate(job: dict, changes: dict, ranks: int, gpu: str, as_torchtitan: bool = False) -> dict:
-    """One step's figures. The job's batch is one rank's. This changes torch for good, so give it a process."""
+    """One step's figures. The job's batch is one data-parallel rank's. This changes torch, so give it a process."""
+    groups = ranks // changes.get("engine.context_parallel", 1)
     with tempfile.TemporaryDirectory() as scratch:
-        config = sides.our_config(job | {"batch_size": job["batch_size"] * ranks}, scratch, changes)
+        config = sides.our_config(job | {"batch_size": job["batch_size"] * groups}, scratch, changes)
         return _simulate(config, ranks, gpu, as_torchtitan)
 
 
@@ -93,13 +95,16 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
 
     settings = planned.settings[planned.engine]
     ledger = trace.ledger
+    context = run.setup.mesh.context
     plan = planned.memory[planned.engine]
     return {
         "micro_batches": len(micro_batches),
         "micro_batch_tokens": settings.micro_batch_tokens,
-        "recomputed": f"{settings.recomputed_blocks} of {planned.size.blocks}",
-        "tokens_per_second": taken.counts["tokens"] / ledger.step_seconds,
-        "mfu": needed["flops"] / ledger.step_seconds / ledger.hardware.peak_flops,
+        "recomputed": f"{settings.recomputed_blocks} of {planned.size.blocks}"
+        + ", tiled" * bool(settings.tile_tokens)
+        + ", offloaded" * settings.offloads,
+        "tokens_per_second": taken.counts["tokens"] / context / ledger.step_seconds,
+        "mfu": needed["flops"] / context / ledger.step_seconds / ledger.hardware.peak_flops,
         "step_seconds": ledger.step_seconds,
         "peak": trace.memory.peak,
         "parts": trace.memory.parts_at_peak(),
@@ -113,14 +118,26 @@ def _simulate(config: Config, ranks: int, gpu: str, as_torchtitan: bool) -> dict
 
 def _leave_out_values(trace: Trace, gpu: str) -> None:
     """Fake tensors have no values to load or to check, so every kernel passes and nothing is read."""
-    training_run.choose_kernels = lambda config, models, setup, fast, compiled, _: Kernels(
+    training_run.choose_kernels = lambda config, models, setup, fast, compiled, *_: Kernels(
         (FLASH_2,), compiled, compiled, recurrent=True, fused_nf4=True
     )
     device.smallest_gpu_bytes = lambda _: GPUS[gpu].memory_gib * 2**30
+    expert_parallel.message_sizes = _even_messages(expert_parallel.message_sizes)
     Placement.restore = lambda self, engine, *_: engine.loaded(0)
     Placement._fill_frozen = lambda *_: None
     Placement.policy = trace.labelled("start-up", "weights")(Placement.policy)
     Placement.frozen = trace.labelled("start-up", "reference")(Placement.frozen)
+
+
+def _even_messages(message_sizes):
+    """Every rank is taken to get as many tokens as it sends. The host still waits to learn that."""
+
+    def even(counts, division):
+        message_sizes(counts, division)
+        caller = sys._getframe(2).f_locals["self"]
+        return ([len(caller._order) // len(counts)] * len(counts),) * 2
+
+    return even
 
 
 def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
@@ -139,7 +156,9 @@ def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
 
     def labelled_update(optimizer, weights, gradients, *arguments, **options):
         # KTO reads its prepass's tally once a step, between two passes over the micro-batches.
-        in_micro_batches[:] = [sync for sync in trace.syncs if " at tally.py:" not in sync]
+        # Divided experts must learn the sizes of their messages.
+        needed = (" at tally.py:", " at expert_parallel.py:", " at tiles.py:")
+        in_micro_batches[:] = [sync for sync in trace.syncs if not any(place in sync for place in needed)]
         trace.memory.name(filter(torch.is_tensor, gradients), "gradients")
         with trace.labelled("optimizer"):
             return update(optimizer, weights, gradients, *arguments, **options)

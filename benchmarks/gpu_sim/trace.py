@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from gpu_sim import costs, fake_cuda
 from gpu_sim.memory import ACTIVATIONS, Memory
 from unbroken.models import nf4
-from unbroken.models.attention import kernels, operator
+from unbroken.models.attention import exchange, kernels, operator
 
 ELEMENTWISE = "unfused elementwise"
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # where the left matrix is
@@ -86,6 +86,9 @@ class Trace(TorchDispatchMode):
         if function in _FOUR_BITS:
             with self, patch.object(nf4, "_weight", self._dequantize):
                 return _FOUR_BITS[function](*args)
+        if function is torch.ops.unbroken.all_to_all.default:
+            with self:
+                return exchange.trade(*args)
         if function.namespace == "unbroken":
             return self._attend(function, args)
         name = function.__name__.partition(".")[0]
@@ -94,7 +97,12 @@ class Trace(TorchDispatchMode):
         if name == "_local_scalar_dense":
             return 1.0 if args[0].is_floating_point() else 1
         if name == "_to_copy" and target is not None and target.type == "cpu":
+            if kwargs.get("non_blocking"):  # an offloaded activation
+                self.ledger.host_copy(args[0].nbytes)
+                return torch.ones((), dtype=args[0].dtype).expand(args[0].shape).pin_memory()
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        if name == "_to_copy" and args[0].is_cpu and 0 in args[0].stride():
+            self.ledger.host_copy(args[0].nbytes)
         with self.fake_mode:
             result = function(*args, **kwargs)
         inputs = [tensor for tensor in inputs if tensor.is_cuda]
@@ -157,7 +165,7 @@ def _waits_for_gpu(name: str, args, kwargs) -> bool:
         return False
     if {source.device.type, target.type} != {"cpu", "cuda"}:
         return False
-    return not (non_blocking and fake_cuda.is_pinned(source))
+    return not (non_blocking and (fake_cuda.is_pinned(source) or (name == "_to_copy" and source.is_cuda)))
 
 
 def _caller() -> str:

@@ -34,6 +34,7 @@ SHAPES = {
     "meta-llama/Llama-3.3-70B-Instruct": llama(8192, 28672, 80, 64, 8, 128256, False),
     "Qwen/Qwen3.5-9B": ("qwen3_5", {}),
     "Qwen/Qwen3-30B-A3B-Instruct-2507": ("qwen3_moe", {"num_hidden_layers": 48, "head_dim": 128}),
+    "zai-org/GLM-4.5-Air": ("glm4_moe", {"head_dim": 128}),
     "google-bert/bert-base-uncased": ("bert", {}),
 }
 PLANNED = {
@@ -77,7 +78,7 @@ def test_the_schema_describes_keys_and_rejects_unknown_ones():
     assert "Hub id" in json_schema()["$defs"]["ModelConfig"]["properties"]["path"]["description"]
     with pytest.raises(jsonschema.ValidationError, match="batchsize"):
         jsonschema.validate(yaml.safe_load("train: {batchsize: 2}"), json_schema())
-    assert len(PLANNED) == 11
+    assert len(PLANNED) == 13
 
 
 @pytest.mark.slow

@@ -225,7 +225,6 @@ def test_wrong_input_exits_2_with_one_line(shop, override, message):
         ({"model.overrides.num_hiden_layers": 1}, "Did you mean num_hidden_layers"),
         ({"model.overrides.num_hidden_layers": 3}, "9 missing: model.layers.2"),
         ({"train.batch_size": None, "train.batch_tokens": 128}, "for plain text"),
-        ({"engine.shard_size": 2}, "3 ranks do not divide"),
         ({"optimizer.lr": 1e30, "train.max_steps": 50}, "diverged"),
     ],
 )

@@ -1,6 +1,6 @@
 """`unbroken plan`."""
 
-from dataclasses import astuple
+import math
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +10,7 @@ from unbroken.errors import UserError
 from unbroken.gpus import GPUS
 
 if TYPE_CHECKING:
+    from unbroken.config import Config
     from unbroken.planning.forecast import Cluster, Forecast
 
 _GIB = 2**30
@@ -38,11 +39,14 @@ def plan(
     restarts = (60 * restart_minutes, restart_in_place_seconds)
     cluster = Cluster(gpus, GPUS[gpu.lower()], preemptions_per_day, storage_gbps * 1e9, *restarts)
     result = forecast(settings, cluster)
-    print(printable("\n".join([*_memory(result, cluster, gpu), "", *_time(result, cluster)])))
+    lines = [*_memory(result, cluster, gpu), "", *_layout(result, settings), "", *_time(result, cluster)]
+    print(printable("\n".join(lines)))
     raise typer.Exit(int(sum(result.memory[result.engine].values()) > cluster.gpu.memory_gib * _GIB))
 
 
 def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
+    from unbroken.training.sizing import describe
+
     settings = result.settings[result.engine]
     columns = (*result.memory[result.engine], "total", "tokens", "recomputed")
     active = ""
@@ -50,8 +54,7 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
         active = f" and {result.active_parameters:,} are active for each token"
     lines = [
         f"{result.size.total:,} parameters, of which {result.size.trained:,} train{active}. "
-        f"Micro-batches of {settings.micro_batch_tokens:,} tokens, "
-        f"with {settings.recomputed_blocks} of {result.size.blocks} blocks recomputed.",
+        f"Each rank runs {describe(settings, result.size.blocks)}.",
         f"\nModelled GiB on each of {cluster.gpus} x {gpu} ({cluster.gpu.memory_gib:g} GiB). "
         "* is this config's engine.",
         f"{'':<16}" + "".join(f"{name:>12}" for name in columns),
@@ -62,8 +65,27 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
         if engine in result.offloaded:
             verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
         metrics = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
-        metrics += "".join(f"{count:>12,}" for count in astuple(result.settings[engine]))
+        chosen = result.settings[engine]
+        metrics += f"{chosen.micro_batch_tokens:>12,}{chosen.recomputed_blocks:>12,}"
         lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{metrics}  {verdict}")
+    return lines
+
+
+def _layout(result: "Forecast", config: "Config") -> list[str]:
+    proposal = result.proposal
+    keys = f"engine.context_parallel={proposal.context_parallel}"
+    if result.size.experts and result.engine == "fsdp":
+        keys += f" engine.expert_parallel={proposal.expert_parallel}"
+    lines = [*result.departures, f"Proposed layout: {keys}. {' '.join(proposal.reasons)}"]
+    if result.activations_on_host:
+        lines.append(
+            f"Activations take {result.activations_on_host / _GIB:,.1f} GiB of pinned host memory for each rank."
+        )
+    if 2 * result.longest_backward > (config.resilience.hang_seconds or math.inf):
+        lines.append(
+            f"One backward takes about {_duration(result.longest_backward)}, which could pass for a hang. "
+            f"Set resilience.hang_seconds={3 * result.longest_backward:.0f}."
+        )
     return lines
 
 

@@ -126,6 +126,12 @@ class TrainConfig(Section):
     """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` recomputes
     only [as many blocks as memory needs](engines.md#what-auto-chooses).
     """
+    tile_tokens: Free[Count | Literal["auto"] | None] = "auto"
+    """Run the feed-forward layers on [tiles](layouts.md#long-sequences-on-few-gpus) of so many tokens, and again in
+    backward; null for never. `auto` does so when a long example would not fit otherwise.
+    """
+    offload_activations: Free[bool | Literal["auto"]] = "auto"
+    """Keep the inputs of recomputed blocks in host memory. `auto` does so when nothing else is left."""
     compile: Free[bool | Literal["auto"]] = "auto"
     """[Compile](engines.md#kernels-and-compilation) each block and the head's softmax. `auto` is on for a GPU and off
     for a CPU, on the plain path, and with `selective` checkpointing.
@@ -141,6 +147,8 @@ class TrainConfig(Section):
     def _one_batch_size(self) -> Self:
         if self.batch_size and self.batch_tokens:
             raise ValueError("batch_size and batch_tokens are both set; set one of them to null")
+        if self.offload_activations is True and self.activation_checkpointing is False:
+            raise ValueError("offload_activations moves what activation_checkpointing keeps; set that to true")
         if self.compile is True and self.activation_checkpointing == "selective":
             raise ValueError(
                 "compile reuses the memory that selective activation_checkpointing keeps; set that to true"
@@ -197,7 +205,7 @@ class OptimizerConfig(Section):
 class EngineConfig(Section):
     """How the model is placed on the ranks.
 
-    Each engine ignores the other's key, so that `engine.name=...` alone moves a run between them.
+    Each engine ignores the other's keys, so that `engine.name=...` alone moves a run between them.
     """
 
     name: Free[Literal["fsdp", "deepspeed", "ddp"]] = "fsdp"
@@ -206,6 +214,10 @@ class EngineConfig(Section):
     """fsdp: shard within groups of this many ranks, and replicate across the groups."""
     config: Free[Name | None] = None
     """deepspeed: a preset, or your own JSON file. Defaults to `zero3`."""
+    context_parallel: Free[Count] = 1
+    """The ranks that [share each micro-batch's tokens](layouts.md#context-parallelism)."""
+    expert_parallel: Free[Count] = 1
+    """fsdp: the ranks that [divide the experts](layouts.md#expert-parallelism) of each layer."""
 
 
 class CheckpointConfig(Section):

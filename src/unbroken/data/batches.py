@@ -36,7 +36,8 @@ class MicroBatch:
     """Examples that go through the model together, packed once for each of the objective's views.
 
     A filler repeats an example with weight zero, so that every rank runs the same number of forwards.
-    `corpus` is the fingerprint of the data that the draws are from.
+    `corpus` is the fingerprint of the data that the draws are from. Under context parallelism, the batch is
+    `repeated` on all ranks of a group but the first.
     """
 
     draws: list[Draw]
@@ -44,6 +45,12 @@ class MicroBatch:
     packs: dict[str, Pack]
     filler: bool
     corpus: str
+    repeated: bool = False
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether this rank adds it to the step's counts and metrics."""
+        return not (self.filler or self.repeated)
 
     def to(self, device: torch.device) -> Self:
         return replace(self, packs={name: packed.to(device) for name, packed in self.packs.items()})
@@ -60,6 +67,7 @@ class Batches:
     ranks: int
     training: bool
     skips: Skips = field(default_factory=Skips)
+    repeated: bool = False
 
     def at(self, start: int, stop: int) -> list[MicroBatch]:
         """This rank's micro-batches of the global batch that holds positions `start` to `stop` of the order."""
@@ -97,7 +105,7 @@ class Batches:
         previous = [None if draw.previous is None else read[draw.previous] for draw in draws]
         views = list(map(self.views, examples, previous))
         packs = {name: pack([s for view in views for s in view[name]], self.budget.padded) for name in views[0]}
-        return MicroBatch(draws, examples, packs, filler, self.corpus.fingerprint)
+        return MicroBatch(draws, examples, packs, filler, self.corpus.fingerprint, self.repeated)
 
 
 def prefetched(build: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

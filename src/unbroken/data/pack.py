@@ -1,7 +1,7 @@
 """Lays sequences out as the tensors of one forward pass: end to end, or padded for the plain path."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -63,6 +63,7 @@ class Pack:
         labels: [targets]
         owners: [targets] The sequence that each target belongs to.
         sequences: How many sequences were packed.
+        moved_rows: `target_rows` on the device and on the host, once the pack has been moved.
     """
 
     tokens: torch.Tensor
@@ -73,10 +74,22 @@ class Pack:
     labels: torch.Tensor
     owners: torch.Tensor
     sequences: int
+    moved_rows: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def to(self, device: torch.device) -> Self:
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), torch.Tensor)}
-        return replace(self, **{name: to_device(tensor, device) for name, tensor in tensors.items()})  # type: ignore[arg-type]
+        moved: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in tensors.items()}
+        if self.target_rows.is_cpu:
+            moved["moved_rows"] = (moved["target_rows"], self.target_rows)
+        return replace(self, **moved)
+
+    def target_rows_on_host(self) -> Ints:
+        """Return `target_rows`, without waiting for a GPU unless they have been replaced there."""
+        if self.moved_rows and self.moved_rows[0] is self.target_rows:
+            return self.moved_rows[1].numpy()
+        if not len(self.target_rows):
+            return np.empty(0, np.int64)
+        return self.target_rows.cpu().numpy()
 
     def per_sequence(self, values: torch.Tensor) -> torch.Tensor:
         """[targets] summed into [sequences]."""

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from unbroken.config.data import Mask
 from unbroken.data.chat import Chats, ChatTemplate, Stops, Trained, find_stops, only_after, only_the_last_reply
+from unbroken.data.cuts import in_pieces
 from unbroken.data.example import CONTINUES_WORD, ID_BITS, OPENS_PART, STORED, TARGET, Kind, Stored
 from unbroken.data.messages import Message
 from unbroken.data.prefix import shared_length
@@ -158,10 +159,18 @@ class Renderer:
                 first = shared_length(self._encode(text[:start]), (stored & ID_BITS).tolist())
                 stored[first : len(self._encode(text[:stop]))] |= TARGET
             return stored
+        pieces = []
+        for offset, piece in in_pieces(text, self._encode_at_once):
+            spans = ((start - offset, stop - offset) for start, stop in trained.spans)
+            pieces.append(self._marked(piece, [span for span in spans if span[1] >= 0 and span[0] <= len(piece)]))
+        return np.concatenate(pieces)
+
+    def _marked(self, text: str, spans: list[tuple[int, int]]) -> Stored:
+        """Return the text's tokens, with those that touch these spans of characters as targets."""
         encoded = self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
         stored = _store(encoded.ids)
         tokens = range(len(stored))
-        for start, stop in trained.spans:  # asking for all the offsets would cost a seventh of the tokenising
+        for start, stop in spans:  # asking for all the offsets would cost a seventh of the tokenising
             first = bisect_right(tokens, start, key=lambda token: encoded.token_to_chars(token)[1])
             last = bisect_left(tokens, stop, key=lambda token: encoded.token_to_chars(token)[0])
             stored[first:last] |= TARGET
@@ -210,6 +219,12 @@ class Renderer:
         return stored
 
     def _encode(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for _, piece in in_pieces(text, self._encode_at_once):
+            ids += self._encode_at_once(piece)
+        return ids
+
+    def _encode_at_once(self, text: str) -> list[int]:
         if self._tokenizer.is_fast:  # which spares the offsets, and the wrapper's own time
             return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -7,7 +7,6 @@ import torch
 from unbroken.config.schema import EngineConfig, OptimizerConfig
 from unbroken.engines.ddp import DdpEngine, Replicated
 from unbroken.engines.fsdp import FsdpEngine, Sharded
-from unbroken.engines.mesh import Mesh
 from unbroken.engines.optimizers import update_rule
 from unbroken.engines.protocol import Engine, Frozen, Setup
 from unbroken.engines.single import SingleEngine, Unsharded
@@ -19,7 +18,6 @@ from unbroken.models.scorer import Scorer
 def check_engine(setup: Setup) -> None:
     """Refuse what cannot start, before anything slow has been done."""
     config = setup.config
-    Mesh.of(config, setup.world.size)
     update_rule(setup.optimizer)
     if config.name == "deepspeed":
         if find_spec("deepspeed") is None:

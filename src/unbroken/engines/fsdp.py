@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from unbroken.engines.mesh import Mesh
 from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.protocol import Setup
+from unbroken.models.expert_parallel import Slab, divided_layers
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import blocks
 from unbroken.shards import WEIGHT, Shard
@@ -24,7 +27,8 @@ _MOST_PADDING = 1 / 8
 class Sharded:
     """A scorer under FSDP2.
 
-    Each block is one FSDP2 group. The root holds the rest, so a tied head stays with its embedding.
+    Each block is one FSDP2 group. The root holds the rest, so a tied head stays with its embedding. Experts
+    that are divided among the ranks are a group of their own, over the ranks that have the same ones.
     """
 
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
@@ -42,11 +46,21 @@ class Sharded:
             if not parameter.requires_grad and parameter.is_floating_point():  # needs no master copy
                 parameter.data = parameter.data.to(setup.dtype)
         self._shapes = {name: tuple(parameter.shape) for name, parameter in scorer.model.named_parameters()}
-        _flatten_short_parameters(scorer, self._mesh.shard)
+        divided = divided_layers(scorer.model)
+        self._slabs: dict[str, Slab] = {
+            f"{path}.{name}": slab for path, layer in divided.items() for name, slab in layer.division.slabs.items()
+        }
+        self._shapes |= {name: slab.shape for name, slab in self._slabs.items()}
+        _flatten_short_parameters(scorer, self._mesh)
         buffers = {name: buffer.to(world.device) for name, buffer in scorer.named_buffers(remove_duplicate=False)}
         policy = MixedPrecisionPolicy(setup.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        experts_mesh = self._mesh.experts_device_mesh(world.device.type) if divided else None
+        for layer in divided.values():
+            fully_shard(layer, mesh=experts_mesh, mp_policy=policy)
         for module in (*blocks(scorer.model), scorer):
             fully_shard(module, mesh=mesh, mp_policy=policy)
+        if divided:
+            _prefetch_ahead(list(blocks(scorer.model)))
         scorer.to_empty(device=world.device)
         for name, buffer in buffers.items():  # to_empty wipes them too
             owner, _, attribute = name.rpartition(".")
@@ -70,8 +84,14 @@ class Sharded:
 
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
         shape = tuple(parameter.shape)
-        first_row = min(shape[0], self._mesh.shard_rank * math.ceil(shape[0] / self._mesh.shard))
-        return Shard(name, WEIGHT, self._shapes[name], first_row * math.prod(shape[1:]), _local(parameter).view(-1))
+        neighbours = 1
+        offset = 0
+        if slab := self._slabs.get(name):
+            neighbours = self._mesh.expert
+            offset = slab.offset
+        rows = math.ceil(shape[0] / (self._mesh.shard // neighbours))
+        offset += min(shape[0], self._mesh.shard_rank // neighbours * rows) * math.prod(shape[1:])
+        return Shard(name, WEIGHT, self._shapes[name], offset, _local(parameter).view(-1))
 
 
 class FsdpEngine(Sharded):
@@ -96,6 +116,9 @@ class FsdpEngine(Sharded):
 
     def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
         gradients = [None if p.grad is None else _local(p.grad) for p in self._trained.values()]
+        for name, gradient in zip(self._trained, gradients, strict=True):
+            if name in self._slabs and gradient is not None:  # averaged over fewer ranks than `backward` made up for
+                gradient /= self._mesh.expert
         norm = self._optimizer.step(
             self._weights(),
             gradients,
@@ -121,14 +144,22 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local().detach()
 
 
-def _flatten_short_parameters(model: nn.Module, shard_size: int) -> None:
+def _prefetch_ahead(layers: list[Any]) -> None:
+    """Have each block start gathering the next. FSDP2 leaves that to a host that runs ahead, but ours waits."""
+    for block, following in pairwise(layers):
+        block.set_modules_to_forward_prefetch([following, *divided_layers(following).values()])
+
+
+def _flatten_short_parameters(model: nn.Module, mesh: Mesh) -> None:
     """Flatten each parameter that has too few rows for the ranks. Its module still sees it in its own shape.
 
     FSDP2 pads the first dimension to a multiple of the ranks. With 8 fused experts on 64 ranks, it would allocate a
     whole expert on every rank and gather 64 of them.
     """
     flat: dict[nn.Parameter, nn.Parameter] = {}
+    divided = set(divided_layers(model).values())
     for module in model.modules():
+        shard_size = mesh.shard // mesh.expert if module in divided else mesh.shard
         shapes = []
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.ndim > 1 and -len(parameter) % shard_size > _MOST_PADDING * len(parameter):

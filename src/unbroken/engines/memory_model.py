@@ -4,7 +4,7 @@
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from unbroken.config import Config
 from unbroken.engines.choose import engine_kind
+from unbroken.engines.mesh import Mesh, nearest_divisor
 from unbroken.engines.optimizers import update_rule
 from unbroken.engines.optimizers.groups import block_matrices
 from unbroken.engines.widths import Widths
@@ -45,6 +46,7 @@ class Size:
         narrows_when_compiled: Whether the last feed-forward layer runs at the targets alone even then.
         matrices: Those that train and are matrices of the blocks.
         quantized: The frozen ones that are held in NF4, of which `largest_quantized` are dequantized at once.
+        experts: Those in stacks of experts, of which `experts_trained` train, and `block_experts` are one block's.
         sparsity: A layer's experts over those that a token goes to, or 1.
     """
 
@@ -65,6 +67,9 @@ class Size:
     matrices: int
     quantized: int
     largest_quantized: int
+    experts: int
+    experts_trained: int
+    block_experts: int
     sparsity: int
     widths: Widths
 
@@ -100,6 +105,9 @@ class Size:
             matrices=sum(math.prod(shapes[name]) for name in block_matrices(model, shapes)),
             quantized=sum(quantized),
             largest_quantized=max(quantized, default=0),
+            experts=sum(map(_count, expert_layers(model))),
+            experts_trained=sum(_count(layer, trained=True) for layer in expert_layers(model)),
+            block_experts=max((sum(map(_count, expert_layers(block))) for block in layers), default=0),
             sparsity=max(1, experts(config) // experts_for_a_token(config)),
             widths=Widths.mean([Widths.of(config, block) for block in layers or [model]]),
         )
@@ -107,6 +115,20 @@ class Size:
     @property
     def total(self) -> int:
         return self.trained + self.frozen
+
+    def as_gathered(self, expert_parallel: int) -> Self:
+        """Return the size with the blocks as a rank gathers them, which is without the other ranks' experts."""
+        absent = self.block_experts - self.block_experts // expert_parallel
+        if not absent:
+            return self
+        return replace(
+            self,
+            block=self.block - absent,
+            block_trained=self.block_trained - absent * self.experts_trained // self.experts,
+            neighbour=min(self.neighbour, self.block - absent),
+            transposed=self.transposed // expert_parallel,
+            largest_quantized=self.largest_quantized // expert_parallel,
+        )
 
     def saved_bytes(self, width: int) -> float:
         """Return what NF4 saves against values of this width."""
@@ -132,6 +154,8 @@ class MemoryModel:
         selective: Whether a recomputed block keeps the results of its matrix products and attention.
         target_share: The most of a micro-batch's tokens that the head runs on.
         state_kinds: How many tensors the optimizer keeps for a parameter, on average.
+        tile_tokens: How many tokens a feed-forward layer takes at a time.
+        offloads: Whether the recomputed blocks' inputs wait on the host.
     """
 
     size: Size
@@ -145,6 +169,10 @@ class MemoryModel:
     selective: bool
     target_share: float = 1.0
     state_kinds: float = 2
+    context_parallel: int = 1
+    expert_parallel: int = 1
+    tile_tokens: int | None = None
+    offloads: bool = False
 
     @classmethod
     def of(
@@ -152,6 +180,7 @@ class MemoryModel:
     ) -> Self:
         engine = engine_kind(config.engine, config.optimizer, dtype, config.batch_size)
         selective = config.train.activation_checkpointing == "selective"
+        mesh = Mesh.of(config.engine, ranks)
         rule = update_rule(config.optimizer)
         state = size.matrices * len(rule.state_kinds)
         state += (size.trained - size.matrices) * len(rule.for_the_rest().state_kinds)
@@ -167,6 +196,8 @@ class MemoryModel:
             selective=selective,
             target_share=getattr(config.objective, "mask_probability", 1.0),
             state_kinds=state / size.trained,
+            context_parallel=mesh.context,
+            expert_parallel=mesh.expert,
         )
 
     def parts(self, tokens: int, recomputed: int) -> dict[str, float]:
@@ -181,7 +212,7 @@ class MemoryModel:
 
     def state(self) -> dict[str, float]:
         """What stays on the device between steps, and the gradients."""
-        copy = 4 * self.reference if self.engine == "ddp" else self.width * self.reference / self._shards
+        copy = 4 * self.reference if self.engine == "ddp" else self.width * self.reference / self.shards
         return self._policy_state() | {"reference": copy}
 
     def host_bytes(self) -> dict[str, float]:
@@ -197,21 +228,36 @@ class MemoryModel:
         """What the blocks have kept for backward by the end of a forward."""
         size = self.size
         widths = self.size.widths
-        reached = size.blocks - size.idle_blocks
-        recomputed = max(0, recomputed - size.idle_blocks)
         light = self.width * widths.hidden * widths.streams
         if self.selective:
             light = widths.selectively_kept_bytes(self.width)
-        kept = tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
-        if self.fast and recomputed < reached and (size.narrows_when_compiled or not self.compiled):
+        kept = -self.offloaded(tokens, recomputed)
+        reached = size.blocks - size.idle_blocks
+        recomputed = max(0, recomputed - size.idle_blocks)
+        kept += tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
+        narrows = self.fast and (size.narrows_when_compiled or not self.compiled)
+        if narrows and recomputed < reached and not self._tiles(tokens):
             # The last feed-forward layer keeps nothing for the tokens that are not targets.
             kept -= tokens * (1 - self.target_share) * self.width * widths.inner * (3 if widths.gated else 2)
         return kept
 
+    def offloaded(self, tokens: int, recomputed: int) -> float:
+        """What they have kept on the host."""
+        widths = self.size.widths
+        inputs = max(0, recomputed - self.size.idle_blocks) * self.offloads
+        return inputs * tokens * self.width * widths.hidden * widths.streams
+
     @property
-    def _shards(self) -> int:
+    def _gathered(self) -> Size:
+        return self.size.as_gathered(self.expert_parallel if self.engine == "fsdp" else 1)
+
+    def _tiles(self, tokens: int) -> bool:
+        return self.fast and tokens > (self.tile_tokens or tokens)
+
+    @property
+    def shards(self) -> int:
         if self.engine == "fsdp":
-            return min(self.shard_size or self.ranks, self.ranks)
+            return nearest_divisor(self.ranks, self.shard_size or self.ranks)
         return self.ranks
 
     @property
@@ -221,7 +267,7 @@ class MemoryModel:
     def _policy_state(self) -> dict[str, float]:
         size = self.size
         width = self.width
-        shards = self._shards
+        shards = self.shards
         trained = size.trained
         state = 4 * self.state_kinds
         frozen = width * size.frozen - size.saved_bytes(width)
@@ -242,7 +288,23 @@ class MemoryModel:
         return {"weights": working + 4 * resident, "gradients": gradients, "optimizer": state * resident}
 
     def _one_block(self, tokens: int) -> float:
-        return tokens * self.size.widths.kept_bytes(self.width, self.compiled)
+        widths = self.size.widths
+        if self._tiles(tokens):
+            widths = replace(widths, inner=0, routed=0)
+        if self.context_parallel > 1:  # attention's output is kept both before it is traded back and after
+            widths = replace(widths, attention=widths.attention + widths.hidden)
+        return tokens * widths.kept_bytes(self.width, self.compiled)
+
+    def in_one_backward(self, tokens: int, recomputed: int) -> float:
+        """What the first backward of a block needs beside what has been kept."""
+        widths = self.size.widths
+        passing: float = 2 * self.width * tokens * (widths.inner + widths.routed)
+        if self.tile_tokens and self._tiles(tokens):
+            one_tile = self.tile_tokens * (widths.kept_bytes(self.width, self.compiled) + passing / tokens)
+            passing = max(one_tile, self.width * tokens * widths.attention) + self.width * tokens * widths.inputs
+        if recomputed >= self.size.blocks:
+            return passing + self._one_block(tokens)
+        return passing
 
     def _at_head(self, tokens: int, recomputed: int) -> tuple[float, float]:
         """Return the activations and what is in transit while the head runs."""
@@ -262,11 +324,9 @@ class MemoryModel:
 
     def _in_blocks(self, tokens: int, recomputed: int) -> tuple[float, float]:
         """The same in the first backward of a block, which frees the least."""
-        size = self.size
+        size = self._gathered
         width = self.width
-        activations = self.kept(tokens, recomputed) + 2 * width * tokens * (size.widths.inner + size.widths.routed)
-        if recomputed >= size.blocks:
-            activations += self._one_block(tokens)
+        activations = self.kept(tokens, recomputed) + self.in_one_backward(tokens, recomputed)
         in_transit = self._resident_copies() + width * size.block_trained
         in_transit += width * size.largest_quantized
         if self._gathers:
@@ -281,7 +341,7 @@ class MemoryModel:
 
     def _resident_copies(self) -> float:
         """The weights that are gathered or cast for a pass, or the buckets that gradients pass through."""
-        size = self.size
+        size = self._gathered
         if self._gathers:
             share = (size.block + size.neighbour) / max(1, size.total - size.root)
             return self.width * (size.root + size.block + size.neighbour) - share * size.saved_bytes(self.width)

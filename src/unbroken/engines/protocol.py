@@ -1,6 +1,7 @@
 """What training asks of an engine."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from unbroken.config.schema import EngineConfig, OptimizerConfig
 from unbroken.distributed import World
 from unbroken.engines.mesh import Mesh
+from unbroken.models.parallel import Parallel
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.shards import Shard
 
@@ -32,6 +34,11 @@ class Setup:
     @property
     def mesh(self) -> Mesh:
         return Mesh.of(self.config, self.world.size, self.world.rank)
+
+    @cached_property
+    def parallel(self) -> Parallel:
+        """The groups that a scorer divides its work among. Every rank must first ask at the same place."""
+        return self.mesh.parallel()
 
 
 class Frozen(Protocol):

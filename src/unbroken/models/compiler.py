@@ -13,9 +13,10 @@ from unbroken import torch_internals
 from unbroken.errors import summarise
 from unbroken.models import transformers_internals
 from unbroken.models.attention import Layout
+from unbroken.models.expert_parallel import divided_layers
 from unbroken.models.last_block import narrowing_changes_dropout
 from unbroken.models.mixers import mixers_in
-from unbroken.models.skeleton import blocks
+from unbroken.models.skeleton import blocks, expert_layers
 from unbroken.torch_internals import mark_varying
 
 
@@ -69,7 +70,7 @@ class BlockCompiler:
     def __init__(self, packed: bool) -> None:
         self.compiled = Compiled(dynamic=None if packed else True)
 
-    def install(self, model: PreTrainedModel) -> None:
+    def install(self, model: PreTrainedModel, tiled: bool = False) -> None:
         if transformers_internals.experts_implementation(model) == "auto":
             model.set_experts_implementation("grouped_mm")  # what "auto" chooses for training, by asking the GPU
         layers = list(blocks(model))
@@ -78,6 +79,8 @@ class BlockCompiler:
         for block in layers:
             if mixers_in(block) and model.can_generate():
                 self._install_in_parts(block)
+            elif tiled or divided_layers(block):
+                self._install_around_the_experts(block)
             else:
                 self._install(block)
 
@@ -91,9 +94,22 @@ class BlockCompiler:
             if part is not None and next(part.parameters(), None) is not None:
                 part.forward = partial(self._part, part.forward)
 
+    def _install_around_the_experts(self, module: nn.Module) -> None:
+        """Compile a block's layers one by one, since the loop over tiles and the experts' messages vary in size."""
+        for child in module.children():
+            if not expert_layers(child):
+                if next(child.parameters(), None) is not None:
+                    child.forward = partial(self._part, child.forward)
+            elif child not in expert_layers(child) and not hasattr(child, "base_layer"):
+                self._install_around_the_experts(child)
+
     def _part(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        for tensor in torch_internals.tensors_in([args, kwargs]):
-            mark_varying(tensor, int(len(tensor) == 1 and tensor.ndim > 2))
+        if isinstance(layout := kwargs.get("layout"), Layout):
+            kwargs.pop("target_rows", None)
+            _mark_tokens(layout, [args, kwargs])
+        else:
+            for tensor in torch_internals.tensors_in([args, kwargs]):
+                mark_varying(tensor, int(len(tensor) == 1 and tensor.ndim > 2))
         return self._call(forward, *args, **kwargs)
 
     def _install(self, block: nn.Module) -> None:
@@ -122,7 +138,7 @@ def _mark_tokens(layout: Layout, inputs: list[Any]) -> None:
     for each in filter(None, (layout, layout.chunks)):
         mark_varying(each.spans)
         mark_varying(each.indices)
-    tokens = sum(layout.lengths)
+    tokens = layout.own_tokens
     for tensor in torch_internals.tensors_in([inputs, layout.positions]):
         if tokens in tensor.shape:
             mark_varying(tensor, tensor.shape.index(tokens))

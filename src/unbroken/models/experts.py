@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from unbroken.models import transformers_internals
+from unbroken.models.expert_parallel import Dispatch
 from unbroken.models.quantized import is_packed
 from unbroken.models.skeleton import expert_layers, language_model, runs_every_expert
 from unbroken.models.transformers_internals import grouped_product
@@ -79,7 +80,10 @@ def grouped_experts(
 
 
 class _Groups:
-    """The pairs of a token and one of its experts, in the order of the experts."""
+    """The pairs of a token and one of its experts, in the order of the experts.
+
+    Where the experts are divided among ranks, those between `gather` and `add_up` are the pairs of this rank's experts.
+    """
 
     def __init__(
         self,
@@ -99,12 +103,19 @@ class _Groups:
         self._tokens = self._order // self._each
         every = torch.arange(layer.num_experts, device=chosen.device)
         self._ends = torch.searchsorted(self.experts, every, right=True, out_int32=True)
+        self._dispatch: Dispatch | None = None
+        self._own = slice(None)
+        if division := getattr(layer, "division", None):
+            self._dispatch = Dispatch(division, self._ends)
+            self._own = division.own
+            self.experts = self._dispatch.experts
+            self._ends = self._dispatch.ends
 
     def gather(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self._narrowed(hidden).index_select(0, self._tokens)
+        return self._sent(self._narrowed(hidden).index_select(0, self._tokens))
 
     def sort(self, weights: torch.Tensor) -> torch.Tensor:
-        return self._narrowed(weights).flatten().index_select(0, self._order).unsqueeze(1)
+        return self._sent(self._narrowed(weights).flatten().index_select(0, self._order).unsqueeze(1))
 
     def linear(self, inputs: torch.Tensor, name: str) -> torch.Tensor:
         """Multiply by each pair's expert's matrix. An adapter's factors are applied in turn, and never multiplied."""
@@ -114,7 +125,8 @@ class _Groups:
             outputs = grouped_product(inputs, self._oriented(getattr(self._layer, name)), self._ends)
         if adapter := self._adapters.get(name):
             padding = -adapter.right.shape[1] % _RANK_MULTIPLE
-            factors = [pad(adapter.left, (0, padding)).contiguous(), pad(adapter.right, (0, 0, 0, padding))]
+            left = pad(adapter.left[self._own], (0, padding)).contiguous()
+            factors = [left, pad(adapter.right[self._own], (0, 0, 0, padding))]
             first, second = map(self._oriented, factors if self._inputs_first else factors[::-1])
             narrow = grouped_product(inputs, first.contiguous(), self._ends) * adapter.scale
             outputs = outputs + grouped_product(narrow, second.contiguous(), self._ends)
@@ -123,6 +135,8 @@ class _Groups:
         return outputs
 
     def add_up(self, results: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        if self._dispatch:
+            results = self._dispatch.back(results)
         if results.dtype == torch.float32 and results.is_cpu:  # one pass, where adding in place loses nothing
             tokens = self._tokens if self._rows is None else self._rows[self._tokens]
             return torch.zeros_like(like).index_add_(0, tokens, results)
@@ -131,6 +145,9 @@ class _Groups:
         if self._rows is None:
             return sums
         return torch.zeros_like(like).index_copy_(0, self._rows, sums)
+
+    def _sent(self, rows: torch.Tensor) -> torch.Tensor:
+        return self._dispatch.there(rows) if self._dispatch else rows
 
     def _oriented(self, matrices: torch.Tensor) -> torch.Tensor:
         return matrices if self._inputs_first else matrices.mT

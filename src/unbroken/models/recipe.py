@@ -9,6 +9,7 @@ from torch import nn
 
 from unbroken.config.schema import ModelConfig
 from unbroken.models.compiler import BlockCompiler
+from unbroken.models.parallel import RankGroup
 
 if TYPE_CHECKING:
     from unbroken.models.adaptation import Adaptation
@@ -29,6 +30,9 @@ class Recipe:
         recurrent_kernels: Whether its recurrent layers' kernels take the examples' boundaries.
         compiler: What compiles its blocks.
         selective: Whether a recomputed block keeps the results of its matrix products and attention.
+        offloads: Whether its input waits for backward in host memory.
+        tile_tokens: How many tokens a feed-forward layer takes at a time.
+        expert_ranks: The ranks that divide the experts.
     """
 
     config: ModelConfig | None = None
@@ -42,3 +46,6 @@ class Recipe:
     compiler: BlockCompiler | None = None
     recomputed_blocks: int = 0
     selective: bool = False
+    offloads: bool = False
+    tile_tokens: int | None = None
+    expert_ranks: RankGroup | None = None

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from unbroken.models.skeleton import blocks
 
 
-def recompute_blocks(model: nn.Module, count: int, selective: bool) -> None:
+def recompute_blocks(model: nn.Module, count: int, selective: bool, offloads: bool) -> None:
     """Recompute the first `count` blocks. By the time that they run again, the later ones have freed their memory.
 
     Wrapping `forward` keeps the engines' hooks outside, so they fire once.
@@ -20,6 +20,8 @@ def recompute_blocks(model: nn.Module, count: int, selective: bool) -> None:
         options["context_fn"] = partial(create_selective_checkpoint_contexts, _keeps_costly)
     for block in list(blocks(model))[:count]:
         block.forward = partial(_checkpointed, block.forward, options)
+        if offloads:
+            block.forward = partial(_with_input_on_host, block.forward)
 
 
 def _keeps_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -34,3 +36,25 @@ def _checkpointed(forward: Any, options: dict[str, Any], *args: Any, **kwargs: A
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, **options, **kwargs)
+
+
+def _with_input_on_host(checkpointed: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep a recomputed block's hidden states on the host. Its other inputs are shared by all blocks, and stay.
+
+    The copies are in the device's own queue, so the host never waits for them.
+    """
+    hidden, *others = args or (kwargs.pop("hidden_states"),)
+    device = hidden.device
+    hidden_id = id(hidden)  # the hooks outlive this call, and must not hold the tensor
+
+    def to_host(tensor: torch.Tensor) -> tuple[torch.Tensor, bool]:
+        if id(tensor) != hidden_id:
+            return tensor.detach(), False
+        return tensor.detach().to("cpu", non_blocking=True, copy=True), True  # such a copy is pinned
+
+    def to_device(saved: tuple[torch.Tensor, bool]) -> torch.Tensor:
+        tensor, was_moved = saved
+        return tensor.to(device, non_blocking=True) if was_moved else tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(to_host, to_device):
+        return checkpointed(hidden, *others, **kwargs)

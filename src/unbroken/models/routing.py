@@ -55,13 +55,13 @@ def token_uses(pack: Pack) -> torch.Tensor:
     return to_device(uses, pack.tokens.device)
 
 
-def expert_loads(layers: list[nn.Module]) -> torch.Tensor | None:
-    """[layers, experts] The tokens that each expert took in the last forward, if they ran as grouped products."""
+def expert_loads(layers: list[nn.Module], tokens: int | None) -> torch.Tensor | None:
+    """[layers, experts] How many of the last forward's first `tokens` each expert took, if they ran grouped."""
     grouped: list[Any] = [layer for layer in layers if hasattr(layer, "chosen_experts")]
     if not grouped:
         return None
     loads = grouped[0].chosen_experts.new_zeros(len(grouped), max(layer.num_experts for layer in grouped))
     for load, layer in zip(loads, grouped, strict=True):
-        chosen = layer.chosen_experts.flatten().long()
+        chosen = layer.chosen_experts[:tokens].flatten().long()
         load.index_add_(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
     return loads.long()

@@ -1,8 +1,9 @@
 """The one module that engines shard and objectives call: a pack in, its targets' log-probabilities out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,12 @@ from transformers import PreTrainedModel
 
 from unbroken.data.pack import Pack
 from unbroken.models import attention, nf4
+from unbroken.models.attention import exchange
 from unbroken.models.compiler import BlockCompiler, Compiled
+from unbroken.models.context_parallel import ContextShare
 from unbroken.models.head import HeadOutput, HeadRequest
 from unbroken.models.mixers import mixers
+from unbroken.models.parallel import UNDIVIDED, Parallel, RankGroup
 from unbroken.models.recipe import Recipe
 from unbroken.models.routing import Routing, expert_loads, has_balancing_loss, token_uses
 from unbroken.models.settings import experts_for_a_token, router_weight
@@ -78,10 +82,15 @@ class Scorer(nn.Module):
         recomputed_blocks: int = 0,
         selective: bool = False,
         dtype: torch.dtype = torch.float32,
+        parallel: Parallel = UNDIVIDED,
+        tile_tokens: int | None = None,
+        offloads: bool = False,
     ) -> None:
         super().__init__()
         self.fast = fast
         self.kernels = kernels
+        self._context = parallel.context
+        self._real_tokens: int | None = None
         config = model.config.get_text_config()
         self._transform = LogitTransform.of(config)
         self._router_weight = router_weight(config)
@@ -99,6 +108,9 @@ class Scorer(nn.Module):
             compiler=self._compiler,
             recomputed_blocks=recomputed_blocks,
             selective=selective,
+            offloads=offloads,
+            tile_tokens=tile_tokens,
+            expert_ranks=parallel.experts,
         )
         self.model = transform(model, recipe)
         if fast:
@@ -121,6 +133,18 @@ class Scorer(nn.Module):
         return [reason for part in parts for reason in part.failures.values()]
 
     def forward(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores:
+        if self._context is None:
+            scores, aux_loss = self._run(pack, summed, details, partial(token_uses, pack))
+        else:
+            scores, aux_loss = self._run_a_share(pack, summed, details, self._context)
+        if not torch.is_grad_enabled():
+            return Scores(*scores, None)
+        return Scores(*scores, self.router_loss(self.routing.choices) if self.routing else aux_loss)
+
+    def _run(
+        self, pack: Pack, summed: bool, details: bool, uses: Callable[[], torch.Tensor]
+    ) -> tuple[HeadOutput, torch.Tensor | None]:
+        """Score the targets and set `routing`. A router of another kind gives its own balancing loss instead."""
         request = HeadRequest(pack.labels, self._transform, summed, details, self._softmax)
         options: dict[str, Any] = {"use_cache": False}
         if self.has_router_loss:
@@ -128,11 +152,27 @@ class Scorer(nn.Module):
         self.routing = None
         scores, output = (self._fast if self.fast else self._plain)(pack, request, options)
         if not self.has_router_loss or not getattr(output, "router_logits", None):
-            return Scores(*scores, None)
-        if output.router_logits[0].shape[:-1].numel() != pack.tokens.numel():  # a router of another kind
-            return Scores(*scores, self._router_weight * output.aux_loss if torch.is_grad_enabled() else None)
-        self.routing = Routing.of(output.router_logits, self._top_k, token_uses(pack))
-        return Scores(*scores, self.router_loss(self.routing.choices) if torch.is_grad_enabled() else None)
+            return scores, None
+        if output.router_logits[0].shape[:-1].numel() != pack.tokens.numel():
+            return scores, self._router_weight * output.aux_loss
+        self.routing = Routing.of(output.router_logits, self._top_k, uses())
+        return scores, None
+
+    def _run_a_share(
+        self, pack: Pack, summed: bool, details: bool, group: RankGroup
+    ) -> tuple[HeadOutput, torch.Tensor | None]:
+        """Run this rank's tokens, and join the ranks' results into those of the whole pack."""
+        exchange.use_group(group.process_group)
+        share = ContextShare(pack, group)
+        self._real_tokens = share.real_tokens
+        scores, aux_loss = self._run(share.pack, summed, details, lambda: share.own(token_uses(pack)))
+        if self.routing:
+            self.routing = Routing(*map(group.sum, self.routing))
+        if aux_loss is not None:
+            aux_loss = group.sum(aux_loss) / group.size
+        if details:
+            return HeadOutput(*map(share.joined, scores)), aux_loss
+        return scores._replace(logprobs=share.joined(scores.logprobs)), aux_loss
 
     def router_loss(self, choices: torch.Tensor) -> torch.Tensor:
         """Return the last forward's part of the balancing loss of a batch that chose each expert so often."""
@@ -140,7 +180,7 @@ class Scorer(nn.Module):
         return self._router_weight * self.routing.loss(choices, self._top_k)
 
     def expert_loads(self) -> torch.Tensor | None:
-        return expert_loads(self._expert_layers)
+        return expert_loads(self._expert_layers, self._real_tokens)
 
     def _layout(self, pack: Pack) -> attention.Layout:
         device = pack.tokens.device
@@ -151,6 +191,8 @@ class Scorer(nn.Module):
             layout = replace(layout, positions=pack.positions[0].clone())
         if self._has_mixers:
             layout = replace(layout, sequences=attention.Sequences.of(pack.lengths, pack.prefixes, device))
+        if self._context:
+            layout = replace(layout, context=(self._context.size, self._context.rank))
         return layout
 
     def _fast(self, pack: Pack, request: HeadRequest, options: dict[str, Any]) -> tuple[HeadOutput, Any]:

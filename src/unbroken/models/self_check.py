@@ -19,6 +19,7 @@ from unbroken.data.pack import IGNORE, Pack, Sequence, completions, next_tokens,
 from unbroken.errors import summarise
 from unbroken.models import attention, nf4
 from unbroken.models.leaks import leak
+from unbroken.models.parallel import UNDIVIDED, Parallel
 from unbroken.models.quantized import PACKED, quantized_weights
 from unbroken.models.scorer import Kernels, Scorer
 from unbroken.models.settings import experts, layer_types
@@ -44,6 +45,7 @@ class Probe:
         training: Whether the model trains with its dropout on.
         autocast: Whether the engine holds fp32 weights and computes in `dtype` under autocast.
         tokens: About how many the pack holds, in sequences of up to `max_length`.
+        parallel: Groups without processes, under which the model compiles to the graphs that it will train with.
     """
 
     skeleton: Callable[[], PreTrainedModel]
@@ -55,6 +57,8 @@ class Probe:
     autocast: bool
     tokens: int
     max_length: int
+    parallel: Parallel = UNDIVIDED
+    tile_tokens: int | None = None
 
     def unsupported_reason(self, trusted: Kernels, candidate: Kernels) -> str | None:
         """Why `candidate` cannot be used, or None if it gives the values and gradients that `trusted` does."""
@@ -97,7 +101,9 @@ class Probe:
         gc.collect()  # the last run's model is full of cycles
         torch.manual_seed(0)
         model = self.skeleton()
-        scorer = Scorer(model, self.fast, kernels, len(list(blocks(model))), dtype=self.dtype).train(self.training)
+        every = len(list(blocks(model)))
+        scorer = Scorer(model, self.fast, kernels, every, False, self.dtype, self.parallel, self.tile_tokens)
+        scorer.train(self.training)
         self._fill(model)
         score = partial(self._score, scorer, self._pack(model).to(self.device))
         results = {"values": score(details=True)}
@@ -156,6 +162,8 @@ class Probe:
         shares = cycle([0.4, 0.3, 0.5, 1.0, 0.7])
         while len(rows) < 4 or sum(map(len, rows)) < self.tokens - longest:
             rows.append(rng.integers(vocabulary, size=max(2, int(next(shares) * longest))))
+        if context := self.parallel.context:  # so that the first rank's share has as many tokens, and targets
+            rows *= context.size
         if self.masked:
             sequences = [Sequence(row, np.where(np.arange(len(row)) % 4 == 1, row[::-1], IGNORE)) for row in rows]
         else:

@@ -133,7 +133,7 @@ def expert_layers(module: nn.Module) -> list[nn.Module]:
 
 def runs_every_expert(layer: nn.Module) -> bool:
     """Llama 4 gives every token to every expert, scaled by a score that is zero for all but a few."""
-    return type(layer).__name__ == "Llama4TextExperts"
+    return any(kind.__name__ == "Llama4TextExperts" for kind in type(layer).__mro__)
 
 
 def language_model(model: PreTrainedModel) -> PreTrainedModel:

@@ -9,11 +9,12 @@ from collections.abc import Callable
 
 from transformers import PreTrainedModel
 
-from unbroken.models import attention, experts, head, mixers, quantized
+from unbroken.models import attention, expert_parallel, experts, head, mixers, quantized
 from unbroken.models.freeze import freeze
 from unbroken.models.last_block import TargetsOnly, narrowing_changes_dropout
 from unbroken.models.recipe import Recipe
 from unbroken.models.recompute import recompute_blocks
+from unbroken.models.tiles import tile_feed_forwards
 from unbroken.models.wrapped import keep_only_the_text, text_only_names
 
 
@@ -54,13 +55,28 @@ def pack_mixers(model: PreTrainedModel, recipe: Recipe) -> None:
 
 def group_experts(model: PreTrainedModel, recipe: Recipe) -> None:
     # A model's own loop over experts would keep every dequantized stack for backward.
-    if recipe.fast or (recipe.dtype and quantized.quantized_weights(model)):
+    if recipe.fast or recipe.expert_ranks or (recipe.dtype and quantized.quantized_weights(model)):
         experts.group_experts(model)
+
+
+def divide_experts(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.expert_ranks:
+        expert_parallel.divide_experts(model, recipe.expert_ranks)
 
 
 def chunk_head(model: PreTrainedModel, recipe: Recipe) -> None:
     if recipe.fast:
         head.install(model.get_output_embeddings())
+
+
+def compile_blocks(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.compiler:
+        recipe.compiler.install(model, tiled=recipe.tile_tokens is not None)
+
+
+def tile_layers(model: PreTrainedModel, recipe: Recipe) -> None:
+    if recipe.fast and recipe.tile_tokens:
+        tile_feed_forwards(model, recipe.tile_tokens)
 
 
 def narrow_last_block(model: PreTrainedModel, recipe: Recipe) -> None:
@@ -69,13 +85,8 @@ def narrow_last_block(model: PreTrainedModel, recipe: Recipe) -> None:
         TargetsOnly().install(model)
 
 
-def compile_blocks(model: PreTrainedModel, recipe: Recipe) -> None:
-    if recipe.compiler:
-        recipe.compiler.install(model)
-
-
 def checkpoint_activations(model: PreTrainedModel, recipe: Recipe) -> None:
-    recompute_blocks(model, recipe.recomputed_blocks, recipe.selective)
+    recompute_blocks(model, recipe.recomputed_blocks, recipe.selective, recipe.offloads)
 
 
 TRANSFORMS: list[Callable[[PreTrainedModel, Recipe], None]] = [
@@ -87,9 +98,11 @@ TRANSFORMS: list[Callable[[PreTrainedModel, Recipe], None]] = [
     pack_attention,
     pack_mixers,
     group_experts,
+    divide_experts,
     chunk_head,
-    narrow_last_block,
     compile_blocks,
+    tile_layers,
+    narrow_last_block,
     checkpoint_activations,
 ]
 

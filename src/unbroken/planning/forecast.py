@@ -11,13 +11,17 @@ from unbroken.data.corpus import Corpus
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
 from unbroken.engines import Mesh
-from unbroken.engines.memory_model import ENGINES, Size
+from unbroken.engines.memory_model import ENGINES, MemoryModel, Size
+from unbroken.engines.mesh import divisors
 from unbroken.errors import Interrupted, UserError
 from unbroken.gpus import Gpu
 from unbroken.models.flops import Flops, active_parameters
+from unbroken.models.settings import experts, largest
+from unbroken.planning.proposal import Candidate, Options, Proposal, propose
 from unbroken.runs.progress import Progress
 from unbroken.training.auto_settings import Chooser, Settings
 from unbroken.training.device import compiles, gpu_precision
+from unbroken.training.layout import why_no_context_parallel, why_no_expert_parallel
 from unbroken.training.reference import reference_mode
 from unbroken.training.run import RunSpec, resolve
 from unbroken.training.schedule import Plan
@@ -68,6 +72,9 @@ class Forecast:
         settings: For each engine, the fullest micro-batch and the recomputed blocks that a run would have.
         memory: Each engine's bytes on one GPU, by part.
         offloaded: For the engines that offload, one rank's bytes on the host.
+        activations_on_host: One rank's bytes of them there, under the config's engine.
+        departures: Where the layout cannot be the config's.
+        longest_backward: The seconds that the fullest micro-batch's backward takes.
         caveat: Why `tokens` is only a bound, or unknown.
     """
 
@@ -77,6 +84,10 @@ class Forecast:
     settings: dict[str, Settings]
     memory: dict[str, dict[str, float]]
     offloaded: dict[str, float]
+    activations_on_host: float
+    departures: list[str]
+    proposal: Proposal
+    longest_backward: float
     steps: int | None
     tokens: float | None
     caveat: str | None
@@ -87,7 +98,6 @@ class Forecast:
 
 
 def forecast(config: Config, cluster: Cluster) -> Forecast:
-    Mesh.of(config.engine, cluster.gpus)
     spec, caveat = _resolve(config)
     start = spec.models()[0]
     start.check_trainable()
@@ -99,16 +109,20 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     compiled = compiles(config.train, spec.fast, "cuda")
     configured = spec.memory_model(cluster.gpus, dtype, compiled, holds_reference=mode == "copy")
     size = configured.size
-    settings = {}
-    memory = {}
+    gpu_bytes = cluster.gpu.memory_gib * 2**30
+    candidates = {}
     for engine in ENGINES:
-        chooser = Chooser.of(config, replace(configured, engine=engine), corpus, cluster.gpu.memory_gib * 2**30)
-        chosen = chooser.choose()
-        settings[engine] = Settings(chooser.workload.fullest(chosen.micro_batch_tokens), chosen.recomputed_blocks)
-        memory[engine] = chooser.memory.parts(settings[engine].micro_batch_tokens, chosen.recomputed_blocks)
+        chooser = Chooser.of(config, replace(configured, engine=engine), corpus, gpu_bytes)
+        candidates[engine] = Candidate(chooser, chooser.choose())
+    settings = {engine: replace(each.settings, micro_batch_tokens=each.tokens) for engine, each in candidates.items()}
+    memory = {
+        name: each.memory.parts(each.tokens, each.settings.recomputed_blocks) for name, each in candidates.items()
+    }
+    own = candidates[configured.engine]
 
     step_flops = _step_flops(config, Flops(start.skeleton(), causal=not start.masked), length, mode is not None)
     step_seconds = step_flops / (ASSUMED_MFU * cluster.gpu.tflops * 1e12 * cluster.gpus)
+    for_a_token = step_seconds * cluster.gpus / (config.batch_size * length)
     checkpoint_bytes = round(4 * (1 + configured.state_kinds) * size.trained)
     return Forecast(
         size=size,
@@ -117,6 +131,10 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         settings=settings,
         memory=memory,
         offloaded=configured.host_bytes(),
+        activations_on_host=own.memory.offloaded(own.tokens, own.settings.recomputed_blocks),
+        departures=Mesh.of(config.engine, cluster.gpus).departures(config.engine),
+        proposal=propose(_options(spec, configured, corpus, gpu_bytes, for_a_token)),
+        longest_backward=own.tokens * for_a_token * (2 + own.settings.recomputed_blocks / max(1, size.blocks)) / 3,
         steps=steps,
         tokens=steps and steps * config.batch_size * length,
         caveat=caveat,
@@ -124,6 +142,29 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         checkpoint_bytes=checkpoint_bytes,
         saving=_saving(checkpoint_bytes, step_seconds, config, cluster),
         snapshots=snapshotting(checkpoint_bytes, step_seconds, config.checkpoint, cluster),
+    )
+
+
+def _options(spec: RunSpec, memory: MemoryModel, corpus: Corpus | None, gpu_bytes: float, computing: float) -> Options:
+    """List the layouts that the model allows. Ranks beyond its heads would have no attention to compute."""
+    models = spec.models()
+    unsplittable = why_no_context_parallel(models, spec.plain_path_reason)
+    text = models[0].architecture.config.get_text_config()
+    most_context = 1 if unsplittable else largest(text, "num_attention_heads") or 1
+    most_experts = experts(text) if memory.engine == "fsdp" and not why_no_expert_parallel(models, 1) else 1
+
+    def chooser(context: int, expert: int) -> Chooser:
+        divided = replace(memory, context_parallel=context, expert_parallel=expert)
+        return Chooser.of(spec.config, divided, corpus, gpu_bytes)
+
+    return Options(
+        gpus=memory.ranks,
+        batch_size=spec.config.batch_size,
+        contexts=[each for each in divisors(memory.ranks) if each <= most_context],
+        experts=[each for each in divisors(memory.shards) if each <= max(1, most_experts)],
+        chooser=chooser,
+        computing=computing,
+        unsplittable=unsplittable,
     )
 
 

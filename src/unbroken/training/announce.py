@@ -26,6 +26,11 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
         f"to step {run.plan.steps:,}, {run.plan.batch_size} examples a step: {config.engine.name} on "
         f"{world.size} x {world.device.type}, {str(run.setup.dtype).removeprefix('torch.')}"
     )
+    mesh = run.setup.mesh
+    for departure in mesh.departures(config.engine):
+        log.warning("%s The run stays the same.", departure)
+    if mesh.context > 1 or mesh.expert > 1:
+        log.info("Context parallelism is %d, and expert parallelism %d", mesh.context, mesh.expert)
     log.info("Running %s", sizing.describe(run.settings))
     if blend := run.progress.blend:
         log.info("That makes %s", passes(config, run.train_batches.corpus, blend, run.plan))
@@ -48,6 +53,8 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
         steps=run.plan.steps,
         dtype=str(run.setup.dtype),
         layout_matters=_layout_matters(run),
+        context_parallel=mesh.context,
+        expert_parallel=mesh.expert,
         kernels=asdict(run.kernels),
         nodes=sorted(set(nodes)),
         **counts,

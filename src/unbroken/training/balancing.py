@@ -34,7 +34,7 @@ class Balancing:
     def look_ahead(self, batch: MicroBatch) -> None:
         pack = batch.packs[MAIN]
         self._engine(replace(pack, target_rows=pack.target_rows[:0], labels=pack.labels[:0], owners=pack.owners[:0]))
-        if self._scorer.routing and not batch.filler:
+        if self._scorer.routing and batch.is_counted:
             self._ahead.append(self._scorer.routing.choices)
 
     def add(self, batch: MicroBatch, own_loss: torch.Tensor | None, tokens: float) -> list[Sum]:
@@ -47,7 +47,7 @@ class Balancing:
         if not self.looks_ahead or (routing := self._scorer.routing) is None:
             return [Sum(own_loss * sum(batch.packs[MAIN].lengths), per="tokens")]
         if self._choices is None:
-            self._choices = self._over_the_ranks(sum(self._ahead, routing.choices * (not batch.filler)))
+            self._choices = self._over_the_ranks(sum(self._ahead, routing.choices * batch.is_counted))
         return [Sum(self._scorer.router_loss(self._choices) * tokens, per="tokens")]
 
     def load_metrics(self) -> dict[str, torch.Tensor]:

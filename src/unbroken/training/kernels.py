@@ -13,6 +13,7 @@ from unbroken.engines import Setup
 from unbroken.engines.memory_model import Size
 from unbroken.models import attention
 from unbroken.models.mixers import is_recurrent, mixers
+from unbroken.models.parallel import Parallel, RankGroup
 from unbroken.models.scorer import NO_KERNELS, Kernels
 from unbroken.models.self_check import Probe
 from unbroken.models.start import StartingModel
@@ -26,7 +27,13 @@ _FEWEST_PROBE_TOKENS = 64
 
 
 def choose_kernels(
-    config: Config, models: list[StartingModel], setup: Setup, fast: bool, compiled: bool, report: Callable[[str], None]
+    config: Config,
+    models: list[StartingModel],
+    setup: Setup,
+    fast: bool,
+    compiled: bool,
+    report: Callable[[str], None],
+    tile_tokens: int | None = None,
 ) -> Kernels:
     """Switch on each kernel that passes its check for all the `models`, of which the first is the one that trains.
 
@@ -43,6 +50,7 @@ def choose_kernels(
     if not (attentions or recurrent or dequantizes or compiled):
         return NO_KERNELS
     probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]
+    probes = [replace(probe, tile_tokens=tile_tokens) for probe in probes]
     adopt = partial(_adopt, probes, world, report)
     kernels = NO_KERNELS
     for name in attentions:
@@ -75,6 +83,7 @@ def _adopt(
 
 def _probe(config: Config, model: StartingModel, setup: Setup, fast: bool, trains: bool) -> Probe:
     device = setup.world.device
+    mesh = setup.mesh
     tokens = preferred_tokens(config.train, Size.of(model.skeleton()), fast, device.type)
     return Probe(
         skeleton=model.skeleton if trains else lambda: model.skeleton().requires_grad_(False),
@@ -86,6 +95,10 @@ def _probe(config: Config, model: StartingModel, setup: Setup, fast: bool, train
         autocast=setup.config.name == "ddp" and setup.dtype != torch.float32,
         tokens=min(max(tokens, _FEWEST_PROBE_TOKENS), _MOST_PROBE_TOKENS),
         max_length=config.data.max_length,
+        parallel=Parallel(
+            context=RankGroup(mesh.context, mesh.context_rank) if mesh.context > 1 else None,
+            experts=RankGroup(1, 0) if mesh.expert > 1 else None,
+        ),
     )
 
 

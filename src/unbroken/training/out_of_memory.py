@@ -7,6 +7,7 @@ from unbroken.errors import summarise
 
 # How the host's allocator, CUDA, cuBLAS, cuDNN, NCCL and Triton say it, in errors of other classes.
 _PHRASES = ("DefaultCPUAllocator", "out of memory", "_STATUS_ALLOC_FAILED", "Failed to CUDA calloc")
+_LONG = 8192
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -30,6 +31,7 @@ def advice(error: BaseException, config: Config, rank: int) -> str:
     remedies = {
         "a lower train.micro_batch_tokens": True,
         "train.activation_checkpointing=true": config.train.activation_checkpointing is not True,
+        "a higher engine.context_parallel": config.data.max_length > _LONG,
         "engine.name=fsdp": config.engine.name == "ddp",
         "engine.shard_size=null": config.engine.name == "fsdp" and config.engine.shard_size,
         "objective.reference_mode=precompute": getattr(config.objective, "reference_mode", None) in ("auto", "copy"),

@@ -25,10 +25,13 @@ class Placement:
     fast: bool
     kernels: Kernels = NO_KERNELS
     watching: Watching = nullcontext
+    tile_tokens: int | None = None
 
-    def policy(self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False) -> Engine:
+    def policy(
+        self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False, offloads: bool = False
+    ) -> Engine:
         """The model to train, still without weights."""
-        scorer = Scorer(start.skeleton(), self.fast, self.kernels, recomputed_blocks, selective, self.setup.dtype)
+        scorer = self._scorer(start, recomputed_blocks, selective, offloads)
         with self.watching():
             return start_engine(scorer, self.setup)
 
@@ -53,11 +56,28 @@ class Placement:
 
     def frozen(self, start: StartingModel, weights: TensorSource | None = None) -> Frozen:
         """A model that only scores, filled from `weights` or its own files, and never from the policy."""
-        scorer = Scorer(start.skeleton(), self.fast, self.kernels, dtype=self.setup.dtype)
+        scorer = self._scorer(start)
         with self.watching():
             placed = start_frozen(scorer, self.setup)
         self._fill_frozen(placed, start, weights or self.setup.world.each(start.weights))
         return placed
+
+    def _scorer(
+        self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False, offloads: bool = False
+    ) -> Scorer:
+        with self.watching():
+            parallel = self.setup.parallel
+        return Scorer(
+            start.skeleton(),
+            self.fast,
+            self.kernels,
+            recomputed_blocks,
+            selective,
+            self.setup.dtype,
+            parallel,
+            self.tile_tokens,
+            offloads,
+        )
 
     def _fill_frozen(self, placed: Frozen, start: StartingModel, source: TensorSource) -> None:
         def fill_buffers() -> None:

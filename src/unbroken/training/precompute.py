@@ -185,7 +185,7 @@ def _score(
     notices: Notices,
     beat: Callable[[], None],
 ) -> None:
-    size = _DRAWS_PER_RANK * world.size
+    size = _DRAWS_PER_RANK * batches.ranks
     unsaved: list[Columns] = []
     saved_at = time.monotonic()
     was_warned = False
@@ -198,7 +198,7 @@ def _score(
                 for view in views or batch.packs
             }
             beat()
-            if not batch.filler:
+            if batch.is_counted:
                 unsaved.append({_KEYS: _keys(batch.draws)} | {view: s.cpu().numpy() for view, s in scores.items()})
         save_due = start == starts[-1] or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
         if due := world.any(notice=notices.pending(), save=save_due, warning=notices.warned() and not was_warned):

@@ -43,8 +43,9 @@ from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import Sources
 from unbroken.storage import Location
 from unbroken.training import device
-from unbroken.training.auto_settings import Chooser, Settings, preferred_tokens
+from unbroken.training.auto_settings import Chooser, Settings, preferred_tokens, tile_tokens_for
 from unbroken.training.kernels import choose_kernels
+from unbroken.training.layout import check_layout
 from unbroken.training.placement import Placement
 from unbroken.training.precompute import precompute
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
@@ -114,7 +115,9 @@ def resolve(
     if weights:
         for model in models:
             model.check()
-    return RunSpec(config, inputs, _plain_path_reason(config, models))
+    plain_path_reason = _plain_path_reason(config, models)
+    check_layout(config.engine, models, plain_path_reason)
+    return RunSpec(config, inputs, plain_path_reason)
 
 
 @dataclass(frozen=True)
@@ -194,21 +197,24 @@ def build(
     plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), progress, skips)
     mode = reference_mode(config, start, repeats=plan.stop / len(corpora[TRAIN]))
 
-    # The kernels that pass their checks, and with them the micro-batch size and the blocks to recompute.
-    compiled = device.compiles(config.train, spec.fast, world.device.type)
-    with watching():
-        report = supervision.report_fallback
-        kernels = supervision.proven or choose_kernels(config, models, setup, spec.fast, compiled, report)
-    if trains:
-        memory = spec.memory_model(world.size, dtype, kernels.compiled_blocks, holds_reference=mode == "copy")
+    # The micro-batch size and the ways to save memory, and the kernels that pass their checks with them.
+    def sized(compiled: bool) -> tuple[Sizing | None, Settings]:
+        if not trains:
+            return None, _settings_to_score(spec, start, setup)
+        memory = spec.memory_model(world.size, dtype, compiled, holds_reference=mode == "copy")
         sizing = Sizing(Chooser.of(config, memory, corpora[TRAIN], device.smallest_gpu_bytes(world)), run_dir.events)
-        settings = world.lead(sizing.settings)
-    else:
-        sizing = None
-        settings = Settings(preferred_tokens(config.train, Size.of(start.skeleton()), spec.fast, world.device.type), 0)
+        return sizing, world.lead(sizing.settings)
+
+    compiled = device.compiles(config.train, spec.fast, world.device.type)
+    sizing, settings = sized(compiled)
+    with watching():
+        check = partial(choose_kernels, config, models, setup, spec.fast, compiled, supervision.report_fallback)
+        kernels = supervision.proven or check(settings.tile_tokens)
+    if kernels.compiled_blocks != compiled:
+        sizing, settings = sized(kernels.compiled_blocks)
 
     # The data.
-    batches = partial(_batches, objective, _budget(spec, start, settings), setup.mesh)
+    batches = partial(_batches, objective, _budget(spec, start, settings, setup.mesh), setup.mesh)
     train_batches = batches(corpora[TRAIN], _training_order(config, corpora[TRAIN], progress.blend), True, skips)
     eval_batches = {
         _metric_prefix(key): batches(corpus, Order(len(corpus), 0, False), False, Skips())
@@ -217,7 +223,7 @@ def build(
     }
 
     # The reference comes before the policy, so that two models are never held while precomputing.
-    placement = Placement(setup, spec.fast, kernels, watching)
+    placement = Placement(setup, spec.fast, kernels, watching, settings.tile_tokens)
     reference: Reference = no_reference
     if mode and trains:
         log.info("Reference mode: %s", mode)
@@ -238,7 +244,8 @@ def build(
         model: Frozen
         if trains:
             selective = config.train.activation_checkpointing == "selective"
-            engine = stack.enter_context(closing(placement.policy(start, settings.recomputed_blocks, selective)))
+            engine = placement.policy(start, settings.recomputed_blocks, selective, settings.offloads)
+            stack.enter_context(closing(engine))
             placement.restore(engine, start, point.snapshot or checkpoint, progress.adam_steps)
             if mode == "adapter_off":
                 reference = adapter_off_reference(engine)
@@ -276,8 +283,16 @@ def _plain_path_reason(config: Config, models: list[StartingModel]) -> str | Non
     return None
 
 
-def _budget(spec: RunSpec, start: StartingModel, settings: Settings) -> Budget:
-    tokens = settings.micro_batch_tokens
+def _settings_to_score(spec: RunSpec, start: StartingModel, setup: Setup) -> Settings:
+    train = spec.config.train
+    device_type = setup.world.device.type
+    longest = spec.config.data.max_length // setup.mesh.context
+    tokens = preferred_tokens(train, Size.of(start.skeleton()), spec.fast, device_type)
+    return Settings(tokens, 0, tile_tokens_for(train, longest, device_type))
+
+
+def _budget(spec: RunSpec, start: StartingModel, settings: Settings, mesh: Mesh) -> Budget:
+    tokens = settings.micro_batch_tokens * mesh.context
     if rope_depends_on_length(start.architecture.config.get_text_config(), spec.config.data.max_length):
         tokens = 1  # each example runs alone, or its neighbours would change it
     return Budget(tokens, padded=not spec.fast)
@@ -293,7 +308,8 @@ def _batches(
     objective: Objective, budget: Budget, mesh: Mesh, corpus: Corpus, order: Order | Mixture, train: bool, skips: Skips
 ) -> Batches:
     share = (mesh.data_parallel_rank, mesh.data_parallel)
-    return Batches(corpus, order, objective.views, objective.needs_previous, budget, *share, train, skips)
+    repeated = mesh.context_rank > 0
+    return Batches(corpus, order, objective.views, objective.needs_previous, budget, *share, train, skips, repeated)
 
 
 def _metric_prefix(key: str) -> str:

@@ -1,6 +1,6 @@
-"""A run's micro-batch size and recomputed blocks: chosen once for a layout, recorded as events, and kept."""
+"""A run's micro-batch size and ways to save memory: chosen once for a layout, recorded as events, and kept."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import RankError
@@ -24,16 +24,20 @@ class Sizing:
     def layout(self) -> str:
         """A fingerprint of all that the choice depends on."""
         chooser = self.chooser
-        keys = [chooser.config.micro_batch_tokens, chooser.config.activation_checkpointing]
+        config = chooser.config
+        keys: list[object] = [config.micro_batch_tokens, config.activation_checkpointing]
         memory = chooser.memory
         placement = [memory.engine, memory.ranks, memory.shard_size, memory.width, memory.reference, memory.compiled]
+        newer = [memory.context_parallel, memory.expert_parallel, config.tile_tokens, config.offload_activations]
+        if newer != [1, 1, "auto", "auto"]:  # so that what was recorded without these keys stays found
+            keys += newer
         gpu_gib = chooser.gpu_bytes and round(chooser.gpu_bytes / 2**30)
         return fingerprint(keys, placement, memory.fast, asdict(chooser.workload), gpu_gib)
 
     def settings(self) -> Settings:
         """Return what the run last used on this layout, or else a new choice."""
         if event := self.events.summary().settings.get(self.layout):
-            return Settings(event["micro_batch_tokens"], event["recomputed_blocks"])
+            return Settings(**{field.name: event[field.name] for field in fields(Settings) if field.name in event})
         return self.chooser.choose()
 
     def step_down(self, failed: Settings, attempt: str, cause: str) -> SteppedDown | None:
@@ -47,5 +51,14 @@ class Sizing:
         return SteppedDown(message)
 
     def describe(self, settings: Settings) -> str:
-        blocks = f"{settings.recomputed_blocks} of {self.chooser.memory.size.blocks} blocks"
-        return f"micro-batches of up to {settings.micro_batch_tokens:,} tokens, with {blocks} recomputed"
+        return describe(settings, self.chooser.memory.size.blocks)
+
+
+def describe(settings: Settings, blocks: int) -> str:
+    text = f"micro-batches of up to {settings.micro_batch_tokens:,} tokens"
+    text += f", with {settings.recomputed_blocks} of {blocks} blocks recomputed"
+    if settings.offloads:
+        text += " from inputs in host memory"
+    if settings.tile_tokens:
+        text += f", and feed-forward layers in tiles of {settings.tile_tokens:,}"
+    return text

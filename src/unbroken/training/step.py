@@ -110,7 +110,7 @@ class Evaluator:
         return prepared, counts, tally.means(sums, counts()) if sums else {}
 
     def _scored(self, batch: MicroBatch, view: str) -> torch.Tensor:
-        if not batch.filler and not isinstance(self.reference, StoredScores):
+        if batch.is_counted and not isinstance(self.reference, StoredScores):
             self.count(batch.packs[view], False)
         return self.reference(batch, view)
 
@@ -124,7 +124,7 @@ class Evaluator:
         def policy(pack: Pack, summed: bool = False, details: bool = False) -> Scores:
             scores = self.engine(pack, summed, details)
             self.beat()
-            if not batch.filler:
+            if batch.is_counted:
                 self.count(pack, torch.is_grad_enabled())
             on_scores(scores)
             return scores

@@ -19,7 +19,7 @@ def count(objective: Objective, micro_batches: list[MicroBatch], world: World) -
     for batch in micro_batches:
         pack = batch.packs[MAIN]
         counts = {"examples": len(batch.examples), "targets": len(pack.labels), "tokens": sum(pack.lengths)}
-        totals.update({name: 0 if batch.filler else n for name, n in (counts | objective.counts(batch)).items()})
+        totals.update({name: n * batch.is_counted for name, n in (counts | objective.counts(batch)).items()})
     return world.start_sum(totals)
 
 
@@ -32,7 +32,7 @@ class Tally:
     def add(self, batch: MicroBatch, terms: Terms) -> None:
         named: list[tuple[str, Sum]] = [*(("loss", part) for part in terms.loss), *terms.metrics.items()]
         for name, (value, per) in named:
-            total = torch.zeros_like(value, dtype=torch.float64) if batch.filler else value.detach().double()
+            total = value.detach().double() if batch.is_counted else torch.zeros_like(value, dtype=torch.float64)
             self._sums[name, per] = self._sums.get((name, per), 0) + total
 
     def local(self) -> dict[str, float]:

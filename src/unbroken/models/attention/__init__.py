@@ -9,6 +9,7 @@ import torch
 from transformers import AttentionInterface, PreTrainedConfig
 
 from unbroken.models.attention import kernels, spans
+from unbroken.models.attention.exchange import HeadShares
 from unbroken.models.attention.layout import Layout, Rule, Sequences
 from unbroken.models.attention.operator import attend
 from unbroken.models.skeleton import language_model
@@ -65,6 +66,7 @@ def packed_attention(
     if getattr(module, "scales_by_position", False) and layout.positions is not None:
         steps = ((layout.positions + 1) // module.floor_scale).float()
         query = query * (1 + module.attn_scale * steps.log1p())[:, None]
+    context = layout.context
     if layout.chunks is not None and module.is_chunked:
         layout = layout.chunks
     if is_causal is None:
@@ -74,12 +76,23 @@ def packed_attention(
     rule = Rule(is_causal, scaling, sliding_window, softcap, dropout)
     # Under autocast, the rotary embedding leaves queries and keys in fp32.
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    if context is None:
+        return _attend_here(query, key, value, layout, rule, s_aux).unsqueeze(0), None
+    ranks, rank = context
+    heads = query.shape[1]
+    shares = HeadShares.of(heads, key.shape[1], ranks)
+    sinks = None if s_aux is None else shares.own_sinks(s_aux, rank)
+    inputs = (shares.scatter_queries(query), shares.scatter_keys(key), shares.scatter_keys(value))
+    return shares.gather(_attend_here(*inputs, layout, rule, sinks), heads).unsqueeze(0), None
+
+
+def _attend_here(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layout: Layout, rule: Rule, sinks: torch.Tensor | None
+) -> torch.Tensor:
     kernel = kernels.choose(layout.kernels, query, value, rule)
-    if kernel in kernels.VARIABLE_LENGTH or torch.compiler.is_compiling() or s_aux is not None:
-        output = attend(query, key, value, layout, rule, kernel, s_aux)
-    else:
-        output = spans.by_span(query, key, value, layout, rule)
-    return output.unsqueeze(0), None
+    if kernel in kernels.VARIABLE_LENGTH or torch.compiler.is_compiling() or sinks is not None:
+        return attend(query, key, value, layout, rule, kernel, sinks)
+    return spans.by_span(query, key, value, layout, rule)
 
 
 AttentionInterface.register(NAME, packed_attention)

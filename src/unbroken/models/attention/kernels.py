@@ -13,7 +13,7 @@ import torch
 
 from unbroken import torch_internals
 from unbroken.models.attention.layout import Layout, Rule
-from unbroken.models.attention.spans import by_span, visibility
+from unbroken.models.attention.spans import by_span, needs_a_mask, tiles, whole
 
 FLASH_3 = "FlashAttention-3"
 FLASH_2 = "FlashAttention-2"
@@ -235,12 +235,12 @@ class _WithSinks:
 
 
 class _CpuFlash:
-    """The fused kernel that torch's attention uses on a CPU, called for each span."""
+    """The fused kernel that torch's attention uses on a CPU, called for each span or tile."""
 
     def forward(self, call: Call) -> Result:
         output = torch.empty_like(call.query)
         logsumexp = empty_logsumexp(call.query)
-        for rows, inputs, causal, mask in self._spans(call):
+        for rows, _, inputs, causal, mask in self._spans(call):
             span_output, span_logsumexp = torch_internals.cpu_flash_attention(
                 *inputs, 0.0, causal, attn_mask=mask, scale=call.rule.scale
             )
@@ -249,8 +249,9 @@ class _CpuFlash:
         return Result(output, logsumexp, empty_rng_state(CPU_FLASH, 0.0, output.device))
 
     def backward(self, call: Call, result: Result, grad_output: torch.Tensor) -> Triple:
-        spans = [
-            torch_internals.cpu_flash_attention_backward(
+        gradients = (torch.zeros_like(call.query), torch.zeros_like(call.key), torch.zeros_like(call.value))
+        for rows, key_rows, inputs, causal, mask in self._spans(call):
+            parts = torch_internals.cpu_flash_attention_backward(
                 _heads_first(grad_output[rows]),
                 *inputs,
                 _heads_first(result.output[rows]),
@@ -260,25 +261,27 @@ class _CpuFlash:
                 attn_mask=mask,
                 scale=call.rule.scale,
             )
-            for rows, inputs, causal, mask in self._spans(call)
-        ]
-        grad_query, grad_key, grad_value = (
-            torch.cat([part[0].transpose(0, 1) for part in parts]) for parts in zip(*spans, strict=True)
-        )
-        return grad_query, grad_key, grad_value
+            for gradient, place, part in zip(gradients, (rows, key_rows, key_rows), parts, strict=True):
+                gradient[place] += part[0].transpose(0, 1)
+        return gradients
 
-    def _spans(self, call: Call) -> Iterator[tuple[slice, list[torch.Tensor], bool, torch.Tensor | None]]:
-        """Each span's rows, its inputs, whether the kernel's causal switch is on, and its additive mask."""
-        lengths = call.layout.key_lengths
-        spans = (call.query.split(call.layout.lengths), call.key.split(lengths), call.value.split(lengths))
-        start = 0
-        for query, key, value in zip(*spans, strict=True):
-            mask = None
-            if (visible := visibility(len(query), len(key), call.rule, query.device)) is not None:
-                mask = query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-            inputs = [_heads_first(tensor) for tensor in (query, key, value)]
-            yield slice(start, start + len(query)), inputs, call.rule.causal and mask is None, mask
-            start += len(query)
+    def _spans(self, call: Call) -> Iterator[tuple[slice, slice, list[torch.Tensor], bool, torch.Tensor | None]]:
+        """Yield each call's rows of queries and of keys, its inputs, its causal switch and its additive mask."""
+        first_query = 0
+        first_key = 0
+        for queries, keys in zip(call.layout.lengths, call.layout.key_lengths, strict=True):
+            is_masked = needs_a_mask(queries, keys, call.rule)
+            for tile in tiles(queries, keys, call.rule) if is_masked else [whole(queries, keys)]:
+                mask = None
+                if is_masked:
+                    visible = tile.visible(call.rule, call.query.device)
+                    mask = call.query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+                rows = slice(first_query + tile.queries.start, first_query + tile.queries.stop)
+                key_rows = slice(first_key + tile.keys.start, first_key + tile.keys.stop)
+                inputs = [_heads_first(each) for each in (call.query[rows], call.key[key_rows], call.value[key_rows])]
+                yield rows, key_rows, inputs, call.rule.causal and not is_masked, mask
+            first_query += queries
+            first_key += keys
 
 
 def _heads_first(span: torch.Tensor) -> torch.Tensor:

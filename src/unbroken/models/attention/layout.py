@@ -71,8 +71,9 @@ class Layout:
         chunks: The same tokens, cut where the chunks of chunked attention end.
         positions: [total] Each token's place in its sequence.
         sequences: For layers that cannot share a prefix.
+        context: Under context parallelism, how many ranks share the tokens, and which of them this is.
 
-    The last three are there only for a model that needs them.
+    The last four are there only where they are needed.
     """
 
     spans: torch.Tensor
@@ -81,6 +82,7 @@ class Layout:
     chunks: "Layout | None" = None
     positions: torch.Tensor | None = None
     sequences: Sequences | None = None
+    context: tuple[int, int] | None = None
 
     @classmethod
     def of(
@@ -116,6 +118,10 @@ class Layout:
     @property
     def lengths(self) -> list[int]:
         return self.spans.tolist()[: self._count]
+
+    @property
+    def own_tokens(self) -> int:
+        return sum(self.lengths) // (self.context[0] if self.context else 1)
 
     @property
     def prefixes(self) -> list[int | None]:
