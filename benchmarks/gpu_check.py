@@ -72,7 +72,7 @@ class Workshop:
         attention = kernels.installed(DEVICE, DTYPES[config.train.precision]) if fast else []
         expected = {"attention": attention[::-1], "fused_head": compiled and fast, "compiled_blocks": compiled}
         expected["recurrent"] = False  # none of these models has such layers
-        expected["fused_nf4"] = bool(config.model.quantize) and compiled
+        expected["fused_nf4"] = bool(config.model.quantize) and (compiled or GPU)
         assert ready["kernels"] == expected, f"a start-up check failed, and the run had only {ready['kernels']}"
         return run_dir
 

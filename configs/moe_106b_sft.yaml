@@ -13,4 +13,4 @@ optimizer:
   lr: 1.0e-5
   warmup_ratio: 0.03
 engine:
-  expert_parallel: 32          # each GPU keeps 4 of a layer's 128 experts
+  expert_parallel: 8           # within a node, each GPU takes 16 of a layer's 128 experts

@@ -15,6 +15,7 @@ NAMES = {
         "_C._SetExcludeDispatchKeyGuard",
         "_C.DispatchKey.AutogradFunctionality",
         "distributed.distributed_c10d._get_default_timeout",
+        "_C._dynamo.eval_frame._set_lru_cache",
         "_dynamo.maybe_mark_dynamic",
         "_dynamo.config.optimize_ddp",
         "_functorch.config.recompute_views",

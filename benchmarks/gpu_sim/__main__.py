@@ -54,7 +54,7 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B at 1M": Case(("causal", "8B", 1, 2**20, {}), ranks=8, changes={"engine.context_parallel": 8}),
     "8B LoRA at 256k": Case(("causal", "8B", 1, 2**18, _LORA)),
     "GLM-4.5-Air": Case(("causal", "glm4_moe", 2, 4096, {}), ranks=64),
-    "GLM-4.5-Air, experts on 32": Case(("causal", "glm4_moe", 2, 4096, {}), 64, {"engine.expert_parallel": 32}),
+    "GLM-4.5-Air, experts on 8": Case(("causal", "glm4_moe", 2, 4096, {}), 64, {"engine.expert_parallel": 8}),
     "70B pretraining": Case(("causal", "70B", 4, 4096, {}), ranks=512, changes={"engine.shard_size": 64}),
 }
 # Enough layers for one of each kind, on enough ranks that activations are much of the peak. Few would fit a GPU whole.

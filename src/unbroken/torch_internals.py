@@ -73,6 +73,11 @@ def compiling_whole_blocks() -> Iterator[None]:
         yield
 
 
+def keep_graphs_in_order() -> None:
+    """Have a call take the oldest graph that fits it. By default, a recomputation could take a newer one, and fail."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
 def inductor_options() -> set[str]:
     from torch._inductor import list_options
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tiny
 from tests.support.faults import before, spoil
 from tests.support.ranks import KILLED
 from tests.support.runs import assert_identical, assert_same_curve
@@ -216,6 +217,15 @@ def test_muons_snapshot_goes_to_other_ranks_with_each_parameters_own_kinds_of_st
     run = shop.run(settings=settings)
     kill(run, nodes, "aab", 5)
     assert finish(run, nodes, "ab", "zero3") == [(4, "memory", 0)]
+    assert_same_curve(run.lines(), shop.run("whole", settings).train().lines())
+
+
+def test_a_snapshot_goes_from_one_division_of_tokens_and_experts_to_another(shop, nodes):
+    settings = EVERY_TWO | {"model.path": tiny.save_model("mixtral", shop.folder / "mixture")}
+    run = shop.run(settings=settings | {"engine.expert_parallel": 2, "engine.context_parallel": 2})
+    kill(run, nodes, "aabb", 5)
+    nodes.lose("b")
+    assert finish(run, nodes, "aac", changes={"engine.expert_parallel": 3}) == [(4, "peer", 0)]
     assert_same_curve(run.lines(), shop.run("whole", settings).train().lines())
 
 

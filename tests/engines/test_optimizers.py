@@ -231,6 +231,13 @@ class Lars(torch.optim.SGD):
         super().step()
 
 
+class FloorsItsStep(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.grad /= (p.grad.square().mean().sqrt() / 0.02).clamp(max=1)
+        super().step()
+
+
 class CountsByItself(torch.optim.SGD):
     steps = 0
 
@@ -245,6 +252,7 @@ class CountsByItself(torch.optim.SGD):
     [
         ({"name": "torch.optim:Adafactor"}, "its row_var is not one fp32 value for each element"),
         ({"name": f"{__name__}:Lars"}, "cannot be divided among ranks and resumed: .* not elementwise"),
+        ({"name": f"{__name__}:FloorsItsStep"}, "not elementwise"),
         ({"name": f"{__name__}:CountsByItself"}, "keeps something outside its state"),
         ({"name": "torch.optim:LBFGS"}, "torch.optim:LBFGS failed in a trial"),
         ({"name": "torch.optim:Rprop", "weight_decay": 0.1}, "weight_decay: torch.optim:Rprop has none"),

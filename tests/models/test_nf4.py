@@ -50,7 +50,7 @@ def test_codes_and_scales_are_bitsandbytes_bit_for_bit(shape, dtype):
 def test_a_range_is_quantized_from_its_own_blocks_alone_a_piece_at_a_time(monkeypatch):
     monkeypatch.setattr("unbroken.models.rounding._BLOCKS_AT_ONCE", 4)
     base = Whole(torch.randn(37, 33))
-    source = RoundedWeights(base, {"w": Quantized((37, 33), False)}, nf4.quantize)
+    source = RoundedWeights(base, {"w": Quantized((37, 33), False)})
     assert torch.equal(source.read(f"w{PACKED}", 100, 180), nf4.quantize(base.tensor.flatten())[100:180])
     assert base.reads == [(704, 960), (960, 1216), (1216, 1221)]
     assert torch.equal(source.read("w", 70, 1221), four_bits.rounded(base.tensor).flatten()[70:])
@@ -157,6 +157,12 @@ def test_experts_that_were_published_one_by_one_are_stacked(tmp_path):
     scorer = filled(starting(base, quantize=None))
     assert len(quantized_weights(scorer)) == 12
     assert torch.equal(scorer(pack(sequences(), padded=False)).logprobs, expected)
+
+
+def test_stacked_experts_that_bitsandbytes_has_left_are_quantized_too(tmp_path):
+    base = tiny.save_model("mixtral", tmp_path / "base")
+    scorers = [filled(starting(base)), filled(starting(four_bits.publish(base, tmp_path / "published"), None))]
+    torch.testing.assert_close(*(scorer.state_dict() for scorer in scorers), rtol=0, atol=0)
 
 
 def declare(folder, settings):

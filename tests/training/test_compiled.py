@@ -67,6 +67,27 @@ def test_it_gives_the_eager_curve_with_no_break_and_at_most_two_recompilations(
     assert_same_curve(run.lines(), shop.run("eager", settings).train().lines(), ["eval_loss"])
 
 
+@pytest.mark.parametrize(
+    ("kind", "engine", "changes"),
+    [
+        ("llama", "zero3", {}),
+        ("llama", "fsdp", {"train.tile_tokens": 16, "train.offload_activations": True}),
+        ("mixtral", "fsdp", {"engine.expert_parallel": 2}),
+    ],
+    ids=str,
+)
+@pytest.mark.timeout(600)
+def test_context_and_expert_parallelism_compile_with_no_break(shop, kind, engine, changes):
+    settings = {"model.path": tiny.save_model(kind, shop.folder / "base"), "train.micro_batch_tokens": 50}
+    layout = changes | {"engine.context_parallel": 2, "train.activation_checkpointing": True}
+    run = shop.run(settings=settings | layout | COMPILED)
+    run.train(engine, 2, patch=partial(_count_graphs, shop.folder / "graphs"))
+    assert run.events("ready")[0]["kernels"] == ALL_KERNELS
+    graphs = json.loads((shop.folder / "graphs").read_text())
+    assert (graphs["blocks"] <= 2, graphs["breaks"]) == (True, [])
+    assert_same_curve(run.lines(), shop.run("eager", settings).train().lines())
+
+
 def _on_a_new_node(folder, world):
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
     before(Attempt, "_finish", lambda *_: (folder / "cache").with_suffix(".json").write_text(json.dumps(counters)))

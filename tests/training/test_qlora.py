@@ -146,6 +146,15 @@ def test_a_published_base_gives_the_same_run_and_merges_into_a_plain_model(shop,
         shop.run("full", {"model.path": published}).train()
 
 
+def test_a_second_stage_goes_on_from_the_adapter_since_rounding_the_merge_would_undo_it(shop, trained):
+    for name, path in {"run": trained.folder, "export": unbroken.export(str(trained.folder), merge=True)}.items():
+        with pytest.raises(UserError, match=r"would undo most of that training.*model\.adapter"):
+            shop.run(name, QLORA | {"model.path": path}).train()
+    settings = {"model.adapter": trained.folder, "model.quantize": "nf4", "optimizer.lr": 0, "train.max_steps": 1}
+    second = shop.run("second", settings | {"data.eval": trained.settings["data.eval"]}).train()
+    assert second.curve("eval_loss") == pytest.approx(trained.curve("eval_loss")[-1:], rel=1e-6)
+
+
 def test_quantize_needs_lora_and_cannot_change_on_resume(shop, trained):
     with pytest.raises(UserError, match=r"quantize needs model\.lora"):
         shop.run().config({"model.quantize": "nf4"})

@@ -299,6 +299,8 @@ class MemoryModel:
         """What the first backward of a block needs beside what has been kept."""
         widths = self.size.widths
         passing: float = 2 * self.width * tokens * (widths.inner + widths.routed)
+        if self.engine == "fsdp" and self.expert_parallel > 1:  # the messages, before and after they are sorted
+            passing += 2 * self.width * tokens * widths.routed
         if self.tile_tokens and self._tiles(tokens):
             one_tile = self.tile_tokens * (widths.kept_bytes(self.width, self.compiled) + passing / tokens)
             passing = max(one_tile, self.width * tokens * widths.attention) + self.width * tokens * widths.inputs

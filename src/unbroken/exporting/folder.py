@@ -100,7 +100,8 @@ def _write_adapter(
     def write_own_files() -> None:
         adaptation.write(weights, folder, dtype, base, revision)
         if start.is_quantized:
-            (folder.path / BASE_QUANTIZATION).write_text(json.dumps(describe(start.skeleton(), dtype), indent=2))
+            settings = describe(start.architecture.skeleton(), start.quantized, dtype)
+            (folder.path / BASE_QUANTIZATION).write_text(json.dumps(settings, indent=2))
         start.write_tokenizer(folder)
         start.write_generation_config(folder)
 

@@ -19,6 +19,7 @@ from unbroken.config.schema import ModelConfig
 from unbroken.distributed import World
 from unbroken.errors import UserError, summarise
 from unbroken.exporting.folder import export
+from unbroken.models import nf4
 from unbroken.models.bitsandbytes_format import is_published_in_nf4, was_trained_over_nf4
 from unbroken.models.files import adapters_base, has_tokenizer, locate, read_config, read_tokenizer
 from unbroken.models.prompts import masked_tokens, prompt_tokens
@@ -83,7 +84,8 @@ def _loaded(name: str, trust: bool) -> Iterator[tuple[PreTrainedModel, PreTraine
 @torch.no_grad()
 def _in_four_bits(start: StartingModel, weights: TensorSource, stops: list[int]) -> PreTrainedModel:
     """Build the model as it trained, since in 16 bits it may not fit the GPU that it trained on."""
-    model = transform(start.skeleton(), Recipe(dtype=_dtype()))
+    fused = torch.cuda.is_available() and nf4.fused_is_right(_device(), _dtype())
+    model = transform(start.skeleton(), Recipe(dtype=_dtype(), fused_nf4=fused))
     for parameter in model.parameters():
         materialise(parameter, _device(), _dtype())
     move_buffers(model, _device())

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,13 @@ from transformers.pytorch_utils import Conv1D
 from unbroken.config.documents import read_document
 from unbroken.errors import UserError
 from unbroken.models import nf4
-from unbroken.models.lora_names import base_name
-from unbroken.models.quantized import quantized_weights
 from unbroken.models.tensor_files import TensorFiles, rows_covering
 from unbroken.shards import WEIGHT
 
 # In the export of an adapter that was trained over NF4: the arguments of transformers' `BitsAndBytesConfig`.
 BASE_QUANTIZATION = "base_quantization.json"
+# In a model whose weights are NF4's values with an adapter added.
+MERGED_INTO_NF4 = "merged_into_nf4.txt"
 _STATE = ".quant_state.bitsandbytes__nf4"
 _PARTS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
@@ -46,16 +47,15 @@ def was_trained_over_nf4(adapter: Path) -> bool:
     return (adapter / BASE_QUANTIZATION).is_file()
 
 
-def describe(model: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
-    """Return the settings under which transformers quantizes just the layers that are marked in a skeleton."""
-    marked = quantized_weights(model)
+def describe(model: nn.Module, quantized: Collection[str], dtype: torch.dtype) -> dict[str, Any]:
+    """Return the settings under which transformers quantizes just the named weights of a model."""
     linear = (path for path, module in model.named_modules() if type(module) in (nn.Linear, Conv1D))
     return {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
         "bnb_4bit_use_double_quant": False,
         "bnb_4bit_compute_dtype": str(dtype).removeprefix("torch."),
-        "llm_int8_skip_modules": [base_name(p) for p in linear if f"{p}.weight" not in marked and ".lora_" not in p],
+        "llm_int8_skip_modules": [path for path in linear if f"{path}.weight" not in quantized],
     }
 
 

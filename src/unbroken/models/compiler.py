@@ -33,6 +33,7 @@ class Compiled:
     def __init__(self, dynamic: bool | None = None) -> None:
         # Dynamo keeps graphs by code object, eight at most. With a copy, one model never uses up another's.
         own_copy = FunctionType(_call.__code__.replace(), _call.__globals__)
+        torch_internals.keep_graphs_in_order()
         self._compiled = compile_function(own_copy, dynamic)
         self.failures: dict[bool, str] = {}
 

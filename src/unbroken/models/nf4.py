@@ -73,6 +73,12 @@ def dequantize_fused(words: torch.Tensor, count: int, dtype: torch.dtype) -> tor
     return fused_kernel()(_decode, words.detach(), _levels(words.device), dtype).flatten()[:count]
 
 
+def fused_is_right(device: torch.device, dtype: torch.dtype) -> bool:
+    """Compare the compiled kernel with the plain operations on this device."""
+    words = quantize(torch.linspace(-3, 2, 50 * BLOCK, device=device).sin())
+    return torch.equal(dequantize_fused(words, 50 * BLOCK, dtype), dequantize(words, 50 * BLOCK, dtype))
+
+
 @cache
 def fused_kernel() -> Compiled:
     return Compiled(dynamic=True)

@@ -1,6 +1,6 @@
 """Rounds a base's weights to NF4 as they are read, a range at a time."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -18,12 +18,12 @@ class RoundedWeights:
     """A `TensorSource` that has each of `weights` both as its words and as the values that those stand for.
 
     Attributes:
-        quantize: Turns the base's values into words.
+        rounded: Those that the base has in NF4 already.
     """
 
     base: TensorSource
     weights: dict[str, Quantized]
-    quantize: Callable[[torch.Tensor], torch.Tensor]
+    rounded: Collection[str] = ()
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         plain = name.removesuffix(PACKED)
@@ -55,4 +55,4 @@ class RoundedWeights:
             values = self.base.read(name, start, stop)
         if torch.cuda.is_initialized():  # a rank's GPU does it many times faster, and to the same bits
             values = values.cuda()
-        return self.quantize(values).cpu()
+        return (nf4.requantize if name in self.rounded else nf4.quantize)(values).cpu()

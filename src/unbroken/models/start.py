@@ -16,14 +16,18 @@ from unbroken.data.chat import Stops
 from unbroken.data.render import stops_of
 from unbroken.distributed import World
 from unbroken.errors import UserError
-from unbroken.models import nf4
 from unbroken.models.base_weights import BaseWeights
-from unbroken.models.bitsandbytes_format import SavedModelFiles, is_published_in_nf4, was_trained_over_nf4
+from unbroken.models.bitsandbytes_format import (
+    MERGED_INTO_NF4,
+    SavedModelFiles,
+    is_published_in_nf4,
+    was_trained_over_nf4,
+)
 from unbroken.models.files import has_tokenizer, read_config, read_tokenizer
 from unbroken.models.leftovers import Leftovers, copy_processor
 from unbroken.models.lora_names import base_name
 from unbroken.models.pretrained import PretrainedWeights
-from unbroken.models.quantized import quantized_weights
+from unbroken.models.quantized import Quantized, quantized_weights
 from unbroken.models.recipe import Recipe
 from unbroken.models.rounding import RoundedWeights
 from unbroken.models.skeleton import PER_LAYER_VOCABULARY, Architecture, has_dropout, vocabulary_tensors
@@ -188,6 +192,8 @@ class StartingModel:
     def _quantizes(self, name: str, parameter: nn.Parameter) -> bool:
         if self.adaptation and parameter.requires_grad:
             return False
+        if self.adaptation and parameter.ndim == 3:  # bitsandbytes leaves stacked experts, the bulk of a mixture
+            return True
         return self._saved_in_nf4 is None or base_name(name) in self._saved_in_nf4
 
     def check_trainable(self) -> None:
@@ -223,15 +229,24 @@ class StartingModel:
     def _base_as_trained_on(self) -> TensorSource:
         if not self.is_quantized:
             return self.base_weights()
-        marked = {base_name(name): each for name, each in quantized_weights(self.skeleton()).items()}
-        quantize = nf4.quantize if self._saved_in_nf4 is None else nf4.requantize
-        return RoundedWeights(self.base_weights(), marked, quantize)
+        return RoundedWeights(self.base_weights(), self.quantized, self._saved_in_nf4 or ())
+
+    @cached_property
+    def quantized(self) -> dict[str, Quantized]:
+        """The weights that are held in NF4, by their names in the base."""
+        return {base_name(name): each for name, each in quantized_weights(self.skeleton()).items()}
 
     def check(self) -> None:
         """Raise for whatever would go wrong in building and filling the model, and say what will change."""
         model = self.skeleton()
         if self.has_only_buffers:
             return
+        if self.config.quantize and (self.folder / MERGED_INTO_NF4).exists():
+            raise UserError(
+                f"model.quantize: {self.config.path} is a 4-bit base with an adapter merged in, and rounding it again "
+                "would undo most of that training. Name its base in model.path and its adapter or run in "
+                "model.adapter, with model.lora=null; or set model.quantize=null."
+            )
         rows = self.saved_as.config.get_text_config().vocab_size
         self.base_weights().check()
         self.weights()
@@ -242,7 +257,7 @@ class StartingModel:
         base = self.adaptation.made_for if self.adaptation else None
         if base and base != self.config.path and Path(base).resolve() != self.folder.resolve():
             log.warning("model.adapter was made for %s, but model.path is %s.", base, self.config.path)
-        if self.config.quantize and not quantized_weights(model):
+        if self.config.quantize and not self.quantized:
             raise UserError("model.quantize: the model's blocks have no frozen linear layer to quantize.")
         if self.adapter_folder and was_trained_over_nf4(self.adapter_folder) and not self.is_quantized:
             log.warning("model.adapter was trained over a 4-bit base. Set model.quantize: nf4 to have that base.")
@@ -254,6 +269,9 @@ class StartingModel:
         """Write the model with these weights for plain `from_pretrained`, any adapter folded in."""
         whole = self.adaptation.merged(weights) if self.adaptation else (self.architecture, weights)
         self._write_whole(*whole, folder, dtype, world)
+        if self.is_quantized and world.is_leader:
+            note = "These weights are NF4's values plus an adapter. Rounding them to NF4 again loses most of that.\n"
+            (folder.path / MERGED_INTO_NF4).write_text(note)
 
     def write_base(self, folder: Draft, dtype: torch.dtype, world: World) -> None:
         """Write the model that the adapter sits on."""

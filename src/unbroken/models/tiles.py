@@ -36,7 +36,8 @@ def _dense(forward: Callable[..., Any], tokens: int, *args: Any, **kwargs: Any) 
     if kwargs or len(args) != 1 or args[0].shape[-2] <= tokens:
         return forward(*args, **kwargs)
     tiles = args[0].chunk(math.ceil(args[0].shape[-2] / tokens), dim=-2)
-    return torch.cat([_redone(forward, tile) for tile in tiles], dim=-2)
+    # A view would be compiled once for the first tile, and again for those that start elsewhere.
+    return torch.cat([_redone(lambda own: forward(own.clone()), tile) for tile in tiles], dim=-2)
 
 
 def _routed(

@@ -12,6 +12,8 @@ _GPUS_IN_A_NODE = 8
 # Bytes a second from one GPU to those of its node, and through its own adapter to other nodes.
 _LINK = 360e9
 _NETWORK = 37.5e9
+# More context parallelism is proposed only where it is modelled to be this much faster.
+_WORTH_IT = 1.05
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,21 @@ class Candidate:
         return Traffic(held * (1 - ranks / memory.shards), routed * (1 - 1 / ranks))
 
     def seconds_for_a_token(self, computing: float) -> float:
-        """Gathering runs beside the computing, but the experts must wait for their tokens."""
-        ranks = self.memory.expert_parallel
-        adapters = max(1, _GPUS_IN_A_NODE // ranks)  # a ring uses those of all its ranks in a node
-        gathering = self.traffic.weights / (_LINK if self.memory.shards <= _GPUS_IN_A_NODE else _NETWORK * adapters)
-        waiting = self.traffic.tokens / (_LINK if ranks <= _GPUS_IN_A_NODE else _NETWORK)
-        return max(computing, gathering / self.tokens) + waiting / self.tokens
+        """Gathering runs beside the computing, but attention and the experts must wait for their tokens."""
+        memory = self.memory
+        size = memory.size
+        recomputed = self.settings.recomputed_blocks
+        computing *= 1 + recomputed / max(1, size.blocks) / 3
+        adapters = max(1, _GPUS_IN_A_NODE // memory.expert_parallel)  # a ring uses those of all its ranks in a node
+        gathering = self.traffic.weights / (_LINK if memory.shards <= _GPUS_IN_A_NODE else _NETWORK * adapters)
+        heads = (2 * size.blocks + recomputed) * size.widths.attention * memory.width
+        waiting = heads * (1 - 1 / memory.context_parallel) / _rate(memory.context_parallel)
+        waiting += self.traffic.tokens / self.tokens / _rate(memory.expert_parallel)
+        return max(computing, gathering / self.tokens) + waiting
+
+
+def _rate(neighbours: int) -> float:
+    return _LINK if neighbours <= _GPUS_IN_A_NODE else _NETWORK
 
 
 @dataclass(frozen=True)
@@ -104,14 +115,16 @@ class Options:
 
 
 def propose(options: Options) -> Proposal:
-    """Take the least context parallelism that fits without offload and leaves no GPU idle."""
+    """Of the layouts that fit without offload and leave no GPU idle, take the least divided that is about as fast."""
     best = {context: options.best_with(context) for context in options.contexts}
 
     def drawbacks(context: int) -> tuple[bool, bool, int]:
         idle = max(0, options.gpus - context * options.batch_size)
         return not best[context].fits, best[context].settings.offloads, idle
 
-    context = min(best, key=drawbacks)
+    least = min(map(drawbacks, best))
+    seconds = {each: best[each].seconds_for_a_token(options.computing) for each in best if drawbacks(each) == least}
+    context = min(each for each in seconds if seconds[each] <= _WORTH_IT * min(seconds.values()))
     if not best[context].fits:
         context = min(best, key=lambda each: round(best[each].gib))
     reasons = [_why_that_context(options, best, context)]
@@ -135,17 +148,20 @@ def _why_that_context(options: Options, best: dict[int, Candidate], context: int
         return f"With context_parallel={fewer}, each GPU would need {other.gib:,.1f} GiB."
     if other.settings.offloads and not chosen.settings.offloads:
         return f"With context_parallel={fewer}, activations would have to go to host memory."
-    return f"With context_parallel={fewer}, a batch of {options.batch_size} would leave GPUs idle."
+    if options.gpus > fewer * options.batch_size:
+        return f"With context_parallel={fewer}, a batch of {options.batch_size} would leave GPUs idle."
+    recomputed = [each.settings.recomputed_blocks for each in (other, chosen)]
+    return f"With context_parallel={fewer}, {recomputed[0]} blocks would be recomputed rather than {recomputed[1]}."
 
 
 def _why_those_experts(options: Options, chosen: Candidate, plain: Candidate) -> str:
     if chosen.memory.expert_parallel == 1:
-        return "Gathering the experts costs less than sending the tokens to them would."
+        return "Gathering the experts is modelled to cost less than sending the tokens to them."
     if not plain.fits:
         return f"Without expert parallelism, each GPU would need {plain.gib:,.1f} GiB."
     ratio = plain.seconds_for_a_token(options.computing) / chosen.seconds_for_a_token(options.computing)
     sent = [sum(each.traffic) / each.tokens / 1e6 for each in (chosen, plain)]
     return (
         f"For the experts, a GPU then sends {sent[0]:,.1f} MB for each token rather than {sent[1]:,.1f}, "
-        f"and is modelled to be {ratio:.1f} times as fast."
+        f"and is modelled to be {ratio:.2f} times as fast."
     )

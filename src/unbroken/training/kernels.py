@@ -45,8 +45,7 @@ def choose_kernels(
         absent = world.any(**{name: name not in attentions for name in attention.kernels.VARIABLE_LENGTH})
         attentions = [name for name in attentions if name not in absent]
     recurrent = fast and world.device.type == "cuda" and any(map(is_recurrent, mixers(models[0].skeleton())))
-    may_compile = compiled or (world.device.type == "cuda" and config.train.compile == "auto")
-    dequantizes = may_compile and any(model.is_quantized for model in models)
+    dequantizes = (compiled or world.device.type == "cuda") and any(model.is_quantized for model in models)
     if not (attentions or recurrent or dequantizes or compiled):
         return NO_KERNELS
     probes = [_probe(config, model, setup, fast, trains=model is models[0]) for model in models]

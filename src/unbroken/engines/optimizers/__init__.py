@@ -1,5 +1,7 @@
 """The optimizers. To add one, write an `UpdateRule` in a file of its own, and name it in `OPTIMIZERS`."""
 
+import torch
+
 from unbroken.config.schema import OptimizerConfig
 from unbroken.engines.optimizers.adamw import AdamW
 from unbroken.engines.optimizers.from_torch import FromTorch
@@ -10,9 +12,10 @@ from unbroken.errors import UserError, did_you_mean
 OPTIMIZERS: dict[str, type[UpdateRule]] = {"adamw": AdamW, "muon": Muon}
 
 
-def update_rule(config: OptimizerConfig) -> UpdateRule:
+def update_rule(config: OptimizerConfig, device: torch.device | None = None) -> UpdateRule:
+    """Return the rule for weights on this device, which is by default the one that this process trains on."""
     if ":" in config.name:
-        return FromTorch(config)
+        return FromTorch(config, device or torch.device("cuda" if torch.cuda.is_initialized() else "cpu"))
     if config.name not in OPTIMIZERS:
         choices = f"{', '.join(OPTIMIZERS)}, or a class such as torch.optim:RAdam"
         suggestion = did_you_mean(config.name, OPTIMIZERS)

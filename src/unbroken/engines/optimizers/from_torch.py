@@ -5,6 +5,7 @@ at the start shows whether that gives what the optimizer gives by itself on whol
 """
 
 import inspect
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,7 @@ class FromTorch(UpdateRule):
     Any other scalar, such as NAdam's product of momenta, is stored for every element, so that any range has it.
     """
 
-    def __init__(self, config: OptimizerConfig) -> None:
+    def __init__(self, config: OptimizerConfig, device: torch.device) -> None:
         super().__init__(config)
         self._class = import_class(config.name, "optimizer.name")
         if not (inspect.isclass(self._class) and issubclass(self._class, torch.optim.Optimizer)):
@@ -38,7 +39,7 @@ class FromTorch(UpdateRule):
         self._arguments = _arguments(config)
         try:
             with torch.no_grad():
-                self._try_out()
+                self._try_out(device)
         except UserError:
             raise
         except Exception as error:  # another's class can raise anything
@@ -82,12 +83,15 @@ class FromTorch(UpdateRule):
         optimizer.param_groups[0].update(lr=lr, weight_decay=weight_decay)
         return optimizer
 
-    def _try_out(self) -> None:
+    def _try_out(self, device: torch.device) -> None:
         """Find the kinds of state, and compare the optimizer on whole tensors with this rule on uneven ranges."""
         generator = torch.Generator().manual_seed(0)
-        wholes = [torch.randn(shape, generator=generator) for shape in _TRIAL_SHAPES]
-        start = _joined(wholes)
-        gradients = torch.randn(_TRIAL_STEPS, len(start), generator=generator)
+        sizes = [math.prod(shape) for shape in _TRIAL_SHAPES]
+        # Each range gets a scale of its own, so that a threshold on a tensor's size acts on some and not on others.
+        scales = torch.logspace(-5, 2, sum(sizes))
+        start = (scales * torch.randn(sum(sizes), generator=generator)).to(device)
+        gradients = (scales * torch.randn(_TRIAL_STEPS, sum(sizes), generator=generator)).to(device)
+        wholes = [part.view(shape).clone() for part, shape in zip(start.split(sizes), _TRIAL_SHAPES, strict=True)]
         rates = torch.linspace(0.02, 0.01, _TRIAL_STEPS).tolist()
         weight_decay = 0.1 * self.config.decays
 
@@ -95,7 +99,7 @@ class FromTorch(UpdateRule):
         if self.config.decays and "weight_decay" not in optimizer.defaults:
             raise UserError(f"optimizer.weight_decay: {self.config.name} has none. Leave it at 0.")
         for gradient, lr in zip(gradients, rates, strict=True):
-            for whole, part in zip(wholes, gradient.split([whole.numel() for whole in wholes]), strict=True):
+            for whole, part in zip(wholes, gradient.split(sizes), strict=True):
                 whole.grad = part.view_as(whole).clone()
             optimizer.param_groups[0]["lr"] = lr
             optimizer.step()
@@ -108,12 +112,13 @@ class FromTorch(UpdateRule):
         group = ParameterGroup(ranges, [], state, [torch.zeros(()) for _ in ranges], 0.0, weight_decay)
         for gradient, lr in zip(gradients, rates, strict=True):
             self.update(replace(group, gradients=list(gradient.tensor_split(cuts)), lr=lr))
-        expected = _joined(wholes)
-        if not (weights - expected).norm() < 1e-4 * (expected - start).norm():
-            raise self._refusal(
-                "in a trial it gave other weights on ranges than on whole tensors. It is not elementwise, or is "
-                "random, or keeps something outside its state"
-            )
+        expected = torch.cat([whole.flatten() for whole in wholes])
+        for ours, theirs, before in zip(ranges, expected.tensor_split(cuts), start.tensor_split(cuts), strict=True):
+            if not (ours - theirs).norm() <= 1e-4 * (theirs - before).norm() + 1e-6 * before.norm():
+                raise self._refusal(
+                    "in a trial it gave other weights on ranges than on whole tensors. It is not elementwise, or is "
+                    "random, or keeps something outside its state"
+                )
 
     def _learn_state(self, state: dict[str, Any], weight: torch.Tensor) -> None:
         kinds = []
@@ -154,10 +159,6 @@ def _like(example: Any, value: float | None) -> Any:
     if torch.is_tensor(example):
         return torch.full_like(example, value)
     return type(example)(value)
-
-
-def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors])
 
 
 def _batches(ranges: list[torch.Tensor]) -> Iterator[list[int]]:

@@ -36,7 +36,7 @@ class ShardedOptimizer:
     ) -> None:
         self._config = setup.optimizer
         self._device = setup.world.device
-        rule = update_rule(setup.optimizer)
+        rule = update_rule(setup.optimizer, weights[0].values.device)
         rest = rule.for_the_rest()
         shapes = {shard.name: shard.shape for shard in weights}
         self._treatments = treatments(placed.scorer.model, shapes, setup.optimizer, setup.unused)
