@@ -55,7 +55,7 @@ class Workshop:
 
     def job(self, name: str, kind: str, model: str, batch_size: int, length: int, settings: dict) -> dict:
         if self.tiny:
-            model, batch_size, length = "tiny", 4, 32
+            model, batch_size, length = "tiny" + " mixture" * model.endswith("mixture"), 4, 32
         return self._jobs.write(name, kind, model, batch_size, length, settings)
 
     def train(self, job: dict, changes: dict, run: str | None = None, nproc: int = 1) -> RunDir:
@@ -129,6 +129,20 @@ def checks(shop: Workshop) -> Iterator[tuple[str, Callable[[], float], float]]:
     yield "Muon in bf16 against fp32", partial(muon, min(2, max(1, torch.cuda.device_count()))), 0.01
     if torch.cuda.device_count() > 1:
         yield "compiled on two ranks over NCCL against fp32", lambda: gap(shop.train(job, {}, nproc=2), exact()), 0.01
+
+    def divided(job: dict, changes: dict) -> float:
+        ours, plain = shop.train(job, still | changes, nproc=2), shop.train(job, still | PLAIN)
+        return max(gap(ours, plain), gap(ours, plain, "grad_norm"))
+
+    if torch.cuda.device_count() > 1 or not GPU:
+        lean = {
+            "engine.context_parallel": 2,
+            "train.tile_tokens": 16 if shop.tiny else 128,
+            "train.offload_activations": True,
+        }
+        yield "context parallelism with tiles and offload against fp32", partial(divided, job, lean), 0.05
+        mixture = shop.job("mixture", "sft", "small mixture", 8, 256, {})
+        yield "expert parallelism against fp32", partial(divided, mixture, {"engine.expert_parallel": 2}), 0.05
 
     def resumed() -> float:
         changes = TUNED | {"train.deterministic": True, "checkpoint.every_steps": 2}

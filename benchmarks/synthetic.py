@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 import jobs
-from transformers import AutoConfig, BertConfig, LlamaConfig, PreTrainedConfig
+from transformers import AutoConfig, BertConfig, LlamaConfig, MixtralConfig, PreTrainedConfig
 
 WORDS = [f"{first}{second}" for first in "bdfgklmnprst" for second in ("a", "e", "ion", "ust", "ong")]
 # Width, inner width, layers, heads, heads of keys, vocabulary.
@@ -50,7 +50,8 @@ class Jobs:
 
 
 def architecture(model: str, masked: bool) -> PreTrainedConfig:
-    """A family has the sizes of transformers' defaults. The shapes are Llamas, or BERTs without dropout."""
+    """A family has the sizes of transformers' defaults. A shape is a Llama, a BERT or a "... mixture"."""
+    model, mixture, _ = model.partition(" mixture")
     if model not in SHAPES:
         return AutoConfig.for_model(model, **_AS_PUBLISHED.get(model, {}))
     width, inner, layers, heads, key_heads, vocabulary = SHAPES[model]
@@ -59,6 +60,8 @@ def architecture(model: str, masked: bool) -> PreTrainedConfig:
     if masked:
         return BertConfig(**shape, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
     shape |= {"num_key_value_heads": key_heads, "max_position_embeddings": 8192}
+    if mixture:
+        return MixtralConfig(num_local_experts=6, **shape)
     return LlamaConfig(tie_word_embeddings=width <= 2048, **shape)
 
 

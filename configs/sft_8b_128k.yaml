@@ -13,4 +13,4 @@ optimizer:
   lr: 1.0e-5
   warmup_ratio: 0.03
 engine:
-  context_parallel: 4          # four GPUs share each micro-batch's tokens
+  context_parallel: 8          # all eight GPUs share each micro-batch's tokens

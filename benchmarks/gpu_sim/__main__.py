@@ -50,7 +50,7 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B QLoRA, 16 GB": Case(("causal", "8B", 4, 2048, _LORA), changes=_NF4, gpu="rtx-4080"),
     "70B QLoRA, 48 GB": Case(("causal", "70B", 2, 4096, _LORA), ranks=2, changes=_NF4, gpu="rtx-a6000"),
     "Qwen3 30B-A3B QLoRA, 48 GB": Case(("causal", "qwen3_moe", 4, 2048, _LORA), changes=_NF4, gpu="rtx-a6000"),
-    "8B at 128k": Case(("causal", "8B", 1, 2**17, {}), ranks=8, changes={"engine.context_parallel": 4}),
+    "8B at 128k": Case(("causal", "8B", 1, 2**17, {}), ranks=8, changes={"engine.context_parallel": 8}),
     "8B at 1M": Case(("causal", "8B", 1, 2**20, {}), ranks=8, changes={"engine.context_parallel": 8}),
     "8B LoRA at 256k": Case(("causal", "8B", 1, 2**18, _LORA)),
     "GLM-4.5-Air": Case(("causal", "glm4_moe", 2, 4096, {}), ranks=64),

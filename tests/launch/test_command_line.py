@@ -184,6 +184,17 @@ def test_a_live_run_refuses_a_second_job_and_obeys_stop_and_abort(shop):
 
 
 @pytest.mark.timeout(900)
+def test_the_drill_passes_with_tokens_and_experts_divided(shop):
+    model = tiny.save_model("mixtral", shop.folder / "mixture")
+    layout = [f"model.path={model}", "engine.context_parallel=2", "engine.expert_parallel=2"]
+    faults = ["--fault=kill-in-a-step", "--fault=another-rank-count"]
+    result = call(*UNBROKEN, "drill", shop.file, *layout, *faults, "--keep", shop.folder / "drill", seconds=800)
+    assert result.returncode == 0, result.stdout + result.stderr
+    readies = shop.run("drill/faulty").events("ready")
+    assert [(ready["context_parallel"], ready["expert_parallel"]) for ready in readies] == [(2, 2), (2, 2), (1, 1)]
+
+
+@pytest.mark.timeout(900)
 def test_the_drill_survives_every_fault(shop):
     options = ["train.micro_batch_tokens=1", "--keep", shop.folder / "drill"]
     result = call(*UNBROKEN, "drill", shop.file, *options, seconds=800)

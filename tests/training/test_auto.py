@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -53,14 +54,25 @@ def test_it_fits_and_recomputes_no_more_blocks_than_it_must(job, tokens, recompu
     assert not recomputes or not choosing.fits(Settings(tokens, chosen.recomputed_blocks - 1))
 
 
+@pytest.mark.parametrize(
+    ("longest", "tile_tokens", "recomputes", "offloads"),
+    [(12000, None, False, False), (20000, 8192, False, False), (2**17, 8192, True, False), (2**18, 8192, True, True)],
+)
+def test_a_longer_example_gets_tiles_then_recomputation_then_offload(longest, tile_tokens, recomputes, offloads):
+    choosing = replace(chooser("8B", 79, 64), workload=Workload(longest, longest))
+    chosen = choosing.choose()
+    assert (chosen.tile_tokens, chosen.recomputed_blocks > 0, chosen.offloads) == (tile_tokens, recomputes, offloads)
+    assert choosing.fits(chosen)
+
+
 def test_stepping_down_always_needs_less_and_comes_to_an_end():
     choosing = chooser("8B", 79, 8)
     ladder = [choosing.choose()]
     while leaner := choosing.step_down(ladder[-1]):
         ladder.append(leaner)
-    needs = [choosing.memory.total(each.micro_batch_tokens, each.recomputed_blocks) for each in ladder]
+    needs = [choosing.memory_under(each).total(each.micro_batch_tokens, each.recomputed_blocks) for each in ladder]
     assert needs == sorted(set(needs), reverse=True)
-    assert (len(ladder), ladder[-1]) == (6, Settings(2048, 32))
+    assert (len(ladder), ladder[-1]) == (7, Settings(2048, 32, offloads=True))
 
 
 @pytest.mark.parametrize(

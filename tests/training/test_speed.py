@@ -165,5 +165,5 @@ def test_the_gpu_check_runs_in_its_cpu_mode():
     script = Path(__file__).parents[2] / "benchmarks/gpu_check.py"
     result = subprocess.run([sys.executable, script, "--tiny"], capture_output=True, text=True, env=os.environ)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    assert result.stdout.count("| passed |") >= 11
+    assert result.stdout.count("| passed |") >= 15
     assert "| 1B KTO | TRL" in result.stdout
