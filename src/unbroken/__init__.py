@@ -4,12 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unbroken.api import evaluate, export, read_metrics, train
+    from unbroken.api import batch, evaluate, export, fork, read_metrics, report, train
     from unbroken.config import Config, load_config
     from unbroken.errors import RunFailed, UserError
     from unbroken.runs.outcome import Outcome
 
-__all__ = ["Config", "Outcome", "RunFailed", "UserError", "evaluate", "export", "load_config", "read_metrics", "train"]
+__all__ = [
+    "Config",
+    "Outcome",
+    "RunFailed",
+    "UserError",
+    "batch",
+    "evaluate",
+    "export",
+    "fork",
+    "load_config",
+    "read_metrics",
+    "report",
+    "train",
+]
 
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
@@ -22,6 +35,9 @@ _HOMES = {
     "evaluate": "api",
     "export": "api",
     "read_metrics": "api",
+    "fork": "api",
+    "batch": "api",
+    "report": "api",
 }
 
 

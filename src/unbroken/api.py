@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from unbroken.runs.outcome import Outcome
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+    from unbroken.planning.batch import Shown
 
 Rows = Iterable[Mapping[str, Any]]
 
@@ -126,6 +129,61 @@ def export(
 
     folder = str(output) if output else None
     return str(export_run(str(run), str(checkpoint), settings, folder, trust_remote_code))
+
+
+def fork(
+    run: str | Path, new: str | Path, step: int | None = None, overrides: Iterable[str] | Mapping[str, Any] = ()
+) -> Config:
+    """Make a new run that goes on from a step of another, as `unbroken fork` does, and return its config for `train`.
+
+    Args:
+        step: One that has a checkpoint. By default, the latest.
+        overrides: Config keys, as for `load_config`. They apply from that step on.
+    """
+    from unbroken.runs.fork import fork as make
+
+    config = make(str(run), str(new), step, [overrides] if isinstance(overrides, str) else overrides).saved_config()
+    assert config is not None
+    return config
+
+
+def batch(
+    run: str | Path,
+    step: int | None = None,
+    *,
+    positions: tuple[int, int] | None = None,
+    score: bool = False,
+    trust_remote_code: bool = False,
+) -> list[dict[str, Any]]:
+    """Return the examples of a step, as `unbroken batch --json` prints them.
+
+    Args:
+        positions: Instead of a step: the first position of the order, and the one past the last.
+        score: Whether to give each its `loss` under the nearest checkpoint, and put the worst first.
+    """
+    examples, _ = examples_of(str(run), step, positions, score, trust_remote_code)
+    return [example.as_json() for example in examples]
+
+
+def examples_of(
+    run: str, step: int | None, positions: tuple[int, int] | None, score: bool, trust_remote_code: bool
+) -> tuple[list["Shown"], int | None]:
+    """Do the work of `batch`. Scoring under `srun` or `torchrun` is sharded."""
+    from unbroken.launch.entry import adopt_scheduler
+    from unbroken.launch.rank import world_here
+    from unbroken.planning import batch as batches
+
+    if not isinstance(step, int | None):
+        raise UserError(f"step: got {step!r}, but it should be a number.")
+    with world_here(adopt_scheduler()) if score else nullcontext() as world:
+        return batches.examples_of(run, step, positions, world, trust_remote_code)
+
+
+def report(runs: str | Path | Iterable[str | Path], output: str | Path = "report.html", *, rows: bool = True) -> None:
+    """Write one HTML page on one or more runs, as `unbroken report` does. `rows` adds their spikes' examples."""
+    from unbroken.planning.comparison import write_report
+
+    write_report([str(runs)] if isinstance(runs, str | Path) else list(map(str, runs)), str(output), rows)
 
 
 def read_metrics(run: str | Path) -> list[dict[str, Any]]:

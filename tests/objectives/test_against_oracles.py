@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
+from trl.experimental.cpo import CPOConfig, CPOTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from tests.support import oracles, tiny
 from tests.support.prepared import chat
@@ -44,6 +47,52 @@ def test_dpo_equals_trl(shop, tokenizer, ours, theirs):
     run = shop.run(settings=IN_ORDER | {"objective": {"name": "dpo"} | ours, "data.train": shop.data("pairs", rows)})
     expected = trl_run(shop, DPOTrainer, DPOConfig, rows, tokenizer, **theirs)
     assert_same_curve(run.train().lines(), expected, [*SIDES, "rewards/margins", "rewards/accuracies"])
+
+
+def pairs_run(shop, objective):
+    rows = tiny.pair_rows(42)
+    settings = IN_ORDER | {"objective": objective, "data.train": shop.data("pairs", rows), "data.max_length": 64}
+    return rows, shop.run(settings=settings).train("zero3", 2, stop_at=3).train()
+
+
+def experimental_run(shop, trainer, config, rows, tokenizer, **options):
+    arguments = config(**oracles.trl_arguments(shop.folder / "trl", 7, 6) | options, remove_unused_columns=False)
+    model = AutoModelForCausalLM.from_pretrained(shop.model)
+    dataset = Dataset.from_list(rows)
+    return oracles.trl_lines(trainer(model, arguments, train_dataset=dataset, processing_class=tokenizer))
+
+
+def test_simpo_equals_trl(shop, tokenizer):
+    rows, run = pairs_run(shop, {"name": "simpo", "beta": 2.5, "gamma": 0.8})
+    options = {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2.5, "simpo_gamma": 0.8}
+    expected = experimental_run(shop, CPOTrainer, CPOConfig, rows, tokenizer, **options)
+    assert_same_curve(run.lines(), expected, [*SIDES[:4], "rewards/margins", "rewards/accuracies"])
+
+
+@pytest.mark.parametrize("name", ["orpo", "simpo"])
+def test_it_equals_its_papers_formula(shop, tokenizer, name):
+    rows, run = pairs_run(shop, {"name": name, "beta": 0.7})
+    model = AutoModelForCausalLM.from_pretrained(shop.model)
+
+    def loss_of(batch):
+        labelled = [
+            [oracles.labelled(tokenizer, r | {"completion": r[s]}) for r in batch] for s in ("chosen", "rejected")
+        ]
+        chosen, rejected = (torch.stack([-model(**oracles.padded([e])).loss for e in side]) for side in labelled)
+        if name == "simpo":
+            return -torch.sigmoid(0.7 * chosen - 0.7 * rejected - 0.5).log().mean()
+        odds = [likelihood / (1 - likelihood) for likelihood in (chosen.exp(), rejected.exp())]
+        return model(**oracles.padded(labelled[0])).loss - 0.7 * torch.sigmoid((odds[0] / odds[1]).log()).log().mean()
+
+    assert_same_curve(run.lines(), oracles.plain_loop(model, oracles.in_batches(rows, 7), loss_of=loss_of))
+
+
+def test_orpos_odds_equal_trls_whose_other_term_also_scores_the_prompt(shop, tokenizer):
+    rows, run = pairs_run(shop, {"name": "orpo"})
+    expected = experimental_run(shop, ORPOTrainer, ORPOConfig, rows, tokenizer)
+    for ours, theirs in zip(run.lines()[:2], expected, strict=False):  # the first step's rate is 0
+        for metric in (*SIDES[:4], "log_odds_ratio", "log_odds_chosen"):
+            assert ours[metric] == pytest.approx(theirs[metric], rel=1e-4), metric
 
 
 def test_dpo_on_conversations_against_a_named_reference_equals_trl(shop):

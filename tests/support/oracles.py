@@ -1,10 +1,12 @@
 """Independent answers: a plain transformers loop, and TRL."""
 
+from types import SimpleNamespace
+
 import torch
 from transformers import get_cosine_schedule_with_warmup
 
 
-def plain_loop(model, batches, optimizer=None):
+def plain_loop(model, batches, optimizer=None, loss_of=None):
     """The workshop's optimizer settings over batches of (input_ids, labels), each as one padded forward."""
     trained = [p for p in model.parameters() if p.requires_grad]
     groups = [
@@ -16,7 +18,7 @@ def plain_loop(model, batches, optimizer=None):
     lines = []
     for batch in batches:
         routed = {"output_router_logits": True} if router_weight(model) else {}
-        output = model(**padded(batch), **routed)
+        output = SimpleNamespace(loss=loss_of(batch)) if loss_of else model(**padded(batch), **routed)
         output.loss.backward()
         loss = output.loss - router_weight(model) * output.aux_loss if routed else output.loss
         norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)

@@ -85,6 +85,7 @@ class RunState(BaseModel):
         rendering: The version of the rendering that the training data was prepared with, if it holds chats.
         trains_vocabulary: Whether the embeddings and the head train beside an adapter, so that it learns to stop.
         building: The version of the rules by which the config became a model.
+        batch_size: The examples in a step, which `train.batch_tokens` alone does not say for rows.
         useful_seconds: The time spent in the steps up to this one.
     """
 
@@ -97,6 +98,7 @@ class RunState(BaseModel):
     rendering: int = 1
     trains_vocabulary: bool = False
     building: int = 1
+    batch_size: int | None = None
     useful_seconds: float | None = None
 
 

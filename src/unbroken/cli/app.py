@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from unbroken.cli import clusters, models, runs
+from unbroken.cli import clusters, models, runs, second_day
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.cli.drill import drill
 from unbroken.cli.init import init
@@ -72,7 +72,7 @@ for command in (clusters.slurm_job, clusters.ray, status, report, runs.save, run
     app.command()(command)
 app.command(hidden=True)(clusters.slurm_agent)
 app.command("eval")(models.evaluate)
-for command in (models.export, models.generate, drill):
+for command in (models.export, models.generate, second_day.fork, second_day.batch, drill):
     app.command()(command)
 
 

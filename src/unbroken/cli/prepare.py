@@ -6,12 +6,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unbroken.cli.arguments import ConfigFile, Overrides
+from unbroken.cli.examples import plain_console, print_parts
 from unbroken.errors import UserError
 
 if TYPE_CHECKING:
     from unbroken.planning.preview import Preview
-
-_LONGEST_STRETCH = 400
 
 
 def prepare(
@@ -55,12 +54,9 @@ def _share(task: str) -> tuple[int, int]:
 
 
 def _print(preview: "Preview") -> None:
-    from rich.console import Console
-    from rich.text import Text
-
     from unbroken.tracking.console import printable
 
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = plain_console()
     console.print(printable(preview.summary), style="bold")
     console.print(f"Prepared in {printable(preview.folder)}")
     for warning in preview.warnings:
@@ -70,20 +66,5 @@ def _print(preview: "Preview") -> None:
         console.print("\n".join(preview.histogram))
     for number, parts in enumerate(preview.examples, 1):
         console.print(f"\nExample {number}, with its targets in «»:", style="dim")
-        for stretches in parts:
-            text = Text()
-            for stretch, is_target in stretches:
-                shown = printable(_shortened(stretch))
-                if is_target:
-                    text.append(f"«{shown}»", style="green")
-                else:
-                    text.append(shown)
-            console.print(text)
+        print_parts(console, parts)
     console.print()
-
-
-def _shortened(text: str) -> str:
-    half = _LONGEST_STRETCH // 2
-    if len(text) <= _LONGEST_STRETCH:
-        return text
-    return f"{text[:half]} … {text[-half:]}"

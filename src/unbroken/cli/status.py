@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from unbroken.cli.arguments import Run
-from unbroken.errors import UserError
 
 if TYPE_CHECKING:
     from unbroken.tracking.status import Status
@@ -82,17 +81,11 @@ def _duration(seconds: float) -> timedelta:
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Several are drawn over each other.")],
     output: Annotated[str, typer.Option(help="A file or URL.")] = "report.html",
+    rows: Annotated[bool, typer.Option(help="Put the text of each spike's examples in the page.")] = True,
 ) -> None:
-    """Write one HTML page with the curves, the timeline and the config. It needs no network."""
-    from unbroken.runs.run_dir import RunDir
-    from unbroken.storage import Location
+    """Write one HTML page with the curves, the timeline, the spikes and the config. It needs no network."""
+    from unbroken import api
     from unbroken.tracking.console import printable
-    from unbroken.tracking.report import page
 
-    if Location.of(output).is_folder():
-        raise UserError(f"--output: {output} is a folder. Name a file, such as report.html.")
-    folders = [RunDir.existing(run) for run in runs]
-    alike = len({folder.root.name for folder in folders}) < len(folders)
-    records = [folder.record(run if alike else folder.root.name) for run, folder in zip(runs, folders, strict=True)]
-    Location.of(output).write_bytes(page(records).encode(errors="replace"))
+    api.report(runs, output, rows=rows)
     print(printable(f"Wrote {output}"))

@@ -1,6 +1,7 @@
 """The `data` section, and the sources that it names."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -23,6 +24,7 @@ from unbroken.errors import without_secrets
 
 TRAIN = "data.train"
 EVAL = "data.eval"
+ROWS = re.compile(r"(.+):(\d+)(?:-(\d+))?")
 
 Format = Literal["txt", "json", "csv", "parquet", "arrow", "uint16", "uint32", "megatron"]
 Shape = Literal["text", "completion", "alpaca", "messages", "pairs", "unpaired", "token_ids"]
@@ -147,6 +149,20 @@ class DataConfig(Reading):
     """Treat a window of plain text as one sequence."""
     skip: Recorded[list[tuple[Natural, Natural]]] = Field(default_factory=list)
     """[Ranges of positions](fault-tolerance.md#divergence) to pass over."""
+    exclude: Recorded[list[Name]] = Field(default_factory=list)
+    """[Rows to leave out](second-day.md#leave-rows-out), as `FILE:ROW` or `FILE:FIRST-LAST`."""
+    add_sources: Free[bool] = False
+    """Let a resume [add sources](second-day.md#change-the-data) to the end of `data.train`."""
+
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _name_rows(cls, rows: Any) -> Any:
+        listed = [rows] if isinstance(rows, str) else rows
+        for each in listed if isinstance(listed, list) else ():
+            match = ROWS.fullmatch(str(each))
+            if not match or not 1 <= int(match[2]) <= int(match[3] or match[2]):
+                raise ValueError(f"got {each!r}, but rows are named as train.jsonl:17 or train.jsonl:17-20, from 1")
+        return listed
 
     @field_validator("chat_template_kwargs")
     @classmethod

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from unbroken.config.documents import dump_yaml, flatten, parse_yaml, read_document
 from unbroken.config.explain import explain
 from unbroken.config.schema import Config
-from unbroken.errors import UserError
+from unbroken.errors import UserError, summarise, without_secrets
 
 # Stands in for a required key that a mapping leaves to the arguments of `unbroken.train`.
 NOT_GIVEN = "(given in memory)"
@@ -28,11 +28,28 @@ def load_config(path: str | Path | Mapping[str, Any], overrides: Iterable[str] |
         overrides = [overrides]
     if isinstance(path, Mapping):
         return _from_mapping(path, overrides)
+    if "://" in str(path):
+        return config_from(_read_from_a_store(str(path)), overrides, without_secrets(str(path)))
     file = Path(path).expanduser()
     if file.is_dir():
         nearby = [str(each) for each in (Path(f"{file}.yaml"), file / "config.yaml") if each.is_file()]
         raise UserError(f"{path} is a folder, not a config file." + (f" Did you mean {nearby[0]}?" if nearby else ""))
     return config_from(_read_with_bases(file, ()), overrides, str(path))
+
+
+def _read_from_a_store(url: str) -> dict[str, Any]:
+    """Read a config such as a fork's own. It cannot extend another."""
+    import fsspec
+
+    name = without_secrets(url)
+    try:
+        store, path = fsspec.url_to_fs(url)
+        settings = parse_yaml(store.cat_file(path), name)
+    except (FileNotFoundError, PermissionError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot read {name}: {without_secrets(summarise(error))}.") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{name}: expected settings as `key: value`, and found none.")
+    return settings
 
 
 def _from_mapping(mapping: Mapping[str, Any], overrides: Iterable[str] | Mapping[str, Any]) -> Config:

@@ -6,12 +6,12 @@ from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, mod
 
 from unbroken.config.section import ByContent, Count, Fraction, Free, Name, NonNegative, Positive, Refused, Section
 
-_BUILT_IN = ("causal", "mlm", "dpo", "kto")
+_BUILT_IN = ("causal", "mlm", "dpo", "kto", "orpo", "simpo")
 
 
 class CausalConfig(Section):
     name: Refused[Literal["causal"]] = "causal"
-    """`causal`, `mlm`, `dpo`, `kto` or `package.module:Class`."""
+    """`causal`, `mlm`, `dpo`, `kto`, `orpo`, `simpo` or `package.module:Class`."""
 
 
 class MlmConfig(Section):
@@ -80,6 +80,23 @@ class KtoConfig(ReferenceConfig):
     """kto: the weight of an undesirable example."""
 
 
+class OrpoConfig(Section):
+    name: Refused[Literal["orpo"]]
+    beta: Refused[Positive] = 0.1
+    """orpo: the weight of the odds ratio's term, which is the paper's λ."""
+    max_prompt_length: Refused[Count | None] = None
+    """orpo, simpo: as for dpo."""
+
+
+class SimpoConfig(Section):
+    name: Refused[Literal["simpo"]]
+    beta: Refused[Positive] = 2.0
+    """simpo: what the mean log-probabilities are multiplied by."""
+    gamma: Refused[NonNegative] = 0.5
+    """simpo: the margin by which the chosen answer's reward should lead."""
+    max_prompt_length: Refused[Count | None] = None
+
+
 class CustomConfig(ReferenceConfig):
     """A user's own objective, which reads any further keys as attributes."""
 
@@ -107,6 +124,8 @@ ObjectiveConfig = Annotated[
     | Annotated[MlmConfig, Tag("mlm")]
     | Annotated[DpoConfig, Tag("dpo")]
     | Annotated[KtoConfig, Tag("kto")]
+    | Annotated[OrpoConfig, Tag("orpo")]
+    | Annotated[SimpoConfig, Tag("simpo")]
     | Annotated[CustomConfig, Tag("custom")],
     Discriminator(_tag),
 ]

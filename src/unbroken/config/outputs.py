@@ -64,6 +64,8 @@ class TrackingConfig(Section):
 class ExportConfig(Section):
     dtype: Free[Literal["fp32", "bf16", "fp16"] | None] = None
     """Defaults to the training precision."""
+    checkpoint: Free[Literal["last", "best"]] = "last"
+    """Or `best`, by `checkpoint.keep_best` or `eval.patience`."""
     merge: Free[bool] = False
     """Fold an adapter into its base."""
     push_to: Free[Repository | None] = None

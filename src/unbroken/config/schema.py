@@ -1,9 +1,10 @@
 """The config's sections. docs/config.md describes them for users."""
 
+from itertools import pairwise
 from re import Pattern
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, model_validator
 
 from unbroken.config.data import DataConfig
 from unbroken.config.objectives import CausalConfig, ObjectiveConfig
@@ -110,7 +111,9 @@ class TrainConfig(Section):
     batch_size: Recorded[Count | None] = None
     """Examples in an optimizer step, over all ranks; 16 if neither this nor `batch_tokens` is set."""
     batch_tokens: Recorded[Count | None] = None
-    """Instead of `batch_size`, for plain text: a multiple of `data.max_length`."""
+    """Instead of `batch_size`. For plain text it is a multiple of `data.max_length`. For rows, the first start fixes
+    the batch size that gives this many tokens on average.
+    """
     micro_batch_tokens: Free[Count | Literal["auto"]] = "auto"
     """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
     512 on a CPU, or up to 4,096 for a mixture of experts. On a GPU it is
@@ -188,6 +191,8 @@ class OptimizerConfig(Section):
     """Instead of `warmup_steps`: a share of all steps, rounded up. A run of one step has none."""
     decay_ratio: Recorded[Fraction] = 0.1
     """The share of all steps that `wsd` decays over."""
+    decay_steps: Recorded[Count | None] = None
+    """Takes precedence over `decay_ratio`."""
     min_lr_ratio: Recorded[Fraction] = 0.0
     """Where the decay ends, as a share of `lr`."""
 
@@ -269,9 +274,18 @@ class EvalConfig(Section):
     every_steps: Free[Count | None] = None
     every_epoch: Free[bool] = True
     """After each step that completes an epoch."""
+    patience: Recorded[Count | None] = None
+    """Finish after this many evaluations without a new best, by `checkpoint.keep_best` or else the first set's loss."""
     prompts: Free[list[Name]] = []
     """To continue at each evaluation, as chats if the data is; under `mlm`, with `[MASK]` to fill."""
     max_new_tokens: Free[Count] = 32
+
+
+class Earlier(Section):
+    until_step: Free[Count]
+    """A run writes [these entries](second-day.md#replay-a-run) itself. The last step that had the settings below."""
+    settings: Free[dict[str, Any]]
+    """The recorded keys whose values then differed from those of the next step."""
 
 
 class Config(Section):
@@ -291,13 +305,19 @@ class Config(Section):
     tracking: TrackingConfig = TrackingConfig()
     export: ExportConfig = ExportConfig()
     library: LibraryConfig | None = None
+    history: Free[list[Earlier]] = []
+    _rows_in_a_batch: int | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if (self.train.batch_tokens or 0) % self.data.max_length:
-            raise ValueError(f"train.batch_tokens must be a multiple of data.max_length ({self.data.max_length})")
         if self.checkpoint.keep_best and not self.data.evaluates:
             raise ValueError("checkpoint.keep_best needs data.eval or data.holdout")
+        if self.eval.patience and not self.data.evaluates:
+            raise ValueError("eval.patience needs data.eval or data.holdout")
+        if self.export.checkpoint == "best" and not self.best_metric:
+            raise ValueError("export.checkpoint: best needs checkpoint.keep_best or eval.patience")
+        if any(a.until_step >= b.until_step for a, b in pairwise(self.history)):
+            raise ValueError("history must be in the order of its steps")
         if self.library and not (self.model.lora or self.model.adapter):
             raise ValueError("library holds adapters, so it needs model.lora")
         return self
@@ -306,8 +326,23 @@ class Config(Section):
     def batch_size(self) -> int:
         """Examples per optimizer step, over all ranks."""
         if self.train.batch_tokens:
-            return self.train.batch_tokens // self.data.max_length
+            return self._rows_in_a_batch or max(1, self.train.batch_tokens // self.data.max_length)
         return self.train.batch_size or 16
+
+    def with_rows_in_a_batch(self, rows: int) -> Self:
+        """Return the config with the batch size that `train.batch_tokens` stands for, once the data is known."""
+        config = self.model_copy()
+        config._rows_in_a_batch = rows
+        return config
+
+    @property
+    def best_metric(self) -> str | None:
+        """The metric by which the best step is kept, if one is."""
+        if self.checkpoint.keep_best or not self.eval.patience:
+            return self.checkpoint.keep_best
+        if isinstance(self.data.eval, dict):
+            return f"eval_{next(iter(self.data.eval))}_loss"
+        return "eval_loss"
 
     def public(self) -> dict[str, Any]:
         """The settings as they are saved: without the credentials of any location, and with all text as it is."""

@@ -12,7 +12,7 @@ from unbroken.data.balance import Budget, balance
 from unbroken.data.corpus import Corpus
 from unbroken.data.example import Example
 from unbroken.data.mixture import Mixture
-from unbroken.data.order import Order
+from unbroken.data.order import Extended, Order
 from unbroken.data.pack import Pack, Sequence, pack
 from unbroken.data.skips import Skips
 
@@ -59,7 +59,7 @@ class MicroBatch:
 @dataclass(frozen=True)
 class Batches:
     corpus: Corpus
-    order: Order | Mixture
+    order: Order | Extended | Mixture
     views: Views
     needs_previous: bool
     budget: Budget
@@ -74,17 +74,21 @@ class Batches:
         return self.share_of(self.draws(start, stop))
 
     def draws(self, start: int, stop: int) -> list[Draw]:
-        indices, epochs = np.concatenate(
-            [self.order.at(*kept) for kept in self.skips.kept(start, stop)], axis=1
-        ).tolist()
-        return [
-            Draw(
-                index, epoch if self.training else None, self._previous(indices, place) if self.needs_previous else None
-            )
-            for place, (index, epoch) in enumerate(zip(indices, epochs, strict=True))
-        ]
+        stretches = [self.order.at(*kept) for kept in self.skips.kept(start, stop)]
+        drawn = zip(*np.concatenate(stretches, axis=1).tolist(), strict=True)
+        draws = [Draw(index, epoch if self.training else None) for index, epoch in drawn]
+        return self.paired([draw for draw in draws if not self.corpus.excludes(draw.example)])
+
+    def paired(self, draws: list[Draw]) -> list[Draw]:
+        """Give each of a batch's draws the example that it is mismatched with, if the objective asks for that."""
+        if not self.needs_previous:
+            return draws
+        indices = [draw.example for draw in draws]
+        return [draw._replace(previous=self._previous(indices, place)) for place, draw in enumerate(draws)]
 
     def share_of(self, draws: list[Draw]) -> list[MicroBatch]:
+        if not draws:  # all are excluded, so the step has only a filler
+            return [replace(batch, filler=True) for batch in self.share_of(self.stand_in())]
         lengths = self.corpus.lengths([draw.example for draw in draws])
         filler = [draws[lengths.index(min(lengths))]]
         hand = balance(lengths, self.ranks, self.budget)[self.rank]
@@ -94,6 +98,11 @@ class Batches:
         )
         read = dict(zip(wanted, self.corpus.read(wanted), strict=True))
         return [self._micro_batch(share, read, not places) for share, places in zip(shares, hand, strict=True)]
+
+    def stand_in(self) -> list[Draw]:
+        """Return what runs as a filler in a batch of which every example is excluded."""
+        first = next(index for index in range(len(self.corpus)) if not self.corpus.excludes(index))
+        return self.paired([Draw(first, 0)])
 
     def _previous(self, indices: list[int], place: int) -> int:
         """The nearest earlier example of the batch, wrapping round, that is another; failing that, of the dataset."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from unbroken.config.data import Reading
 from unbroken.data.columns import look_up, normal, wanted_values
-from unbroken.data.example import ID_BITS, INDEX, STORED, Kind, Stored
+from unbroken.data.example import ID_BITS, INDEX, ORIGIN, STORED, Kind, Stored
 from unbroken.data.read import records
 from unbroken.data.read.json_rows import parse_line
 from unbroken.data.read.records import Document, JsonLine, Record, Unreadable, pieces
@@ -25,10 +25,14 @@ _LONGEST_VALUE = 80
 
 @dataclass(frozen=True)
 class Chunk:
-    """The tokens of some rows. `index` has an entry for each example, whose offsets count from this chunk's start."""
+    """The tokens of some rows. `index` has an entry for each example, whose offsets count from this chunk's start.
+
+    `origins` has the file and the row of each entry.
+    """
 
     tokens: Stored
     index: NDArray[np.void]
+    origins: NDArray[np.void]
     stats: DatasetStats
 
 
@@ -91,19 +95,19 @@ class Rows:
 
 def tokenise(chunk: list[Record], rows: Rows, renderer: Renderer) -> Chunk:
     stats = DatasetStats()
-    documents: list[Document] = []
-    examples: list[Rendered] = []
+    examples: list[tuple[Rendered, Record]] = []
     for record in chunk:
         if isinstance(row := rows.of(record, stats), Document):
-            documents += _in_pieces(row) if row is not record.value else [row]
+            documents = list(_in_pieces(row)) if row is not record.value else [row]
+            examples += [(rendered, record) for rendered in renderer.documents(documents)]
         elif row is not None:
             notes: set[str] = set()
             try:
-                examples += renderer.row(row, notes)
+                examples += [(rendered, record) for rendered in renderer.row(row, notes)]
             except UserError as error:
                 rows.refuse(record, error, stats)
             stats.note(notes, record.where)
-    return _laid_out([*renderer.documents(documents), *examples], stats)
+    return _laid_out(examples, stats)
 
 
 def _parsed(value: Any) -> Any:
@@ -123,11 +127,12 @@ def _in_pieces(document: Document) -> Iterable[Document]:
     return [document]
 
 
-def _laid_out(examples: list[Rendered], stats: DatasetStats) -> Chunk:
+def _laid_out(examples: list[tuple[Rendered, Record]], stats: DatasetStats) -> Chunk:
     counts = stats.counts
     entries = []
     kept = []
-    for example in examples:
+    origins = []
+    for example, record in examples:
         if example.length:
             stats.lengths[str(1 << (example.length - 1).bit_length())] += 1
         if not (targets := example.targets):
@@ -136,6 +141,7 @@ def _laid_out(examples: list[Rendered], stats: DatasetStats) -> Chunk:
         digest = hashlib.sha256(example.stored.tobytes() + bytes([example.label])).digest()
         entries.append((counts["tokens"], len(example.stored), targets, example.label, int.from_bytes(digest[:8])))
         kept.append(example.stored)
+        origins.append((record.file, record.row))
         counts["tokens"] += len(example.stored)
         counts["targets"] += targets
         counts["truncated"] += example.truncated
@@ -143,4 +149,4 @@ def _laid_out(examples: list[Rendered], stats: DatasetStats) -> Chunk:
     counts["entries"] = len(entries)
     tokens = np.concatenate(kept, dtype=STORED) if kept else np.empty(0, STORED)
     stats.largest_id = int((tokens & ID_BITS).max(initial=0))
-    return Chunk(tokens, np.array(entries, INDEX), stats)
+    return Chunk(tokens, np.array(entries, INDEX), np.array(origins, ORIGIN), stats)

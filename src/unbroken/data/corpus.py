@@ -5,11 +5,17 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+import numpy as np
+
 from unbroken.data.dataset import Dataset
-from unbroken.data.example import Example
+from unbroken.data.example import Example, Flags, Ints
 from unbroken.data.fingerprint import fingerprint
+from unbroken.data.skips import Skips
 from unbroken.seeds import derive_seed
 from unbroken.storage import in_parallel
+
+# For some of the sources, by number, the ranges of examples that are left out; or of tokens, for plain text.
+Exclusions = dict[int, list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -50,10 +56,13 @@ class Corpus:
     Attributes:
         sizes: The examples that it takes from each dataset.
         counts: Of the whole datasets, as in `DatasetStats`.
-        fingerprint: Equal for two only if they hold the same examples.
+        fingerprint: Equal for two only if they hold the same examples, whatever is excluded.
     """
 
-    def __init__(self, datasets: list[Dataset], holdout: Holdout | None = None) -> None:
+    def __init__(
+        self, datasets: list[Dataset], holdout: Holdout | None = None, excluded: Exclusions | None = None
+    ) -> None:
+        self._excluded = {source: Skips(ranges) for source, ranges in (excluded or {}).items()}
         self.datasets = datasets
         self._holdout = holdout
         self.sizes = [holdout.count(len(dataset)) if holdout else len(dataset) for dataset in datasets]
@@ -71,16 +80,59 @@ class Corpus:
             return max_length
         return min(max_length, max(int(length) for dataset in self.datasets for length in dataset.stats.lengths))
 
+    def mean_length(self, weights: list[float] | None) -> float:
+        """Return the mean tokens of an example, if the sources are drawn from by these weights or by their sizes."""
+        lengths = [dataset.stats.counts["tokens"] / len(dataset) for dataset in self.datasets]
+        return float(np.average(lengths, weights=weights or self.sizes))
+
     def lengths(self, indices: list[int]) -> list[int]:
-        return in_parallel(lambda index: Dataset.length(*self._locate(index)), indices, self._remote)
+        def length(index: int) -> int:
+            source, original = self.locate(index)
+            return self.datasets[source].length(original)
+
+        return in_parallel(length, indices, self._remote)
 
     def read(self, indices: list[int]) -> list[Example]:
-        return in_parallel(
-            lambda index: replace(Dataset.read(*self._locate(index)), index=index), indices, self._remote
-        )
+        def read(index: int) -> Example:
+            source, original = self.locate(index)
+            kept = None if self.excludes(index) else self._kept_tokens(source, original)
+            return replace(self.datasets[source].read(original, kept), index=index)
 
-    def _locate(self, index: int) -> tuple[Dataset, int]:
+        return in_parallel(read, indices, self._remote)
+
+    @property
+    def has_exclusions(self) -> bool:
+        return bool(self._excluded)
+
+    def excludes(self, index: int) -> bool:
+        """Return whether an example is left out. A window is once fewer than two of its tokens stay."""
+        if not self._excluded:
+            return False
+        source, original = self.locate(index)
+        if self.datasets[source].windows:
+            kept = self._kept_tokens(source, original)
+            return kept is not None and int(kept.sum()) < 2
+        return source in self._excluded and not self._excluded[source].count(original, original + 1)
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """Return the number of an example's source, and its index in that one's dataset."""
         source = bisect_right(self._starts, index) - 1
-        dataset = self.datasets[source]
         index = index - self._starts[source]
-        return dataset, self._holdout.original(index, len(dataset)) if self._holdout else index
+        return source, self._holdout.original(index, len(self.datasets[source])) if self._holdout else index
+
+    def originals(self, source: int) -> Ints:
+        """Return the indices in its dataset of all the examples that it takes from a source."""
+        return np.array([self.locate(index)[1] for index in range(*self._starts[source : source + 2])], np.int64)
+
+    def of_first(self, sources: int) -> "Corpus":
+        return Corpus(self.datasets[:sources], self._holdout)
+
+    def _kept_tokens(self, source: int, original: int) -> Flags | None:
+        """Return which of a window's tokens stay, or None if all do."""
+        if source not in self._excluded or not self.datasets[source].windows:
+            return None
+        start, stop = self.datasets[source].tokens_of_window(original)
+        kept = np.zeros(stop - start, bool)
+        for first, end in self._excluded[source].kept(start, stop):
+            kept[first - start : end - start] = True
+        return None if kept.all() else kept

@@ -2,7 +2,8 @@
 
 import threading
 import zlib
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unbroken.data.checksums import BLOCK_BYTES, CHECKSUM, blocks_in, of_blocks
-from unbroken.data.example import INDEX, STORED, Example, Stored
+from unbroken.data.example import INDEX, STORED, Example, Flags, Stored
 from unbroken.data.fingerprint import fingerprint
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import StorageError, UserError
@@ -99,25 +100,60 @@ class Dataset:
             return min(self._window, self._size - index * self._window) + self._wrapping
         return int(self._entry(index)[1]["length"])
 
-    def read(self, index: int) -> Example:
+    def read(self, index: int, kept: Flags | None = None) -> Example:
+        """Return an example. Of a window's own tokens, only those that are `kept` stay."""
         if self.windows:
-            text = self._tokens(index * self._window, min((index + 1) * self._window, self._size))
-            return Example(index, None, np.concatenate([self._opening, text, self._closing]))
+            text = self.tokens(*self.tokens_of_window(index))
+            return Example(
+                index, None, np.concatenate([self._opening, text if kept is None else text[kept], self._closing])
+            )
+        return Example(index, None, self.tokens(*self.tokens_of_entry(index)), bool(self._entry(index)[1]["label"]))
+
+    def tokens_of_window(self, index: int) -> tuple[int, int]:
+        return index * self._window, min((index + 1) * self._window, self._size)
+
+    def tokens_of_entry(self, index: int) -> tuple[int, int]:
+        """An entry is a row's example, or a document or a piece of one."""
         shard, entry = self._entry(index)
         start = int(self._first_token[shard]) + int(entry["offset"])
-        return Example(index, None, self._tokens(start, start + int(entry["length"])), bool(entry["label"]))
+        return start, start + int(entry["length"])
+
+    def entry_at(self, token: int) -> int:
+        shard = int(np.searchsorted(self._first_token, token, "right")) - 1
+        entries = range(int(self._first_entry[shard]), int(self._first_entry[shard + 1]))
+        return entries[bisect_right(entries, token, key=lambda entry: self.tokens_of_entry(entry)[0]) - 1]
+
+    def place_of_entry(self, index: int) -> tuple[int, int]:
+        """Return the shard that an entry lies in, and its place there."""
+        shard = int(np.searchsorted(self._first_entry, index, "right")) - 1
+        return shard, index - int(self._first_entry[shard])
+
+    def name_of_shard(self, shard: int) -> tuple[int, int]:
+        return int(self._shards[shard]["unit"]), int(self._shards[shard]["number"])
+
+    def shards_of_unit(self, unit: int) -> list[tuple[int, int]]:
+        """Return each with its first entry."""
+        shards = np.flatnonzero(self._shards["unit"] == unit).tolist()
+        return [(shard, int(self._first_entry[shard])) for shard in shards]
+
+    def hashes(self) -> Iterator[tuple[int, NDArray[np.uint64]]]:
+        """Yield each shard's first entry, and the hashes of its entries' tokens."""
+        for shard, entries in enumerate(self._shards["entries"].tolist()):
+            if entries:
+                index = np.frombuffer(self._bytes(shard, "index", 0, entries * INDEX.itemsize), INDEX)
+                yield int(self._first_entry[shard]), index["hash"]
 
     def _entry(self, index: int) -> tuple[int, np.void]:
-        shard = int(np.searchsorted(self._first_entry, index, "right")) - 1
-        page, place = divmod(index - int(self._first_entry[shard]), _ENTRIES_PER_PAGE)
-        return shard, self._page(shard, page)[place]
+        shard, place = self.place_of_entry(index)
+        return shard, self._page(shard, place // _ENTRIES_PER_PAGE)[place % _ENTRIES_PER_PAGE]
 
     def _read_page(self, shard: int, page: int) -> NDArray[np.void]:
         start = page * _ENTRIES_PER_PAGE
         stop = min((page + 1) * _ENTRIES_PER_PAGE, int(self._shards[shard]["entries"]))
         return np.frombuffer(self._bytes(shard, "index", start * INDEX.itemsize, stop * INDEX.itemsize), INDEX)
 
-    def _tokens(self, start: int, stop: int) -> Stored:
+    def tokens(self, start: int, stop: int) -> Stored:
+        """Return a range of all the entries' tokens, laid end to end."""
         pieces = []
         while start < stop:
             shard = int(np.searchsorted(self._first_token, start, "right")) - 1
@@ -136,7 +172,7 @@ class Dataset:
             self._checksums.cache_clear()  # they may be what is damaged
             data = self._checked(shard, ending, start, stop)  # another thread or rank may have been quicker
             if data is None and self._repair:
-                self._repair(int(self._shards[shard]["unit"]), int(self._shards[shard]["number"]))
+                self._repair(*self.name_of_shard(shard))
                 self._checksums.cache_clear()
                 data = self._checked(shard, ending, start, stop)
         if data is None:

@@ -22,6 +22,7 @@ ID_BITS = np.uint32((1 << 28) - 1)
 
 STORED = np.dtype("<u4")
 INDEX = np.dtype([("offset", "<u8"), ("length", "<u4"), ("targets", "<u4"), ("label", "u1"), ("hash", "<u8")])
+ORIGIN = np.dtype([("file", "<u4"), ("row", "<u8")])
 
 
 @dataclass(frozen=True)

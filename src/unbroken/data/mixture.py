@@ -35,7 +35,8 @@ class Blend:
             return cls(quotas, position, (0,) * len(quotas))
         if earlier.quotas == quotas:
             return earlier
-        return cls(quotas, position, earlier.drawn_before(position))
+        added = (0,) * (len(quotas) - len(earlier.quotas))
+        return cls(quotas, position, earlier.drawn_before(position) + added)
 
     def drawn_before(self, position: int) -> tuple[int, ...]:
         blocks, rest = divmod(position - self.start, sum(self.quotas))
@@ -59,12 +60,16 @@ class Blend:
 
 @dataclass(frozen=True)
 class Mixture:
-    """The order of weighted sources. Each runs through epochs of its own, with its own shuffle."""
+    """The order of weighted sources. Each runs through epochs of its own, with its own shuffle.
+
+    If the run `began_unweighted`, its first source keeps the shuffle that it had by itself.
+    """
 
     sizes: list[int]
     blend: Blend
     seed: int
     shuffle: bool
+    began_unweighted: bool = False
 
     @property
     def size(self) -> int:
@@ -77,7 +82,10 @@ class Mixture:
         epochs = np.empty_like(draws)
         for source in np.unique(sources).tolist():
             mine = sources == source
-            order = Order(self.sizes[source], derive_seed(self.seed, "source", source), self.shuffle)
+            seed = derive_seed(self.seed, "source", source)
+            if self.began_unweighted and source == 0:
+                seed = self.seed
+            order = Order(self.sizes[source], seed, self.shuffle)
             indices[mine], epochs[mine] = order.at(draws[mine][0], draws[mine][-1] + 1)
             indices[mine] += sum(self.sizes[:source])
         return indices, epochs

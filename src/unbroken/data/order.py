@@ -25,7 +25,10 @@ class Order:
 
     def at(self, start: int, stop: int) -> tuple[Ints, Ints]:
         """The example and the epoch at each position from `start` to `stop`."""
-        epochs, indices = np.divmod(np.arange(start, stop, dtype=np.int64), self.size)
+        return self.of(np.arange(start, stop, dtype=np.int64))
+
+    def of(self, positions: Ints) -> tuple[Ints, Ints]:
+        epochs, indices = np.divmod(positions, self.size)
         if self.shuffle:
             for epoch in np.unique(epochs).tolist():
                 indices[epochs == epoch] = self._shuffled(indices[epochs == epoch], epoch)
@@ -43,6 +46,54 @@ class Order:
         whole = blocks < self.size // BLOCK  # a last, short block keeps its place
         blocks[whole] = permute(blocks[whole], self.size // BLOCK, derive_seed(self.seed, "blocks", epoch))
         return blocks * BLOCK + within
+
+
+@dataclass(frozen=True)
+class Addition:
+    """Examples that join a run without weights at `position`, and take its data from `before` examples to `after`."""
+
+    position: int
+    before: int
+    after: int
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that they join. One that has just ended goes on with them."""
+        return (self.position - 1) // self.before
+
+    @property
+    def start(self) -> int:
+        """Where the order goes on: further, by the epochs that they have missed, so that epochs end on its size."""
+        return self.position + self.epoch * (self.after - self.before)
+
+
+@dataclass(frozen=True)
+class Extended:
+    """An order after an addition. The new examples are shuffled in with what is left of its epoch."""
+
+    earlier: "Order | Extended"
+    addition: Addition
+    seed: int
+    shuffle: bool
+
+    @property
+    def size(self) -> int:
+        return self.addition.after
+
+    def at(self, start: int, stop: int) -> tuple[Ints, Ints]:
+        return self.of(np.arange(start, stop, dtype=np.int64))
+
+    def of(self, positions: Ints) -> tuple[Ints, Ints]:
+        addition = self.addition
+        indices, epochs = Order(self.size, self.seed, self.shuffle).of(positions)
+        joined = epochs == addition.epoch
+        left = (addition.epoch + 1) * addition.before - addition.position
+        key = derive_seed(self.seed, "addition", addition.position)
+        places, _ = Order(left + self.size - addition.before, key, self.shuffle).of(positions[joined] - addition.start)
+        found = addition.before + places - left
+        found[places < left], _ = self.earlier.of(addition.position + places[places < left])
+        indices[joined] = found
+        return indices, epochs
 
 
 def permute(values: Ints, size: int, key: int) -> Ints:

@@ -17,6 +17,9 @@ class Skips:
             position = max(position, stop)
         return position + count
 
+    def count(self, start: int, stop: int) -> int:
+        return sum(end - first for first, end in self.kept(start, stop))
+
     def kept(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
         """The stretches from `start` to `stop` that are not skipped."""
         for first, end in (*self._ranges, (stop, stop)):

@@ -15,7 +15,7 @@ from unbroken.data.fingerprint import Stamp, fingerprint, fingerprint_files, sta
 from unbroken.data.read import read_records
 from unbroken.data.read.files import File
 from unbroken.data.read.find import Pins, find_files, is_remote
-from unbroken.data.read.records import Record
+from unbroken.data.read.records import Document, Record
 from unbroken.data.rows import Conversation, is_a_chat
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import Offline, StorageError, UserError, summarise
@@ -121,7 +121,18 @@ class Source:
         return units
 
     def records(self, files: list[File]) -> Iterator[Record]:
-        return self.rows.limited(chain.from_iterable(read_records(file, self.config) for file in files))
+        return self.rows.limited(chain.from_iterable(map(self._numbered, files)))
+
+    def _numbered(self, file: File) -> Iterator[Record]:
+        number = self._numbers[file]
+        count = 0
+        for record in read_records(file, self.config):
+            count += not isinstance(record.value, Document) or record.value.opens
+            yield Record(record.where, record.value, record.size, record.row or count, number)
+
+    @cached_property
+    def _numbers(self) -> dict[File, int]:
+        return {file: number for number, file in enumerate(self.files)}
 
     def check_unchanged(self, files: list[File]) -> None:
         """Refuse to store what was read from these files, unless they are still those that `contents` stands for."""

@@ -6,19 +6,18 @@ from collections.abc import Callable
 
 import torch
 
-from unbroken.checkpoint.format import committed, step_of
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.outputs import ExportConfig
 from unbroken.data.fingerprint import fingerprint
 from unbroken.distributed import World
 from unbroken.engines import DTYPES
-from unbroken.errors import UserError, some_of
+from unbroken.errors import UserError
 from unbroken.exporting import hub
 from unbroken.exporting.card import metrics_at, model_card
 from unbroken.exporting.folder import export
 from unbroken.exporting.registry import METADATA, AdapterRegistry
-from unbroken.runs.chain import checkpoint_at, rebuild, saved_config
+from unbroken.runs.chain import checkpoint_at, kept_checkpoint, rebuild, saved_config
 from unbroken.runs.run_dir import RunDir, keep_as_earlier
 from unbroken.runs.sources import Sources
 from unbroken.storage import Location, is_unfinished
@@ -107,12 +106,8 @@ def choose_checkpoint(run: str, which: str) -> Checkpoint:
     if which == "best":
         best = run_dir.best_step() or (latest.manifest.progress["best"] or [None])[0]
         if best is None:
-            raise UserError("--checkpoint: this run has kept no best one. That takes checkpoint.keep_best.")
+            raise UserError(
+                "--checkpoint: this run has kept no best one. That takes checkpoint.keep_best or eval.patience."
+            )
         which = str(best)
-    kept = {str(step_of(folder)): folder for folder in committed(run_dir.checkpoints)}
-    if which not in kept:
-        raise UserError(f"--checkpoint: {which} is not latest, best or one of the steps kept: {some_of(kept, 30)}.")
-    checkpoint = Checkpoint(kept[which])
-    if run_dir.is_ruled_out(checkpoint.manifest):
-        raise UserError(f"--checkpoint: the run diverged and went back to before step {which}, so that is ruled out.")
-    return checkpoint
+    return kept_checkpoint(run_dir, which, "--checkpoint")

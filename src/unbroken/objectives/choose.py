@@ -9,8 +9,10 @@ from unbroken.objectives.causal import Causal
 from unbroken.objectives.dpo import Dpo
 from unbroken.objectives.kto import Kto
 from unbroken.objectives.mlm import Mlm
+from unbroken.objectives.reference_free import Orpo, Simpo
 
 _BUILT_IN: dict[str, type[Objective]] = {"causal": Causal, "mlm": Mlm, "dpo": Dpo, "kto": Kto}
+_BUILT_IN |= {"orpo": Orpo, "simpo": Simpo}
 
 
 def objective_class(name: str) -> type[Objective]:

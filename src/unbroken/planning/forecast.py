@@ -99,6 +99,7 @@ class Forecast:
 
 def forecast(config: Config, cluster: Cluster) -> Forecast:
     spec, caveat = _resolve(config)
+    config = spec.config
     start = spec.models()[0]
     start.check_trainable()
     corpus = None if caveat else spec.inputs.corpora(config)[TRAIN]
@@ -189,9 +190,7 @@ def _extent(config: Config, corpus: Corpus | None) -> tuple[int | None, float]:
     if corpus is None:
         return config.train.max_steps, config.data.max_length
     plan = Plan.of(config.train, config.batch_size, len(corpus), Progress(), Skips())
-    weights = config.data.weights or list(map(float, corpus.sizes))
-    lengths = [dataset.stats.counts["tokens"] / len(dataset) for dataset in corpus.datasets]
-    return plan.steps, sum(w * n for w, n in zip(weights, lengths, strict=True)) / sum(weights)
+    return plan.steps, corpus.mean_length(config.data.weights)
 
 
 def _saving(size: float, step_seconds: float, config: Config, cluster: Cluster) -> Saving:

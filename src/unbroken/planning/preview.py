@@ -2,19 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
-
-from transformers import PreTrainedTokenizerBase
 
 from unbroken.config import Config
 from unbroken.config.data import EVAL, TRAIN
 from unbroken.data import report
-from unbroken.data.example import Example
 from unbroken.data.mixture import Blend
+from unbroken.data.overlap import overlap
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
 from unbroken.exporting.registry import with_parent
-from unbroken.runs.inputs import Inputs, PartlyPrepared, gather_inputs, labelled_datasets, locate_models
+from unbroken.planning.batch import decoded
+from unbroken.runs.inputs import (
+    Inputs,
+    PartlyPrepared,
+    gather_inputs,
+    labelled_datasets,
+    locate_models,
+    with_batch_size,
+)
 from unbroken.runs.progress import Progress
 from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.console import show_log
@@ -53,12 +58,13 @@ def _as_a_start_finds_it(config: Config) -> Config:
 def previews(config: Config, inputs: Inputs, examples: int) -> Iterator[Preview]:
     tokenizer = inputs.sources.starting_model(config).tokenizer
     for label, dataset in labelled_datasets(config, inputs):
+        first = map(dataset.read, range(min(examples, len(dataset))))
         yield Preview(
             f"{label}: {report.summary(dataset)}",
             str(dataset.folder),
             report.warnings(dataset.stats),
             report.histogram(dataset.stats),
-            [_parts(dataset.read(index), tokenizer) for index in range(min(examples, len(dataset)))],
+            [decoded(example, example.targets, tokenizer) for example in first],
         )
 
 
@@ -68,17 +74,21 @@ def outlook(config: Config, inputs: Inputs) -> Iterator[str]:
     skips = Skips(config.data.skip)
     if config.data.holdout:
         yield f"data.holdout: {len(corpora[EVAL]):,} examples are held out for evaluation."
+    yield from _overlaps(config, inputs)
+    config = with_batch_size(config, inputs, None)
     blend = Blend.of(config.data.weights, 0, None) if config.data.weights else None
     plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), Progress(), skips)
     yield f"{plan.steps:,} steps of {config.batch_size:,} examples make {passes(config, corpora[TRAIN], blend, plan)}."
 
 
-def _parts(example: Example, tokenizer: PreTrainedTokenizerBase) -> list[list[tuple[str, bool]]]:
-    flagged = list(zip(example.tokens.tolist(), example.targets.tolist(), strict=True))
-    return [
-        [
-            (tokenizer.decode([token for token, _ in run]), flag)
-            for flag, run in groupby(flagged[part], lambda pair: pair[1])
-        ]
-        for part in example.parts
-    ]
+def _overlaps(config: Config, inputs: Inputs) -> Iterator[str]:
+    corpora = inputs.corpora(config)
+    for key in list(corpora)[1:]:
+        if found := overlap(corpora[TRAIN], corpora[key], is_held_out=bool(config.data.holdout)):
+            origins = inputs.origins(config, TRAIN if config.data.holdout else key)
+            evaluated = origins[found.evaluated.source].of_entry(found.evaluated.number)
+            trained = inputs.origins(config, TRAIN)[found.trained.source].of_entry(found.trained.number)
+            yield (
+                f"warning: {found.entries:,} of the rows of {'data.holdout' if config.data.holdout else key} are also "
+                f"in the training data, so its loss will look too good. The first is {evaluated}, which is {trained}."
+            )

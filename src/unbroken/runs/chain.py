@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from unbroken.checkpoint.format import MANIFEST
+from unbroken.checkpoint.format import MANIFEST, committed, step_of
 from unbroken.checkpoint.read import Checkpoint, TrainedWeights
 from unbroken.config import Config
 from unbroken.config.load import config_from
 from unbroken.config.schema import ModelConfig
 from unbroken.data.read.find import Pins
 from unbroken.distributed import World
-from unbroken.errors import UserError, without_secrets
+from unbroken.errors import UserError, some_of, without_secrets
 from unbroken.models.files import ModelFiles, on_this_node
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.in_memory import STORED_INPUT
@@ -62,7 +62,7 @@ class ModelFinder:
             return _copied(copy, weights)
         if not (checkpoint := checkpoint_at(place, key)):
             return locate_pinned(self.pins, key, name, revision, weights)
-        if _is_within(place, self.run_dir.root):
+        if is_within(place, self.run_dir.root):
             raise UserError(f"{key}: {name} belongs to this same run. Give the new stage a run_dir of its own.")
         if key == "model.path":
             _refuse_overwriting(self.config.model, checkpoint, place)
@@ -105,6 +105,17 @@ def checkpoint_at(place: Location, key: str) -> Checkpoint | None:
     return latest
 
 
+def kept_checkpoint(run_dir: RunDir, step: int | str, option: str) -> Checkpoint:
+    """Return the checkpoint of a step, or raise an error that lists the steps which have one."""
+    kept = {str(step_of(folder)): folder for folder in committed(run_dir.checkpoints)}
+    if str(step) not in kept:
+        raise UserError(f"{option}: {step} is not one of the steps kept: {some_of(kept, 30) or 'none yet'}.")
+    checkpoint = Checkpoint(kept[str(step)])
+    if run_dir.is_ruled_out(checkpoint.manifest):
+        raise UserError(f"{option}: the run diverged and went back to before step {step}, so that is ruled out.")
+    return checkpoint
+
+
 def saved_config(checkpoint: Checkpoint) -> Config:
     """Return the config that a checkpoint holds. Keys that were added since get their defaults."""
     return config_from(checkpoint.manifest.config, (), str(checkpoint.folder / MANIFEST))
@@ -120,13 +131,13 @@ def rebuild(
     saved = saved_config(checkpoint)
     identity = checkpoint.manifest.identity
     run_dir = RunDir(checkpoint.folder.parent.parent)
-    started_in = run_dir.events.summary().last_ever.get("start", {})
+    started_in = run_dir.events.summary().directory
 
     def found(name: str) -> str:
         """Look for a relative path here and then where training was started, and for a stored input in the run."""
         if (stored := STORED_INPUT.search(name)) and (moved := run_dir.root / "inputs" / stored[1]).exists():
             return str(moved)
-        there = os.path.join(started_in.get("directory", ""), name)
+        there = os.path.join(started_in or "", name)
         if os.path.exists(there) and not os.path.exists(name):
             return there
         return name
@@ -179,7 +190,7 @@ def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, place: Locat
     """Refuse settings that are left over from the other run, and would undo or repeat what it learnt."""
     its_adapter = model.adapter and (
         model.adapter == checkpoint.manifest.config["model"].get("adapter")
-        or _is_within(Location.of(model.adapter), place)
+        or is_within(Location.of(model.adapter), place)
     )
     clashes = {
         "model.init=pretrained": model.init == "scratch",
@@ -211,6 +222,6 @@ def _is_copy_of(copy: Location, name: str) -> bool:
     return origin is not None and origin["name"] == without_secrets(name)
 
 
-def _is_within(inner: Location, outer: Location) -> bool:
+def is_within(inner: Location, outer: Location) -> bool:
     inside, around = (os.path.realpath(place.path) if place.is_local else str(place) for place in (inner, outer))
     return f"{inside}/".startswith(f"{around}/")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,14 @@ from unbroken.config import Config
 from unbroken.config.data import EVAL, TRAIN, SourceConfig
 from unbroken.data import report
 from unbroken.data.columns import check_mapping
-from unbroken.data.corpus import Corpus, Holdout
+from unbroken.data.corpus import Corpus, Exclusions, Holdout
 from unbroken.data.dataset import DamagedData, Dataset, shard_file
+from unbroken.data.origins import Origins, Rows
 from unbroken.data.prepare import CHATS_VERSION, PrepareOptions, address, is_prepared, prepare, prepare_again
 from unbroken.data.read.find import Pins
 from unbroken.data.render import ChatRendering, Rendering
 from unbroken.data.source import Source
-from unbroken.errors import UserError
+from unbroken.errors import UserError, some_of
 from unbroken.models.skeleton import position_limit
 from unbroken.models.start import StartingModel
 from unbroken.objectives import Job, Objective, objective_class
@@ -45,6 +46,7 @@ class Inputs:
     data: dict[str, list[Location]]
     pins: Pins
     rendering: int = CHATS_VERSION
+    excluded: Exclusions = field(default_factory=dict)
 
     def corpora(self, config: Config) -> dict[str, Corpus]:
         """Open the data by config key: what to train on, and then each set to evaluate on."""
@@ -53,24 +55,62 @@ class Inputs:
             for key, folders in self.data.items()
         }
         if not (fraction := config.data.holdout):
-            return {key: Corpus(each) for key, each in datasets.items()}
-        return {key: Corpus(datasets[TRAIN], Holdout(fraction, config.seed, key == EVAL)) for key in (TRAIN, EVAL)}
+            return {key: Corpus(each, None, self.excluded if key == TRAIN else None) for key, each in datasets.items()}
+        return {
+            TRAIN: Corpus(datasets[TRAIN], Holdout(fraction, config.seed, False), self.excluded),
+            EVAL: Corpus(datasets[TRAIN], Holdout(fraction, config.seed, True)),
+        }
+
+    def origins(self, config: Config, key: str) -> list[Origins]:
+        """Return what leads back to the raw rows, for each source of a config key."""
+        decode = self.sources.starting_model(config).tokenizer.decode
+        origins = []
+        for number, dataset in enumerate(self.corpora(config)[key].datasets):
+            source = self._raw(config, key, number)
+            origins.append(Origins(source, dataset, partial(self._prepare_again, config, key, number, source), decode))
+        return origins
+
+    def with_exclusions(self, config: Config) -> "Inputs":
+        """Find what `data.exclude` names."""
+        excluded: Exclusions = {}
+        origins = self.origins(config, TRAIN) if config.data.exclude else []
+        for text in config.data.exclude:
+            rows = Rows.parse(text)
+            files = [(number, file) for number, each in enumerate(origins) for file in each.files_named(rows.file)]
+            if len({str(origins[number].source.files[file]) for number, file in files}) != 1:
+                known = some_of(str(file) for each in origins for file in each.source.files)
+                raise UserError(f"data.exclude: {rows.file} must name just one of the training files: {known}.")
+            ranges = {number: list(origins[number].made_of(file, rows)) for number, file in files}
+            if not any(ranges.values()):
+                raise UserError(f"data.exclude: no example comes from {text}. `unbroken batch` names a step's rows.")
+            for number, found in ranges.items():
+                excluded.setdefault(number, []).extend(found)
+        inputs = replace(self, excluded=excluded)
+        if excluded and all(map((corpus := inputs.corpora(config)[TRAIN]).excludes, range(len(corpus)))):
+            raise UserError("data.exclude: it leaves nothing to train on.")
+        return inputs
+
+    def _raw(self, config: Config, key: str, source_number: int) -> Source:
+        cache = self.data[key][source_number].parent.parent
+        return _find_source(config, key, config.data.sources()[key][source_number], dict(self.pins), cache)
+
+    def _prepare_again(
+        self, config: Config, key: str, source_number: int, source: Source, unit: int, number: int
+    ) -> None:
+        start = self.sources.starting_model(config)
+        rendering = _rendering(config, start)
+        if key == TRAIN and self.rendering < CHATS_VERSION and source.first_rows != "other":
+            raise UserError("An earlier release chose its targets. Delete it, and start again.")
+        if address(source, start.tokenizer, rendering) != self.data[key][source_number]:
+            raise UserError("The raw data or the tokenizer has changed since it was first prepared.")
+        prepare_again(source, start.tokenizer, rendering, unit, number)
 
     def _repair(self, config: Config, key: str, source_number: int, unit: int, number: int) -> None:
         """Prepare a damaged shard again, on the rank that has found it, while the others wait for that rank."""
         folder = self.data[key][source_number]
         warn(f"{key}: {shard_file(folder, unit, number, '*')} is missing or damaged, so it is being prepared again.")
-        start = self.sources.starting_model(config)
-        rendering = _rendering(config, start)
         try:
-            source = _find_source(
-                config, key, config.data.sources()[key][source_number], dict(self.pins), folder.parent.parent
-            )
-            if key == TRAIN and self.rendering < CHATS_VERSION and source.first_rows != "other":
-                raise UserError("An earlier release chose its targets. Delete it, and start again.")
-            if address(source, start.tokenizer, rendering) != folder:
-                raise UserError("The raw data or the tokenizer has changed since it was first prepared.")
-            prepare_again(source, start.tokenizer, rendering, unit, number)
+            self._prepare_again(config, key, source_number, self._raw(config, key, source_number), unit, number)
         except UserError as error:  # the other ranks do not share it, so it must end this one as a crash does
             raise DamagedData(f"{key}: cannot prepare the damaged {folder} again. {error}") from error
 
@@ -134,7 +174,22 @@ def gather_inputs(
         if not len(corpus):
             raise UserError("data.holdout: one example cannot be split. Set it to null.")
         objective.check(corpus, key)
-    return inputs
+    return inputs.with_exclusions(config)
+
+
+def with_batch_size(config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> Config:
+    """Settle how many rows `train.batch_tokens` stands for. A run keeps that for as long as the key stays."""
+    if not (tokens := config.train.batch_tokens):
+        return config
+    corpus = inputs.corpora(config)[TRAIN]
+    earlier = checkpoint.manifest if checkpoint else None
+    if earlier and earlier.batch_size and earlier.config["train"]["batch_tokens"] == tokens:
+        return config.with_rows_in_a_batch(earlier.batch_size)
+    if not all(dataset.windows for dataset in corpus.datasets):
+        return config.with_rows_in_a_batch(max(1, round(tokens / corpus.mean_length(config.data.weights))))
+    if tokens % config.data.max_length:
+        raise UserError(f"train.batch_tokens must be a multiple of data.max_length ({config.data.max_length}).")
+    return config
 
 
 def locate_models(config: Config, weights: bool) -> Inputs:
@@ -259,5 +314,3 @@ def _check_dataset(key: str, source: Source, dataset: Dataset, config: Config, s
             )
     if stats.largest_id >= (size := start.architecture.config.get_text_config().vocab_size):
         raise UserError(f"{key} holds the token id {stats.largest_id}, but the model's vocabulary has only {size}.")
-    if config.train.batch_tokens and key == TRAIN and not dataset.windows:
-        raise UserError("train.batch_tokens is for plain text, and data.train holds rows. Use train.batch_size.")

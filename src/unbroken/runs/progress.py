@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from unbroken.checkpoint.format import DamagedCheckpoint
 from unbroken.config.schema import ResilienceConfig
 from unbroken.data.mixture import Blend
+from unbroken.data.order import Addition
 from unbroken.errors import summarise
 from unbroken.resilience.divergence import Health
 
@@ -35,13 +36,17 @@ class Progress:
 
     Attributes:
         step: Steps taken, skipped ones included.
-        examples: Examples consumed.
+        examples: Examples consumed, with those that were excluded.
         position: Where the next batch starts in the order, which is further on if any data was skipped.
         adam_steps: Steps that were applied.
         best: The step with the best evaluation so far, its metric, and what that metric measures.
         lasting_steps: The steps whose checkpoints are kept for ever, even if the rule that chose them is dropped.
         owes_evaluation: A notice cut this step's evaluation short.
         blend: How weighted sources have been mixed since their weights last changed.
+        earlier_blends: How they were mixed before that.
+        began_unweighted: Whether the first of them was at first the only source, with no weight.
+        additions: The sources that have joined a run without weights.
+        stale_evaluations: The scheduled evaluations since the best.
     """
 
     step: int = 0
@@ -55,6 +60,10 @@ class Progress:
     lasting_steps: tuple[int, ...] = ()
     owes_evaluation: bool = False
     blend: Blend | None = None
+    earlier_blends: tuple[Blend, ...] = ()
+    began_unweighted: bool = False
+    additions: tuple[Addition, ...] = ()
+    stale_evaluations: int = 0
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> Self:
@@ -68,10 +77,20 @@ class Progress:
         """The steps whose checkpoints are kept whatever their age."""
         return {*self.lasting_steps, *(self.best[:1] if self.best else ())}
 
+    @property
+    def positions_jumped(self) -> int:
+        return sum(addition.start - addition.position for addition in self.additions)
+
     def after(
-        self, metrics: dict[str, float], position: int, applied: bool, scaled: bool, config: ResilienceConfig
+        self,
+        metrics: dict[str, float],
+        position: int,
+        examples: int,
+        applied: bool,
+        scaled: bool,
+        config: ResilienceConfig,
     ) -> Self:
-        """Return the progress after the step with these metrics, whose batch ended at `position`."""
+        """Return the progress after the step with these metrics, whose batch of `examples` ended at `position`."""
         norm = metrics["grad_norm"]
         health = self.health
         # An overflow that a smaller loss scale can cure is part of fp16, and no sign of trouble.
@@ -83,7 +102,7 @@ class Progress:
         return replace(
             self,
             step=self.step + 1,
-            examples=self.examples + int(metrics["examples"]),
+            examples=self.examples + examples,
             position=position,
             tokens=self.tokens + int(metrics["tokens"]),
             adam_steps=self.adam_steps + applied,

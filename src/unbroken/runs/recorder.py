@@ -18,6 +18,7 @@ from unbroken.tracking.console import Display, show_evaluation, show_table
 from unbroken.tracking.events import event_line
 from unbroken.tracking.journal import finite
 from unbroken.tracking.metrics import Metrics
+from unbroken.tracking.spikes import STEPS_REMEMBERED, Spikes, batch_command
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +86,7 @@ class LeadRecorder(Recorder):
         self._events = run_dir.events.journal()
         self._metrics = Metrics(run_dir.root)
         self._summarised_at = -math.inf
+        self._spikes = Spikes()
 
     def event(self, name: str, **details: Any) -> None:
         if name == "end" and "message" not in details:
@@ -95,6 +97,7 @@ class LeadRecorder(Recorder):
     def restored(self, step: int, useful_seconds: float | None, source: str) -> None:
         """The run is back at `step`, so whatever came after it was in vain. The first manifests had no seconds."""
         lost = self._metrics.rewind(step)
+        self._spikes = Spikes(self._metrics.recent(STEPS_REMEMBERED) if step else ())
         if useful_seconds is None:
             useful_seconds = sum(line.get("step_seconds") or 0.0 for line in self._metrics.read())
         self.useful_seconds = useful_seconds
@@ -128,6 +131,9 @@ class LeadRecorder(Recorder):
         self._send(int(metrics["step"]), metrics)
         self.useful_seconds = (self.useful_seconds or 0.0) + metrics["step_seconds"]
         self._display.step(metrics)
+        if spike := self._spikes.see(metrics):
+            command = batch_command(without_secrets(self._config.run_dir), spike.step)
+            log.warning("Step %d stands out: %s. To see its rows: %s", spike.step, spike.finding, command)
         if evaluation:
             self._evaluated(int(metrics["step"]), evaluation)
         if self._on_step:

@@ -1,6 +1,7 @@
 """Rank 0's decisions on where a run continues from, after damage or divergence too."""
 
 import logging
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
@@ -129,6 +130,9 @@ class Recovery:
                 f"The same command then continues from {origin}."
             )
         log.warning("Skipping positions %d to %d, because %s. Going back to %s.", start, stop, cause, origin)
+        log.warning(
+            "To see them: unbroken batch %s --positions %d:%d", shlex.quote(str(self.run_dir.root)), start, stop
+        )
 
     def _refuse_untrained(self, diverged: Diverged) -> NoReturn:
         """Stop a run whose weights have never changed. It records no skip, so that a corrected run starts afresh."""
@@ -148,7 +152,8 @@ class Recovery:
         for _, _, oldest in self._readable():
             if oldest.position <= position:
                 return oldest
-        if oldest and min(self._steps_saved(), default=oldest.step) < oldest.step:  # older ones have been pruned
+        is_a_fork = "fork" in self.run_dir.events.summary().last_ever
+        if oldest and (is_a_fork or min(self._steps_saved(), default=oldest.step) < oldest.step):  # older ones are gone
             return oldest
         return Progress()
 

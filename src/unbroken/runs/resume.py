@@ -4,41 +4,26 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel
-
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.config.data import TRAIN
 from unbroken.config.documents import flatten
-from unbroken.config.explain import sections_in
-from unbroken.config.section import OnResume, declared
+from unbroken.config.section import OnResume
 from unbroken.data.fingerprint import fingerprint
 from unbroken.data.prepare import CHATS_VERSION
 from unbroken.errors import UserError, without_secrets
 from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs
+from unbroken.runs.policies import on_resume
 from unbroken.runs.sources import CONVERSATIONS
 
+_WEIGHTED = "data.train (weighted or not)"
 _NEWER_KEYS = ("data.split_turns", "model.eos_token", "model.special_tokens", "model.quantize")
-
-
-def on_resume(key: str) -> OnResume:
-    """Return the policy that a dotted key's field declares. Keys with no field, as peft's, are refused."""
-    sections: list[type[BaseModel]] = [Config]
-    for name in key.split("."):
-        fields = [section.model_fields[name] for section in sections if name in section.model_fields]
-        if not fields:
-            return OnResume.REFUSED
-        if policy := declared(fields[0]):
-            return policy
-        sections = list(sections_in(fields[0].annotation))
-    # A whole section is null, as model.lora can be. It goes with its first key.
-    return on_resume(f"{key}.{next(iter(sections[0].model_fields))}")
 
 
 def identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Fingerprint what the config's paths hold, by key."""
-    weighted = {"data.train (weighted or not)": bool(config.data.weights)}
+    weighted = {_WEIGHTED: bool(config.data.weights)}
     return inputs.sources.identity(config) | {TRAIN: inputs.corpora(config)[TRAIN].fingerprint} | weighted
 
 
@@ -73,10 +58,49 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
         )
 
 
+def refuse_other_data(
+    checkpoint: Checkpoint, config: Config, inputs: Inputs, now: dict[str, Any], may_add: bool
+) -> None:
+    """Do as `refuse_changes` with the run's identity, but let new sources follow the old if the run `may_add` them."""
+    saved = saved_config(checkpoint)
+    before = len(saved.data.sources()[TRAIN])
+    earlier = checkpoint.manifest.identity
+    if len(config.data.sources()[TRAIN]) > before and _first_sources(config, inputs, before) == earlier[TRAIN]:
+        if not may_add:
+            problem = "data.train has more sources than the run had. To add them, set data.add_sources=true"
+            raise UserError(f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {problem}.")
+        if config.data.weights and not saved.data.weights and before > 1:
+            raise UserError("data.train: the run shuffles its sources together, so it cannot take weights now.")
+        if saved.data.weights and not config.data.weights:
+            raise UserError("data.train: the run has weights, so the new sources need them too.")
+        now = now | {TRAIN: earlier[TRAIN], _WEIGHTED: earlier[_WEIGHTED]}
+    elif config.data.add_sources and now[TRAIN] != earlier[TRAIN]:
+        raise UserError(
+            f"data.add_sources: data.train must begin with the run's {before} source{'s' * (before > 1)}, unchanged. "
+            "A list of plain paths is one source, so write it as [{path: old.jsonl}, {path: new.jsonl}]."
+        )
+    refuse_changes(checkpoint, config, now)
+
+
+def refuse_other_examples(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None:
+    """Stop unless the sources that the checkpoint was trained on still hold what they did."""
+    before = len(saved_config(checkpoint).data.sources()[TRAIN])
+    if _first_sources(config, inputs, before) != checkpoint.manifest.identity[TRAIN]:
+        raise UserError(f"{TRAIN} no longer holds what it did. Put back the files that the run was trained on.")
+
+
+def _first_sources(config: Config, inputs: Inputs, count: int) -> str:
+    return inputs.corpora(config)[TRAIN].of_first(count).fingerprint
+
+
 def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[Any, Any]]:
     """The changes that apply from here on, each with its old and its new value."""
     changes = {key: (old, new) for key, old, new in _changes(checkpoint, config, OnResume.RECORDED)}
-    weights = saved_config(checkpoint).data.weights, config.data.weights
+    saved = saved_config(checkpoint)
+    sources = [list(map(str, each.data.sources()[TRAIN])) for each in (saved, config)]
+    if len(sources[0]) != len(sources[1]):
+        changes[TRAIN] = (sources[0], sources[1])
+    weights = saved.data.weights, config.data.weights
     return changes | ({"data.train's weights": weights} if weights[0] != weights[1] else {})
 
 

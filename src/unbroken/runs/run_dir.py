@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from unbroken.checkpoint.format import MANIFEST, DamagedCheckpoint, Manifest, newest_first, read_manifest, step_of
 from unbroken.config import Config
-from unbroken.config.documents import dump_yaml, parse_yaml
+from unbroken.config.documents import dump_yaml, flatten, parse_yaml
 from unbroken.config.load import config_from
 from unbroken.errors import UserError, summarise, without_secrets
 from unbroken.runs.claim import owning, recent_owner
@@ -18,6 +18,7 @@ from unbroken.runs.control import REQUESTS
 from unbroken.storage import Location, move_folder, read_sealed, sweep_drafts, writable_folder
 from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics
+from unbroken.tracking.spikes import largest_spikes
 from unbroken.tracking.status import Status, status_from
 from unbroken.tracking.summary import ROLLBACK_FIELDS
 
@@ -33,6 +34,7 @@ _OURS += ["rollbacks.json", "train_results.json", "eval_results.json", "exports"
 _OURS += ["base_files"]
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LINES_IN_A_STATUS = 240
+_SPIKES_IN_A_REPORT = 5
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,9 @@ class RunDir:
             curves(Metrics(self.root).read()),
             self.events.read(),
             without_secrets(config),
+            without_secrets(str(self.root)),
+            dict(flatten(without_secrets(saved.public()))) if (saved := self.saved_config()) else {},
+            largest_spikes(Metrics(self.root).read(), _SPIKES_IN_A_REPORT),
         )
 
     def check_ours(self) -> None:

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_LINES = 5.0
 _ROWS_SHOWN = 20
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LONGEST_STRETCH = 400
 
 
 def printable(text: str) -> str:
@@ -123,3 +124,10 @@ def show_table(step: int, name: str, columns: list[str], rows: list[list[Any]]) 
 
 def show_evaluation(step: int, metrics: Mapping[str, float]) -> None:
     log.info("step %d  %s", step, "  ".join(f"{name} {value:.5g}" for name, value in metrics.items()))
+
+
+def shortened(text: str) -> str:
+    half = _LONGEST_STRETCH // 2
+    if len(text) <= _LONGEST_STRETCH:
+        return text
+    return f"{text[:half]} … {text[-half:]}"

@@ -32,12 +32,13 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "restore": {"step": int, "seconds": _NUMBER, "useful_seconds": _NUMBER},
     "export": {"step": int, "seconds": _NUMBER},
     "rollback": dict.fromkeys(ROLLBACK_FIELDS, int),
+    "fork": {"step": int, "parent": str, "inherited_seconds": _NUMBER},
     "notice": {"reasons": list},
     "failure": {"message": str, "failures": int},
     "end": {"outcome": str},
     **{name: {"seconds": _NUMBER} for name in ("ready", "stall", "snapshot_stalls", "evaluation")},
     **{name: {"step": int} for name in ("save", "damage")},
-    **{name: {"message": str} for name in ("hang", "out_of_memory", "stragglers", "left_out")},
+    **{name: {"message": str} for name in ("hang", "out_of_memory", "stragglers", "left_out", "patience")},
     **dict.fromkeys(("auto", "step_down"), _SETTINGS),
 }
 

@@ -78,6 +78,10 @@ def _ending(last: dict[str, Line]) -> tuple[State, str]:
         return "failed", last["out_of_memory"]["message"]
     reasons = ", ".join(map(str, last["notice"]["reasons"])) if "notice" in last else "a notice"
     outcome = last.get("end", {}).get("outcome")
+    if "fork" in last:
+        return "paused", f"it was forked from {last['fork']['parent']}, and has not started"
+    if outcome == "finished" and "patience" in last:
+        return "finished", last["patience"]["message"]
     if outcome in _ENDINGS:
         return _ENDINGS[outcome]
     if last.get("failure", {}).get("gave_up"):

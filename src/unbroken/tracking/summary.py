@@ -78,10 +78,17 @@ class Summary:
         self.last_ever[name] = event
         self._count_time(event)
 
+    @property
+    def directory(self) -> str | None:
+        """Where the run was last started, or failing that its parent."""
+        return self.last_ever.get("start", self.last_ever.get("fork", {})).get("directory")
+
     def goodput(self) -> dict[str, float]:
         """The share of time spent in steps that were kept, and the seconds in each part. Waiting is what is left."""
         seconds = self.seconds_at_export or self.seconds
         parts = {name: seconds.get(name, 0.0) for name in ("useful_seconds", *_PARTS.values())}
+        inherited = self.last_ever.get("fork", {}).get("inherited_seconds", 0.0)
+        parts["useful_seconds"] = max(0.0, parts["useful_seconds"] - inherited)
         wall = 0.0
         if "began" in seconds:
             wall = seconds["ended"] - seconds["began"]

@@ -8,6 +8,7 @@ from unbroken.runs.control import ABORT, STOP, Control
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.resume import recorded_changes
 from unbroken.runs.run_dir import RunDir
+from unbroken.training.cadence import is_out_of_patience
 from unbroken.training.run import Run
 from unbroken.training.schedule import passes, warmup_steps
 from unbroken.training.sizing import CHOSEN, Sizing
@@ -32,6 +33,8 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
     if mesh.context > 1 or mesh.expert > 1:
         log.info("Context parallelism is %d, and expert parallelism %d", mesh.context, mesh.expert)
     log.info("Running %s", sizing.describe(run.settings))
+    if run.spec.until:
+        log.info("Following the config's history: its settings change after step %d", run.spec.until)
     if blend := run.progress.blend:
         log.info("That makes %s", passes(config, run.train_batches.corpus, blend, run.plan))
     if run.snapshot:
@@ -39,7 +42,8 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
     else:
         recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0, "storage")
     recorder.track(step, counts)
-    if step < run.plan.steps and not {STOP, ABORT} & Control(run_dir.root).requested():
+    goes_on = step < run.plan.steps and not is_out_of_patience(config.eval, run.progress)
+    if goes_on and not {STOP, ABORT} & Control(run_dir.root).requested():
         run_dir.reopen(evaluates=bool(run.eval_batches))
     if warmup_steps(config.optimizer, run.plan.steps) >= run.plan.steps > step:
         log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")

@@ -40,7 +40,7 @@ from unbroken.training import device, out_of_memory
 from unbroken.training.announce import announce, parameter_counts
 from unbroken.training.compile_cache import CompileCache
 from unbroken.training.kernels import proven_kernels
-from unbroken.training.loop import Loop, Services
+from unbroken.training.loop import Loop, Services, SettingsChange
 from unbroken.training.preflight import check_before_claiming, preflight
 from unbroken.training.protection import Lodging
 from unbroken.training.run import Run, RunSpec, Supervision, build
@@ -127,9 +127,15 @@ class Attempt:
             try:
                 outcome, progress, facts = self._train_from(spec, point, services, began)
                 if outcome in (Outcome.FINISHED, Outcome.ABORTED):
-                    being_read = folder_of(self._run_dir.checkpoints, progress.step)
+                    is_the_best = spec.config.export.checkpoint == "best"
+                    exported = progress.best[0] if is_the_best and progress.best else progress.step
+                    being_read = folder_of(self._run_dir.checkpoints, exported)
                     self._finish(spec, being_read, outcome, progress, facts)
                 return outcome, progress.step
+            except SettingsChange:
+                began = time.time()
+                spec = self._resolve()
+                continue
             except SteppedDown as stepped_down:
                 if self._world.size > 1:  # the other ranks are stuck in a collective, so it takes a restart
                     raise
@@ -170,8 +176,10 @@ class Attempt:
     def _resolve_again(self, earlier: RunSpec) -> RunSpec:
         """Another starting point may need the base where this one did not, or the other way round."""
         spec = self._resolve()
-        if changed := [key for key, value in spec.identity.items() if earlier.identity[key] != value]:
+        changed = [key for key, value in spec.identity.items() if earlier.identity[key] != value]
+        if changed and spec.until == earlier.until:  # in a replay, the earlier steps may have had fewer sources
             raise UserError(f"Cannot go back to the beginning: {changed[0]} no longer holds what it did.")
+        self._world.lead(lambda: self._run_dir.write_config(spec.whole or spec.config, spec.inputs.pins))
         return spec
 
     def _train_from(
@@ -245,7 +253,7 @@ class Attempt:
         place["launch"] = self._lodging.slots.launch if self._lodging else self._id
         self._recorder.event("start", began=self._notices.attempt_started, **layout, **place)
         self._recorder.flush()  # from here on the folder is a run
-        self._run_dir.write_config(spec.config, spec.inputs.pins)
+        self._run_dir.write_config(spec.whole or spec.config, spec.inputs.pins)
         return [host for host, _ in processes]
 
     def _may_commit(self) -> None:
@@ -288,4 +296,4 @@ class Attempt:
         world.lead(self._run_dir.unfinished_evaluation.remove)
         if config.export.push_to and world.any(notice=self._notices.pending()):
             raise Interrupted
-        world.lead(lambda: upload(config.export, export, progress.step))
+        world.lead(lambda: upload(config.export, export, last.manifest.step))

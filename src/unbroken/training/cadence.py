@@ -15,6 +15,7 @@ class Cadence:
     epoch_size: int
     steps: int
     eval_fingerprint: str
+    best_metric: str | None
 
     def evaluates(self, before: Progress, now: Progress) -> bool:
         by_epoch = self.evaluation.every_epoch and self._completes_epoch(before, now)
@@ -35,7 +36,8 @@ class Cadence:
         return now
 
     def noting_best(self, now: Progress, metrics: dict[str, float]) -> Progress:
-        if not (name := self.checkpoint.keep_best):
+        """Only an evaluation that the step owed counts against the patience, so that none does twice."""
+        if not (name := self.best_metric):
             return now
         check_keep_best(name, list(metrics))
         measure = f"{name} on {self.eval_fingerprint}"
@@ -44,11 +46,15 @@ class Cadence:
         sign = 1 if name.endswith(("loss", "perplexity")) else -1
         improved = math.isfinite(metrics[name]) and (not now.best or sign * metrics[name] < sign * now.best[1])
         if improved:
-            return replace(now, best=(now.step, metrics[name], measure))
-        return now
+            return replace(now, best=(now.step, metrics[name], measure), stale_evaluations=0)
+        return replace(now, stale_evaluations=now.stale_evaluations + now.owes_evaluation)
 
     def _completes_epoch(self, before: Progress, now: Progress) -> bool:
         return now.position // self.epoch_size > before.position // self.epoch_size
+
+
+def is_out_of_patience(config: EvalConfig, now: Progress) -> bool:
+    return config.patience is not None and now.stale_evaluations >= config.patience
 
 
 def check_keep_best(name: str, metrics: list[str]) -> None:

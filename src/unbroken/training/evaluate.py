@@ -70,6 +70,9 @@ def _for_evaluation(settings: dict[str, Any], data: str | None, overrides: list[
     settings = settings | {"model": settings["model"] | {"trust_remote_code": False}}
     if data or any(override.startswith("data.eval") for override in overrides):
         settings["data"] = settings["data"] | {"eval": data, "holdout": None}
+    settings["data"] = settings["data"] | {"exclude": []}
+    settings["eval"] = settings.get("eval", {}) | {"patience": None}
+    settings |= {"export": {}, "history": []}
     config = config_from(settings, overrides, where)
     fixed: dict[str, Any] = {"train.compile": False}  # one pass seldom repays a compilation, or stored scores
     if hasattr(config.objective, "reference_mode"):

@@ -24,7 +24,7 @@ from unbroken.runs.control import ABORT, REQUESTS, SAVE, STOP, Control
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.run_dir import RunDir
-from unbroken.training.cadence import Cadence, check_keep_best
+from unbroken.training.cadence import Cadence, check_keep_best, is_out_of_patience
 from unbroken.training.compile_cache import CompileCache
 from unbroken.training.evaluation_state import EvaluationTotals, StoredEvaluation
 from unbroken.training.meter import Meter
@@ -40,6 +40,10 @@ log = logging.getLogger(__name__)
 
 
 _STEPS_BETWEEN_FULL_COLLECTIONS = 1000
+
+
+class SettingsChange(Exception):
+    """A replay has reached and saved a step at which the original run resumed with other settings."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ class Loop:
         self.chat_template = run.start.supplied_template
         self.identity = run.spec.identity
         self.plan = run.plan
+        self.until = run.spec.until
         self.progress = run.progress
         self.train_batches = run.train_batches
         self.evaluations = run.eval_batches
@@ -90,7 +95,9 @@ class Loop:
         self.control = Control(run_dir.root)
 
         eval_data = fingerprint([batches.corpus.fingerprint for batches in run.eval_batches.values()])
-        self.cadence = Cadence(config.eval, config.checkpoint, len(run.train_batches.corpus), run.plan.steps, eval_data)
+        self.cadence = Cadence(
+            config.eval, config.checkpoint, len(run.train_batches.corpus), run.plan.steps, eval_data, config.best_metric
+        )
         flops = Flops(run.start.skeleton(), causal=not run.start.masked)
         self.meter = Meter(flops, world, config.tracking.peak_tflops, run_dir.root)
         self.snapshots = Snapshots(
@@ -151,7 +158,7 @@ class Loop:
         with showing, _without_automatic_collection(), self.rescue.listening():
             try:
                 return self._steps()
-            except (Diverged, ClaimLost):
+            except (Diverged, ClaimLost, SettingsChange):
                 raise
             except Exception:
                 is_between_steps = not self.stepper.updating.is_set()
@@ -223,7 +230,8 @@ class Loop:
         if due & {"leave", "warning"}:
             self._record_notice()
         step = self.progress.step
-        ending = planned_ending(due, at_last_step=step == self.plan.steps)
+        is_done = step == self.plan.steps or is_out_of_patience(self.config.eval, self.progress)
+        ending = planned_ending(due, at_last_step=is_done and step != self.until)
         if ending and step and not self.progress.adam_steps:  # it would export the model that it began with
             self._give_up_steps()
         if (ending or self.progress.owes_evaluation) and self.evaluated_step != step and "leave" not in due:
@@ -232,9 +240,13 @@ class Loop:
             self._evaluate_late()
             if self.progress.owes_evaluation:  # another notice has cut it short
                 return self._act(self._agree())
+            if is_out_of_patience(self.config.eval, self.progress) and step != self.until:
+                ending = Outcome.FINISHED
         outcome = outcome_of(due, ending)
+        if outcome is Outcome.FINISHED and step < self.plan.steps:
+            self._record_early_end()
 
-        if outcome or due & {SAVE, "warning"}:
+        if outcome or step == self.until or due & {SAVE, "warning"}:
             self._save(background=False, needed=bool(step or ending or SAVE in due))
         elif self.cadence.saves(self.progress, timer=self.owes_save or ("timer" in due and "saving" not in due)):
             self._save(background=True, needed=bool(step))
@@ -242,9 +254,17 @@ class Loop:
             self.saver.wait()
         if due & {SAVE, STOP}:
             self.world.lead(partial(self.control.answered, due))
+        if not outcome and step == self.until:
+            self._finish_snapshots()
+            raise SettingsChange
         if not outcome:
             self._protect(due)
         return outcome
+
+    def _record_early_end(self) -> None:
+        message = f"{self.config.best_metric} has not improved in {self.progress.stale_evaluations} evaluations"
+        self.recorder.event("patience", step=self.progress.step, message=message)
+        log.info("Finishing early: %s.", message)
 
     def _protect(self, due: set[str]) -> None:
         step = self.progress.step
@@ -293,7 +313,8 @@ class Loop:
             self.notices.reserve = 2 * (self.meter.seconds() + self.saver.seconds) + 1  # a save may be in flight
         metrics, speed, due = self._exchange(taken)
         applied = math.isfinite(metrics["grad_norm"]) and metrics["grad_norm"] <= limit
-        now = before.after(metrics, position, applied, self.scales_loss, self.config.resilience)
+        examples = self.plan.skips.count(before.position, position)
+        now = before.after(metrics, position, examples, applied, self.scales_loss, self.config.resilience)
         owes_evaluation = bool(self.evaluations) and self.cadence.evaluates(before, now)
         self.progress = replace(self.cadence.noting_lasting(before, now), owes_evaluation=owes_evaluation)
         self.evaluation_totals = {}
@@ -395,6 +416,7 @@ class Loop:
             rendering=self.inputs.rendering,
             trains_vocabulary=self.inputs.sources.trains_vocabulary,
             building=self.inputs.sources.building,
+            batch_size=self.plan.batch_size,
             useful_seconds=self.recorder.useful_seconds,
         )
 

@@ -154,7 +154,7 @@ def _missing(
     table: ScoreTable, batches: Batches, start: int, stop: int, batch_size: int, interrupted: Callable[[], bool]
 ) -> list[Draw]:
     """The draws without stored scores, each once however many epochs it comes in."""
-    found = [_keys([])]
+    found = [_keys(batches.stand_in() if batches.corpus.has_exclusions else [])]
     unseen = np.ones(len(batches.corpus), bool)
     if not batches.needs_previous:
         unseen[table.keys >> 32] = False

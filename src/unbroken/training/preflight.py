@@ -10,10 +10,11 @@ from unbroken.data.read.find import Pins, pin_name
 from unbroken.exporting import hub, registry
 from unbroken.models.unused import unused_parameters
 from unbroken.objectives import objective_class
+from unbroken.runs import history
 from unbroken.runs.base_files import BaseFiles
-from unbroken.runs.chain import ModelFinder
+from unbroken.runs.chain import ModelFinder, saved_config
 from unbroken.runs.inputs import log_data
-from unbroken.runs.resume import identity, refuse_changes
+from unbroken.runs.resume import identity, refuse_changes, refuse_other_data
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import CONVERSATIONS, Sources, locate_sources, needs_base_weights
 from unbroken.storage import writable_folder
@@ -42,11 +43,15 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
     """Resolve the config for training, under the run's claim, so that no checkpoint can appear meanwhile."""
     config = run_dir.pinned(registry.with_parent(config))
     checkpoint = run_dir.latest()
+    step = checkpoint.manifest.step if checkpoint else 0
+    whole = config
+    config = history.after(whole, step)
     pins = run_dir.pins()
     sources = None
     if checkpoint:
         refuse_changes(checkpoint, config)
         sources = _without_the_base(config, checkpoint, run_dir, pins)
+        config = history.continuing(config, saved_config(checkpoint), step)
 
     spec = resolve(config, options, weights=True, sources=sources, run_dir=run_dir)
     spec.models()[0].check_trainable()
@@ -55,7 +60,9 @@ def preflight(config: Config, options: PrepareOptions, run_dir: RunDir) -> RunSp
     spec = replace(spec, identity=identity(spec.config, spec.inputs))
     registry.check_base(spec.config, spec.identity["model.path"])
     if checkpoint:
-        refuse_changes(checkpoint, spec.config, spec.identity)
+        may_add = config.data.add_sources or history.next_change(whole, step - 1) == step
+        refuse_other_data(checkpoint, spec.config, spec.inputs, spec.identity, may_add)
+    spec = replace(spec, whole=history.with_future(spec.config, whole, step), until=history.next_change(whole, step))
     reference_mode(spec.config, spec.models()[0], repeats=1)
     if config.optimizer.decays:
         spec = replace(spec, unused=unused_parameters(spec.models()[0], config.data.max_length))

@@ -7,7 +7,7 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
@@ -21,8 +21,8 @@ from unbroken.config.data import EVAL, TRAIN
 from unbroken.data.balance import Budget
 from unbroken.data.batches import Batches
 from unbroken.data.corpus import Corpus
-from unbroken.data.mixture import Blend, Mixture
-from unbroken.data.order import Order
+from unbroken.data.mixture import Mixture
+from unbroken.data.order import Extended, Order
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
 from unbroken.distributed import World
@@ -35,7 +35,9 @@ from unbroken.models.start import StartingModel
 from unbroken.objectives import Objective
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
-from unbroken.runs.inputs import Inputs, build_objective, gather_inputs, locate_models
+from unbroken.runs.chain import saved_config
+from unbroken.runs.inputs import Inputs, build_objective, gather_inputs, locate_models, with_batch_size
+from unbroken.runs.ordering import continued, order_of
 from unbroken.runs.progress import Progress
 from unbroken.runs.recovery import StartingPoint
 from unbroken.runs.resume import reference_fingerprint
@@ -65,6 +67,8 @@ class RunSpec:
         plain_path_reason: Why the model cannot take the fast path, or None.
         identity: Fingerprints of the inputs, which a checkpoint stores. Only training takes them.
         unused: The parameters that get no gradient. They are looked for only to spare them a weight decay.
+        until: The step after which the config's history has other settings, if a run is being replayed.
+        whole: The config with all of that history, and the settings that it ends with.
     """
 
     config: Config
@@ -72,6 +76,8 @@ class RunSpec:
     plain_path_reason: str | None
     identity: dict[str, Any] = field(default_factory=dict)
     unused: frozenset[str] = frozenset()
+    until: int | None = None
+    whole: Config | None = None
 
     @property
     def fast(self) -> bool:
@@ -108,6 +114,7 @@ def resolve(
         inputs = locate_models(config, weights)
     else:
         inputs = gather_inputs(config, weights, options, sources, run_dir)
+        config = with_batch_size(config, inputs, RunDir.of(config.run_dir).latest())
     config = config.with_revision(inputs.sources.model.revision)
     models = inputs.sources.models(config)
     if config.optimizer.groups:
@@ -190,9 +197,9 @@ def build(
 
     # The steps that are left.
     corpora = spec.inputs.corpora(config)
-    progress = point.progress
-    if weights := config.data.weights:
-        progress = replace(progress, blend=Blend.of(weights, progress.position, progress.blend))
+    sizes = corpora[TRAIN].sizes
+    sources_before = len(saved_config(checkpoint).data.sources()[TRAIN]) if checkpoint else len(sizes)
+    progress = continued(point.progress, config, sizes, sources_before)
     skips = Skips([*config.data.skip, *point.skips])
     plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), progress, skips)
     mode = reference_mode(config, start, repeats=plan.stop / len(corpora[TRAIN]))
@@ -215,7 +222,7 @@ def build(
 
     # The data.
     batches = partial(_batches, objective, _budget(spec, start, settings, setup.mesh), setup.mesh)
-    train_batches = batches(corpora[TRAIN], _training_order(config, corpora[TRAIN], progress.blend), True, skips)
+    train_batches = batches(corpora[TRAIN], order_of(progress, config, sizes, progress.position), True, skips)
     eval_batches = {
         _metric_prefix(key): batches(corpus, Order(len(corpus), 0, False), False, Skips())
         for key, corpus in corpora.items()
@@ -298,14 +305,14 @@ def _budget(spec: RunSpec, start: StartingModel, settings: Settings, mesh: Mesh)
     return Budget(tokens, padded=not spec.fast)
 
 
-def _training_order(config: Config, corpus: Corpus, blend: Blend | None) -> Order | Mixture:
-    if blend:
-        return Mixture(corpus.sizes, blend, config.seed, config.data.shuffle)
-    return Order(len(corpus), config.seed, config.data.shuffle)
-
-
 def _batches(
-    objective: Objective, budget: Budget, mesh: Mesh, corpus: Corpus, order: Order | Mixture, train: bool, skips: Skips
+    objective: Objective,
+    budget: Budget,
+    mesh: Mesh,
+    corpus: Corpus,
+    order: Order | Extended | Mixture,
+    train: bool,
+    skips: Skips,
 ) -> Batches:
     share = (mesh.data_parallel_rank, mesh.data_parallel)
     repeated = mesh.context_rank > 0

@@ -33,7 +33,7 @@ class Plan:
         if config.max_steps:
             examples = max(0, config.max_steps - progress.step) * batch_size
         else:
-            examples = max(0, _share(config.epochs, epoch_size) - progress.examples)
+            examples = max(0, _share(config.epochs, epoch_size) - progress.examples - progress.positions_jumped)
         steps = progress.step + math.ceil(Fraction(examples, batch_size))
         return cls(progress.position, skips.advance(progress.position, examples), batch_size, steps, skips)
 
@@ -67,7 +67,8 @@ def learning_rate(config: OptimizerConfig, done: int, steps: int) -> float:
     warmup = warmup_steps(config, steps)
     if done < warmup:
         return config.lr * done / warmup
-    decay_from = max(warmup, steps - _share(config.decay_ratio, steps)) if config.schedule == "wsd" else warmup
+    decay = config.decay_steps or _share(config.decay_ratio, steps)
+    decay_from = max(warmup, steps - decay) if config.schedule == "wsd" else warmup
     if config.schedule == "constant" or done < decay_from:
         return config.lr
     elapsed = (done - decay_from) / max(1, steps - decay_from)

@@ -69,6 +69,16 @@ class Evaluator:
         metrics = means(totals.sums, {name: max(1.0, count) for name, count in totals.counts.items()})
         return [name for prefix in sets for name in self._named(prefix, metrics)]
 
+    @torch.no_grad()
+    def loss_of(self, on_host: list[MicroBatch]) -> float:
+        """Return the objective's loss on one batch, of which this is the rank's share."""
+        self.engine.scorer.eval()
+        prepared, counts, prepass = self._begin(on_host)
+        tally = Tally()
+        for batch, reference in prepared:
+            tally.add(batch, self.objective.terms(batch, self._context(batch, reference, prepass)))
+        return tally.means(self.world.sum(tally.local()), counts())["loss"]
+
     def _named(self, prefix: str, metrics: dict[str, float]) -> dict[str, float]:
         metrics = metrics | self.objective.derived(metrics, training=False)
         return {f"{prefix}_{name}": value for name, value in metrics.items()}

@@ -54,11 +54,11 @@ def _lines(text: IO[str], name: str) -> Iterator[Record]:
     limit = records.MAX_ROW_CHARACTERS
     for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
         if len(line) > limit and not line.endswith("\n"):
-            yield Record(f"{name}, line {number}", Unreadable(TOO_LONG), limit)
+            yield Record(f"{name}, line {number}", Unreadable(TOO_LONG), limit, number)
             while line and not line.endswith("\n"):
                 line = text.readline(limit)
         elif line := line.strip(_BLANK):
-            yield Record(f"{name}, line {number}", JsonLine(line), len(line))
+            yield Record(f"{name}, line {number}", JsonLine(line), len(line), number)
 
 
 class _Values:

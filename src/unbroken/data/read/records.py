@@ -21,11 +21,16 @@ _LAST_WORD_GAP = re.compile(r".*[^\W\d_](?= [^\W\d_])", re.DOTALL)
 
 
 class Record(NamedTuple):
-    """One row of a file, or one piece of a text file; where to find it; and roughly its characters."""
+    """One row of a file, or one piece of a text file; where to find it; and roughly its characters.
+
+    A reader sets `row` if that is a line's number. The source counts the others, and sets the number of the `file`.
+    """
 
     where: str
     value: Any
     size: int
+    row: int = 0
+    file: int = 0
 
 
 @dataclass(frozen=True)

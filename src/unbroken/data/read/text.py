@@ -16,5 +16,5 @@ def read_text(file: File, reading: Reading) -> Iterator[Record]:
             if problem := undecodable(piece.text):
                 line += next(number for number, part in enumerate(piece.text.split("\n")) if undecodable(part))
                 raise UserError(f"{file}, line {line}: {problem}")
-            yield Record(f"{file}, line {line}", piece, len(piece.text))
+            yield Record(f"{file}, line {line}", piece, len(piece.text), line)
             line += piece.text.count("\n")

@@ -88,6 +88,7 @@ def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float |
     settings["run_dir"] = str(run_dir)
     settings["data"] |= {"eval": None, "holdout": None}
     settings |= {"tracking": {}, "export": {}, "library": None, "eval": {}}  # a drill must publish nothing
+    settings["history"] = []
     settings["train"] |= {"max_steps": steps, "deterministic": True}  # or a GPU's atomics would change the last bits
     settings["optimizer"]["warmup_steps"] = min(config.optimizer.warmup_steps, steps // 4)
     settings["checkpoint"] = {"every_steps": SAVE_EVERY, "keep": 2}

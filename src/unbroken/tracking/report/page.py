@@ -1,6 +1,7 @@
 """Draws the charts with plotly, and fills in the page."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 from plotly import graph_objects as go
 from plotly.offline import get_plotlyjs
 
+from unbroken.tracking.console import shortened
 from unbroken.tracking.journal import Line
 from unbroken.tracking.report.curves import Curve
 from unbroken.tracking.report.timeline import ACTIVITIES, timeline
+from unbroken.tracking.spikes import Spike, batch_command
 from unbroken.tracking.status import Status
 from unbroken.tracking.summary import Summary
 
@@ -24,15 +27,32 @@ _FIRST = {"loss": "Loss", "eval_loss": "Evaluation loss", "lr": "Learning rate",
 _FIRST |= {"tokens_per_second": "Tokens per second"}
 _LAST = ("mfu", "peak_memory_gib", "data_wait_seconds", "system/")
 _MOST_MARKS = 300
+_MOST_EXAMPLES = 64
 
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that the page shows of one run.
+
+    Attributes:
+        config: Its config file's text. `settings` has the same by dotted key.
+        examples: For the step of each spike, what `unbroken batch` finds.
+    """
+
     name: str
     status: Status
     curves: dict[str, Curve]
     events: list[Line]
     config: str
+    location: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    spikes: list[Spike] = field(default_factory=list)
+    examples: dict[int, list[Any]] = field(default_factory=dict)
+    why_no_examples: str | None = None
+
+    @property
+    def fork(self) -> Line | None:
+        return next((event for event in self.events if event["event"] == "fork"), None)
 
 
 def page(runs: list[RunRecord]) -> str:
@@ -47,9 +67,20 @@ def page(runs: list[RunRecord]) -> str:
     return template.render(
         runs=[(run, _colour(number), Summary.of(run.events).goodput()) for number, run in enumerate(runs)],
         charts=[(_FIRST.get(name, name), _chart(name, runs)) for name in ordered],
+        differences=_differences(runs),
+        batch_command=batch_command,
+        shortened=shortened,
+        most_examples=_MOST_EXAMPLES,
         timeline=_timeline(runs),
         library=get_plotlyjs(),
     )
+
+
+def _differences(runs: list[RunRecord]) -> dict[str, list[str]]:
+    """Return each key on which the runs' configs differ, with every run's value."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key not in ("run_dir", "history"))
+    values = {key: [json.dumps(run.settings.get(key), ensure_ascii=False) for run in runs] for key in keys}
+    return {key: each for key, each in values.items() if len(set(each)) > 1}
 
 
 def _chart(name: str, runs: list[RunRecord]) -> Any:
@@ -57,7 +88,11 @@ def _chart(name: str, runs: list[RunRecord]) -> Any:
     for number, run in enumerate(runs):
         if name not in run.curves:
             continue
-        (steps, values) = run.curves[name]
+        steps, values = run.curves[name]
+        if run.fork and any(other.location == run.fork["parent"] for other in runs):  # it would hide its parent's
+            own = steps >= steps[steps <= run.fork["step"]].max(initial=0)
+            steps = steps[own]
+            values = values[own]
         colour = _colour(number)
         mode = "lines+markers" if len(steps) < 30 else "lines"
         # plotly reads a name as HTML of its own kind.
@@ -67,6 +102,13 @@ def _chart(name: str, runs: list[RunRecord]) -> Any:
             if at := at[:: -(-len(at) // _MOST_MARKS) or 1]:
                 marker = {"symbol": symbol, "size": size, "color": colour if event == "save" else "#dc2626"}
                 figure.add_scatter(x=at, y=np.interp(at, steps, values), name=label, mode="markers", marker=marker)
+        if run.fork:
+            figure.add_vline(run.fork["step"], line={"color": colour, "width": 1, "dash": "dot"})
+        if name == "loss" and (at := [spike.step for spike in run.spikes]):
+            marker = {"symbol": "triangle-down", "size": 11, "color": "#f59e0b"}
+            links = [f"spike-{number}-{step}" for step in at]
+            heights = np.interp(at, steps, values)
+            figure.add_scatter(x=at, y=heights, name="spike", mode="markers", marker=marker, customdata=links)
     return _finished(figure, xaxis_title="step", showlegend=False, hovermode="closest")
 
 
