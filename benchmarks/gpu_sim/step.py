@@ -149,6 +149,7 @@ def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
         setattr(head._ChunkedHead, name, staticmethod(labelled))
     resize = torch.UntypedStorage.resize_
     update = ShardedOptimizer.step
+    apply = ShardedOptimizer.update
 
     def resize_and_count(storage, size):
         resize(storage, size)
@@ -163,5 +164,9 @@ def _label_work(trace: Trace, in_micro_batches: list[str]) -> None:
         with trace.labelled("optimizer"):
             return update(optimizer, weights, gradients, *arguments, **options)
 
+    def apply_without_skipping(optimizer, weights, gradients, lr, grad_scale=None, skip=None):
+        apply(optimizer, weights, gradients, lr, grad_scale)  # a fake `skip` reads as 1
+
     torch.UntypedStorage.resize_ = resize_and_count
+    ShardedOptimizer.update = apply_without_skipping
     ShardedOptimizer.step = labelled_update

@@ -96,8 +96,12 @@ class Dispatch:
         return self._group.all_to_all(rows, self._sent, self._received).index_select(0, self._order)
 
     def back(self, rows: torch.Tensor) -> torch.Tensor:
-        by_sender = torch.empty_like(rows).index_copy_(0, self._order, rows)
-        return self._group.all_to_all(by_sender, self._received, self._sent)
+        return self._group.all_to_all(unsort(rows, self._order), self._received, self._sent)
+
+
+def unsort(rows: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    """Undo a selection by the permutation `order`. `index_copy_` would keep all the rows for its backward."""
+    return torch.empty_like(rows).index_put_((order,), rows)
 
 
 def message_sizes(counts: torch.Tensor, division: Division) -> tuple[list[int], list[int]]:

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from unbroken.models import transformers_internals
-from unbroken.models.expert_parallel import Dispatch
+from unbroken.models.expert_parallel import Dispatch, unsort
 from unbroken.models.quantized import is_packed
 from unbroken.models.skeleton import expert_layers, language_model, runs_every_expert
 from unbroken.models.transformers_internals import grouped_product
@@ -140,7 +140,7 @@ class _Groups:
         if results.dtype == torch.float32 and results.is_cpu:  # one pass, where adding in place loses nothing
             tokens = self._tokens if self._rows is None else self._rows[self._tokens]
             return torch.zeros_like(like).index_add_(0, tokens, results)
-        unsorted = torch.empty_like(results).index_copy_(0, self._order, results)
+        unsorted = unsort(results, self._order)
         sums = unsorted.unflatten(0, (-1, self._each)).sum(1).to(like.dtype)
         if self._rows is None:
             return sums

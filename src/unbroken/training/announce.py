@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from unbroken.runs.control import ABORT, STOP, Control
 from unbroken.runs.recorder import Recorder
@@ -42,8 +42,7 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
     else:
         recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0, "storage")
     recorder.track(step, counts)
-    goes_on = step < run.plan.steps and not is_out_of_patience(config.eval, run.progress)
-    if goes_on and not {STOP, ABORT} & Control(run_dir.root).requested():
+    if _goes_on(run, run_dir) and not {STOP, ABORT} & Control(run_dir.root).requested():
         run_dir.reopen(evaluates=bool(run.eval_batches))
     if warmup_steps(config.optimizer, run.plan.steps) >= run.plan.steps > step:
         log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")
@@ -68,6 +67,14 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
 def parameter_counts(sizing: Sizing) -> dict[str, int]:
     size = sizing.chooser.memory.size
     return {"trainable_parameters": size.trained, "total_parameters": size.total}
+
+
+def _goes_on(run: Run, run_dir: RunDir) -> bool:
+    progress = run.progress
+    if progress.owes_evaluation and run_dir.events.summary().last_ever.get("patience", {}).get("step") == progress.step:
+        # The evaluation that ended the run came after its last save.
+        progress = replace(progress, stale_evaluations=progress.stale_evaluations + 1)
+    return progress.step < run.plan.steps and not is_out_of_patience(run.spec.config.eval, progress)
 
 
 def _layout_matters(run: Run) -> bool:
