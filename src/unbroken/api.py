@@ -174,7 +174,7 @@ def examples_of(
     from unbroken.planning import batch as batches
 
     if not isinstance(step, int | None):
-        raise UserError(f"step: got {step!r}, but it should be a number.")
+        raise UserError(f"step: got {step!r}, but it should be a whole number.")
     with world_here(adopt_scheduler()) if score else nullcontext() as world:
         return batches.examples_of(run, step, positions, world, trust_remote_code)
 

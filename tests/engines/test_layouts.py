@@ -199,3 +199,4 @@ def test_a_layout_that_cannot_work_is_refused_at_the_start(shop, family, changes
     base = families.save(family, shop.folder / "base")
     with pytest.raises(UserError, match=message):
         shop.run(settings={"model.path": base} | changes).train("fsdp", 2)
+    assert not (shop.folder / "cache/prepared").exists()

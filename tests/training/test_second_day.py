@@ -119,7 +119,9 @@ def parent(module_shop):
         (2, {"seed": 5}, "seed was 0 and is now 5"),
         (2, {"optimizer.lrr": 5}, "Did you mean optimizer.lr"),
         (2, {"run_dir": "elsewhere"}, "a fork's is its NEW folder"),
-        (2, {"data.limit": 5}, "data.train no longer holds what it did"),
+        (2, {"data.limit": 5}, "data.train no longer holds what it did. To add data, .* set data.add_sources"),
+        (6, {"optimizer.lr": 1e-4}, "ends at step 6, so a fork at step 6 has no step to change"),
+        (4, {"train.max_steps": 2}, "ends at step 2, so a fork at step 4"),
         (2, {"data.exclude": "train.jsonl:99"}, "no example comes from train.jsonl:99"),
         (2, {"data.exclude": "other.jsonl:1"}, "other.jsonl must name just one of the training files"),
         (2, {"data.exclude": "train.jsonl:1-23"}, "leaves nothing to train on"),
@@ -187,7 +189,9 @@ def test_a_window_names_every_row_that_it_spans_and_loses_just_an_excluded_one(s
     assert max(len(each["documents"]) for each in whole) > 2
     for row, text in enumerate(texts, 1):
         assert text in "".join(each["text"] for each in whole if {"file": str(file), "row": row} in each["documents"])
-    without = "".join(each["text"] for each in windows("without", {"data.exclude": [f"plain.{ending}:7-12"]}))
+    left = windows("without", {"data.exclude": [f"plain.{ending}:7-12"]})
+    assert not [document for each in left for document in each["documents"] if 7 <= document["row"] <= 12]
+    without = "".join(each["text"] for each in left)
     assert [text in without for text in texts] == [not 7 <= row <= 12 for row in range(1, 21)]
 
 
@@ -302,5 +306,8 @@ def test_prepare_names_evaluation_rows_that_are_trained_on(shop, held_out):
         expected = r"warning: 2 of the rows of data.eval .* is \S+eval.jsonl:3, which is \S+train.jsonl:10"
     config = shop.run().config(settings)
     assert re.search(expected, "\n".join(outlook(config, prepare_share(config))))
-    clean = shop.run().config({"data.holdout": 0.3})
+    without_them = (
+        {"data.holdout": 0.3} if held_out else settings | {"data.exclude": ["train.jsonl:4", "train.jsonl:10"]}
+    )
+    clean = shop.run().config(without_them)
     assert "warning" not in "\n".join(outlook(clean, prepare_share(clean)))

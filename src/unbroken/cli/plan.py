@@ -66,6 +66,8 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
             verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
         metrics = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
         chosen = result.settings[engine]
+        if chosen.offloads:
+            verdict += ", offloading activations"
         metrics += f"{chosen.micro_batch_tokens:>12,}{chosen.recomputed_blocks:>12,}"
         lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{metrics}  {verdict}")
     return lines
@@ -76,7 +78,7 @@ def _layout(result: "Forecast", config: "Config") -> list[str]:
     keys = f"engine.context_parallel={proposal.context_parallel}"
     if result.size.experts and result.engine == "fsdp":
         keys += f" engine.expert_parallel={proposal.expert_parallel}"
-    lines = [*result.departures, f"Proposed layout: {keys}. {' '.join(proposal.reasons)}"]
+    lines = list(result.departures)
     if result.activations_on_host:
         lines.append(
             f"Activations take {result.activations_on_host / _GIB:,.1f} GiB of pinned host memory for each rank."
@@ -86,7 +88,7 @@ def _layout(result: "Forecast", config: "Config") -> list[str]:
             f"One backward takes about {_duration(result.longest_backward)}, which could pass for a hang. "
             f"Set resilience.hang_seconds={3 * result.longest_backward:.0f}."
         )
-    return lines
+    return [*lines, f"Proposed layout: {keys}. {' '.join(proposal.reasons)}"]
 
 
 def _time(result: "Forecast", cluster: "Cluster") -> list[str]:

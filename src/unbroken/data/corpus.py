@@ -114,6 +114,12 @@ class Corpus:
             return kept is not None and int(kept.sum()) < 2
         return source in self._excluded and not self._excluded[source].count(original, original + 1)
 
+    def excludes_entry(self, source: int, entry: int) -> bool:
+        """Return whether all of a row or a document of a source's dataset is left out."""
+        dataset = self.datasets[source]
+        span = dataset.tokens_of_entry(entry) if dataset.windows else (entry, entry + 1)
+        return source in self._excluded and not self._excluded[source].count(*span)
+
     def locate(self, index: int) -> tuple[int, int]:
         """Return the number of an example's source, and its index in that one's dataset."""
         source = bisect_right(self._starts, index) - 1

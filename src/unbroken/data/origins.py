@@ -36,6 +36,9 @@ class Rows(NamedTuple):
         assert match, "the config has checked it"
         return cls(match[1], int(match[2]), int(match[3] or match[2]))
 
+    def names(self, path: str) -> bool:
+        return f"/{path}".endswith("/" + self.file.removeprefix("./").lstrip("/"))
+
 
 @dataclass(frozen=True)
 class Origins:
@@ -69,10 +72,8 @@ class Origins:
         file, row = self._stored(entry).tolist()
         return Origin(str(self.source.files[file]), row)
 
-    def files_named(self, name: str) -> list[int]:
-        """Return the numbers of the source's files whose paths end in `name`."""
-        ending = "/" + name.removeprefix("./").lstrip("/")
-        return [number for number, file in enumerate(self.source.files) if f"/{file}".endswith(ending)]
+    def files_named(self, rows: Rows) -> list[int]:
+        return [number for number, file in enumerate(self.source.files) if rows.names(str(file))]
 
     def made_of(self, file: int, rows: Rows) -> Iterator[tuple[int, int]]:
         """Yield the ranges of examples that come from some rows of a file. For windows they are ranges of tokens."""

@@ -44,7 +44,8 @@ def overlap(training: Corpus, evaluation: Corpus, is_held_out: bool) -> Overlap 
     for source, dataset in enumerate(training.datasets):
         for first, hashes in dataset.hashes():
             for place in np.flatnonzero(np.isin(hashes, keys)).tolist():
-                if (entry := Entry(source, first + place)) not in held_out:
+                entry = Entry(source, first + place)
+                if entry not in held_out and not training.excludes_entry(*entry):
                     twins.setdefault(int(hashes[place]), entry)
     if not twins:
         return None

@@ -24,6 +24,7 @@ from unbroken.models.last_block import narrowing_changes_dropout
 from unbroken.models.quantized import quantized_weights
 from unbroken.models.settings import experts, experts_for_a_token
 from unbroken.models.skeleton import blocks, expert_layers
+from unbroken.models.tiles import dense_feed_forwards
 
 ENGINES = ("fsdp", "zero3", "zero3_offload", "zero2", "zero2_offload", "zero1", "ddp")
 # The CUDA context, NCCL's buffers, and what the allocator cannot use.
@@ -48,6 +49,7 @@ class Size:
         quantized: The frozen ones that are held in NF4, of which `largest_quantized` are dequantized at once.
         experts: Those in stacks of experts, of which `experts_trained` train, and `block_experts` are one block's.
         sparsity: A layer's experts over those that a token goes to, or 1.
+        has_tiles: Whether its feed-forward layers can run in tiles. BERT's are not modules of their own.
     """
 
     trained: int
@@ -71,6 +73,7 @@ class Size:
     experts_trained: int
     block_experts: int
     sparsity: int
+    has_tiles: bool
     widths: Widths
 
     @classmethod
@@ -109,6 +112,7 @@ class Size:
             experts_trained=sum(_count(layer, trained=True) for layer in expert_layers(model)),
             block_experts=max((sum(map(_count, expert_layers(block))) for block in layers), default=0),
             sparsity=max(1, experts(config) // experts_for_a_token(config)),
+            has_tiles=bool(expert_layers(model)) or any(list(dense_feed_forwards(block)) for block in layers),
             widths=Widths.mean([Widths.of(config, block) for block in layers or [model]]),
         )
 
@@ -251,8 +255,12 @@ class MemoryModel:
     def _gathered(self) -> Size:
         return self.size.as_gathered(self.expert_parallel if self.engine == "fsdp" else 1)
 
+    @property
+    def can_tile(self) -> bool:
+        return self.fast and self.size.has_tiles
+
     def _tiles(self, tokens: int) -> bool:
-        return self.fast and tokens > (self.tile_tokens or tokens)
+        return self.can_tile and tokens > (self.tile_tokens or tokens)
 
     @property
     def shards(self) -> int:
@@ -293,7 +301,9 @@ class MemoryModel:
             widths = replace(widths, inner=0, routed=0)
         if self.context_parallel > 1:  # attention's output is kept both before it is traded back and after
             widths = replace(widths, attention=widths.attention + widths.hidden)
-        return tokens * widths.kept_bytes(self.width, self.compiled)
+        # The factors of the experts' adapters are copied into the order that grouped products need.
+        factors = self.size.block_trained if self.size.experts and not self.size.experts_trained else 0
+        return tokens * widths.kept_bytes(self.width, self.compiled) + self.width * factors
 
     def in_one_backward(self, tokens: int, recomputed: int) -> float:
         """What the first backward of a block needs beside what has been kept."""

@@ -27,9 +27,9 @@ class RankGroup:
         """Return [ranks, count] from each rank's [count]."""
         if self.process_group is None:
             return values.expand(self.size, -1)
-        stacked = values.new_empty(self.size * len(values))
-        dist.all_gather_into_tensor(stacked, values, group=self.process_group)
-        return stacked.view(self.size, -1)
+        stacked = values.new_empty((self.size, len(values)))
+        dist.all_gather(list(stacked), values, group=self.process_group)
+        return stacked
 
     def all_to_all(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
         """Send so many of the rows to each rank in turn, and return those that come. Gradients go the other way."""

@@ -1,8 +1,5 @@
 """What `unbroken batch` does: find the examples that a run took at a step, and score each by itself."""
 
-import os
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -17,7 +14,7 @@ from unbroken.config.data import TRAIN
 from unbroken.config.load import config_from
 from unbroken.data.batches import Draw
 from unbroken.data.example import Example
-from unbroken.data.origins import Origin
+from unbroken.data.origins import Origin, Rows
 from unbroken.data.pack import IGNORE
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
@@ -107,7 +104,7 @@ class RunBatches:
         checkpoint = run_dir.latest()
         self._progress = Progress.read(checkpoint.manifest.progress) if checkpoint else Progress()
         self._config = history.after(self._whole, self._progress.step)
-        with self._where_it_started():
+        with self._run_dir.where_it_started():
             sources = rebuild(checkpoint, trust_remote_code, "RUN")[1] if checkpoint else None
             self._inputs = gather_inputs(self._config, weights=False, located=sources)
         self._sizes = self._inputs.corpora(self._config)[TRAIN].sizes
@@ -150,7 +147,7 @@ class RunBatches:
         config = self._excluding(excluded or [])
         model = self._inputs.sources.starting_model(config)
         objective = build_objective(config, model)
-        with self._where_it_started():
+        with self._run_dir.where_it_started():
             inputs = self._inputs.with_exclusions(config)
             origins = inputs.origins(config, TRAIN)
         corpus = inputs.corpora(config)[TRAIN]
@@ -171,6 +168,7 @@ class RunBatches:
                     targets = np.concatenate([each.labels for each in objective.views(example, None)[MAIN]]) != IGNORE
                 source, original = corpus.locate(index)
                 documents = origins[source].of_example(original)
+                documents = [each for each in documents if not _is_among(each, config.data.exclude)] or documents
                 name = str(config.data.sources()[TRAIN][source])
                 parts = decoded(example, targets, model.tokenizer)
                 shown.append(Shown(Draw(index, epoch), position, name, documents, len(example.stored), parts))
@@ -180,7 +178,7 @@ class RunBatches:
         """Return the examples with their losses, the worst first, and the step of the checkpoint that gave those."""
         checkpoint = self._nearest_checkpoint(step)
         config = self._excluding(history.after(self._whole, max(0, step - 1)).data.exclude)
-        with self._where_it_started():
+        with self._run_dir.where_it_started():
             _, sources = rebuild(checkpoint, self._trust, "RUN", reference=True)
             spec = world.lead(lambda: resolve(config, PrepareOptions(), weights=True, sources=sources))
         point = StartingPoint(checkpoint.folder, Progress(), [])
@@ -209,12 +207,9 @@ class RunBatches:
             settings["objective.reference_mode"] = "copy"
         return settings
 
-    @contextmanager
-    def _where_it_started(self) -> Iterator[None]:
-        """A config's relative paths count from there."""
-        directory = self._run_dir.events.summary().directory
-        with chdir(directory if directory and os.path.isdir(directory) else "."):
-            yield
+
+def _is_among(origin: Origin, excluded: list[str]) -> bool:
+    return any(rows.names(origin.file) and rows.first <= origin.row <= rows.last for rows in map(Rows.parse, excluded))
 
 
 def decoded(example: Example, targets: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> list[list[tuple[str, bool]]]:

@@ -70,11 +70,26 @@ def _config_of_the_fork(parent: RunDir, checkpoint: Checkpoint, changes: dict[st
     config = history.from_here_on(config_from(settings, changes, "fork"), list(changes), step)
     now = history.after(config, step)
     refuse_changes(checkpoint, now)
+    _refuse_without_a_step(parent, config, changes, step)
     if any(key.startswith("data") or on_resume(key) is OnResume.BY_CONTENT for key in changes):
-        inputs = gather_inputs(now, weights=True, pins=pins_of(checkpoint.manifest))
         may_add = now.data.add_sources or history.next_change(config, step - 1) == step
-        refuse_other_data(checkpoint, now, inputs, identity(now, inputs), may_add)
+        with parent.where_it_started():
+            inputs = gather_inputs(now, weights=True, pins=pins_of(checkpoint.manifest))
+            refuse_other_data(checkpoint, now, inputs, identity(now, inputs), may_add)
+    for entry in config.history:
+        if entry.until_step > step:
+            log.info("Like its parent, it will change %s after step %d", ", ".join(entry.settings), entry.until_step)
     return history.with_future(history.continuing(now, saved_config(checkpoint), step), config, step)
+
+
+def _refuse_without_a_step(parent: RunDir, config: Config, changes: dict[str, Any], step: int) -> None:
+    """Refuse a change to the training that no step would follow."""
+    last = config.train.max_steps
+    if last is None and not any(key.startswith(("train", "data")) for key in changes):
+        last = parent.status().steps
+    if last is not None and last <= step and any(on_resume(key) is OnResume.RECORDED for key in changes):
+        advice = "Fork an earlier --step, or raise train.max_steps."
+        raise UserError(f"The run ends at step {last}, so a fork at step {step} has no step to change. {advice}")
 
 
 def _moved(config: Config, old: Location, new: Location) -> Config:

@@ -76,7 +76,7 @@ class Inputs:
         origins = self.origins(config, TRAIN) if config.data.exclude else []
         for text in config.data.exclude:
             rows = Rows.parse(text)
-            files = [(number, file) for number, each in enumerate(origins) for file in each.files_named(rows.file)]
+            files = [(number, file) for number, each in enumerate(origins) for file in each.files_named(rows)]
             if len({str(origins[number].source.files[file]) for number, file in files}) != 1:
                 known = some_of(str(file) for each in origins for file in each.source.files)
                 raise UserError(f"data.exclude: {rows.file} must name just one of the training files: {known}.")

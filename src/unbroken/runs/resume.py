@@ -18,6 +18,7 @@ from unbroken.runs.policies import on_resume
 from unbroken.runs.sources import CONVERSATIONS
 
 _WEIGHTED = "data.train (weighted or not)"
+_HOW_TO_ADD = "write data.train as [{path: old.jsonl}, {path: new.jsonl}]"
 _NEWER_KEYS = ("data.split_turns", "model.eos_token", "model.special_tokens", "model.quantize")
 
 
@@ -52,8 +53,10 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
             f"data, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
         )
     if changes:
+        has_other_data = now and earlier[TRAIN] != now[TRAIN]
+        adding = f"To add data, {_HOW_TO_ADD} and set data.add_sources. " if has_other_data else ""
         raise UserError(
-            f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {'; '.join(changes)}. "
+            f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {'; '.join(changes)}. {adding}"
             f"Undo the change, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
         )
 
@@ -74,10 +77,15 @@ def refuse_other_data(
         if saved.data.weights and not config.data.weights:
             raise UserError("data.train: the run has weights, so the new sources need them too.")
         now = now | {TRAIN: earlier[TRAIN], _WEIGHTED: earlier[_WEIGHTED]}
+    elif len(config.data.sources()[TRAIN]) < before and now[TRAIN] != earlier[TRAIN]:
+        raise UserError(
+            f"Cannot continue {config.run_dir}: data.train no longer holds what it did, which was {before} sources. "
+            f"List them all, as {config.run_dir}/config.yaml does."
+        )
     elif config.data.add_sources and now[TRAIN] != earlier[TRAIN]:
         raise UserError(
             f"data.add_sources: data.train must begin with the run's {before} source{'s' * (before > 1)}, unchanged. "
-            "A list of plain paths is one source, so write it as [{path: old.jsonl}, {path: new.jsonl}]."
+            f"A list of plain paths is one source, so {_HOW_TO_ADD}."
         )
     refuse_changes(checkpoint, config, now)
 

@@ -1,9 +1,10 @@
 """The layout of a run directory. Nothing here imports torch until a checkpoint is opened."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, chdir, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -92,6 +93,11 @@ class RunDir:
             with suppress(OSError):  # they are not empty
                 for folder in made:
                     Path(folder.path).rmdir()
+
+    def where_it_started(self) -> AbstractContextManager[None]:
+        """Work in the folder that its config's relative paths count from."""
+        directory = self.events.summary().directory
+        return chdir(directory if directory and os.path.isdir(directory) else ".")
 
     def has_begun(self) -> bool:
         return self.events.exist() or next(self._readable(), None) is not None

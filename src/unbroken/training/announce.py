@@ -42,11 +42,12 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
     else:
         recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0, "storage")
     recorder.track(step, counts)
-    if _goes_on(run, run_dir) and not {STOP, ABORT} & Control(run_dir.root).requested():
+    goes_on = _goes_on(run, run_dir)
+    if goes_on and not {STOP, ABORT} & Control(run_dir.root).requested():
         run_dir.reopen(evaluates=bool(run.eval_batches))
     if warmup_steps(config.optimizer, run.plan.steps) >= run.plan.steps > step:
         log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")
-    _announce_changes(run, recorder)
+    _announce_changes(run, recorder, goes_on)
     recorder.event(CHOSEN, layout=sizing.layout, **asdict(run.settings))
     recorder.flush()  # or it could land after another rank's step down
     recorder.summarise_events()
@@ -83,14 +84,14 @@ def _layout_matters(run: Run) -> bool:
     return dropout or (run.model.scorer.has_router_loss and run.spec.config.train.router_loss_over == "micro_batch")
 
 
-def _announce_changes(run: Run, recorder: Recorder) -> None:
+def _announce_changes(run: Run, recorder: Recorder, goes_on: bool) -> None:
     if run.checkpoint is None:
         return
     step = run.progress.step
     for key, (old, new) in recorded_changes(run.checkpoint, run.spec.config).items():
-        if step < run.plan.steps or key in ("train.max_steps", "train.epochs"):
+        if goes_on or key in ("train.max_steps", "train.epochs", "eval.patience"):
             log.info("%s changes from %r to %r from here on", key, old, new)
             recorder.event("change", step=step, key=key, old=old, new=new)
         else:
-            advice = "Name a new run_dir, or make this run longer."
+            advice = "Raise eval.patience." if step < run.plan.steps else "Name a new run_dir, or make this run longer."
             log.warning("No step is left, so %s=%r changes nothing: it trained with %r. %s", key, new, old, advice)

@@ -116,7 +116,7 @@ class Chooser:
             return halved
         # This comes before recomputing, which would run attention again, and at such lengths that costs the most.
         tile_tokens = tile_tokens_for(self.config, self.workload.longest, self._device_type)
-        if self.memory.fast and tile_tokens != settings.tile_tokens:
+        if self.memory.can_tile and tile_tokens != settings.tile_tokens:
             return replace(settings, tile_tokens=tile_tokens)
         if self.config.activation_checkpointing == "auto" and recomputed < self.memory.size.blocks:
             return replace(settings, recomputed_blocks=min(recomputed + more_blocks, self.memory.size.blocks))

@@ -113,6 +113,9 @@ def resolve(
     if options is None:
         inputs = locate_models(config, weights)
     else:
+        divides = config.engine.context_parallel > 1 or config.engine.expert_parallel > 1
+        if divides and sources is None and RunDir.of(config.run_dir).latest() is None:
+            resolve(config, None, weights=False)  # so that a refused layout costs no download and no preparation
         inputs = gather_inputs(config, weights, options, sources, run_dir)
         config = with_batch_size(config, inputs, RunDir.of(config.run_dir).latest())
     config = config.with_revision(inputs.sources.model.revision)

@@ -99,6 +99,8 @@ def _chart(name: str, runs: list[RunRecord]) -> Any:
         figure.add_scatter(x=steps, y=values, name=escape(run.name), mode=mode, line={"color": colour, "width": 1.5})
         for event, label, symbol, size in (("save", "save", "circle-open", 7), ("restore", "restart", "x", 10)):
             at = [line["step"] for line in run.events if line["event"] == event] if name == "loss" else []
+            if event == "restore" and run.fork and run.fork["step"] in at:
+                at.remove(run.fork["step"])  # its first start
             if at := at[:: -(-len(at) // _MOST_MARKS) or 1]:
                 marker = {"symbol": symbol, "size": size, "color": colour if event == "save" else "#dc2626"}
                 figure.add_scatter(x=at, y=np.interp(at, steps, values), name=label, mode="markers", marker=marker)
