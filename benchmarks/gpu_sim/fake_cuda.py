@@ -79,4 +79,4 @@ def _pin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
-    return getattr(tensor, "fake_pinned", False) or getattr(tensor._base, "fake_pinned", False)
+    return getattr(tensor, "fake_pinned", False)

@@ -99,7 +99,9 @@ class Trace(TorchDispatchMode):
         if name == "_to_copy" and target is not None and target.type == "cpu":
             if kwargs.get("non_blocking"):  # an offloaded activation
                 self.ledger.host_copy(args[0].nbytes)
-                return torch.ones((), dtype=args[0].dtype).pin_memory().expand(args[0].shape)
+                stand_in = torch.ones((), dtype=args[0].dtype).expand(args[0].shape)
+                stand_in.fake_pinned = True  # pinning would make a copy of the full size
+                return stand_in
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         if name == "_to_copy" and args[0].is_cpu and 0 in args[0].stride():
             self.ledger.host_copy(args[0].nbytes)

@@ -65,7 +65,6 @@ def test_a_config_saved_on_windows_reads_the_same(file, encoding):
         (["engine=fsdp"], "engine: this is a section"),
         (["model=null"], "model.path: this key is required."),
         (["train.batch_size=4", "train.batch_tokens=2048"], "both set"),
-        (["train.batch_tokens=1000"], "multiple of data.max_length"),
         (["train.compile=true", "train.activation_checkpointing=selective"], "set that to true"),
         (["seed"], "key=value"),
     ],

@@ -164,7 +164,7 @@ def test_labels_are_read_in_their_usual_spellings_and_no_others(tmp_path, tokeni
 @pytest.mark.parametrize("size", [2, 3, 7])
 @pytest.mark.parametrize("batch_size", [1, 2, 5])
 def test_the_kl_estimate_never_pairs_a_row_with_itself(size, batch_size):
-    batches = Batches(None, Order(size, 0, True), None, True, None, 0, 1, True)
+    batches = Batches(Corpus([]), Order(size, 0, True), None, True, None, 0, 1, True)
     for start in range(0, 6 * size, batch_size):
         draws = batches.draws(start, min(start + batch_size, 6 * size))
         assert all(draw.previous != draw.example and 0 <= draw.previous < size for draw in draws)
@@ -193,7 +193,7 @@ def test_kto_says_when_its_weights_do_not_offset_the_labels(tmp_path, tokenizer,
         ({"name": "dpo", "loss": "hinge", "label_smoothing": 0.1}, "no meaning for the hinge loss"),
         ({"name": "dpo", "betta": 1}, "Did you mean objective.beta"),
         ({"beta": 0.1}, "objective.beta: unknown key. It belongs to another objective"),
-        ({"name": "dop"}, "causal, mlm, dpo, kto or package.module:Class"),
+        ({"name": "dop"}, "causal, mlm, dpo, kto, orpo, simpo or package.module:Class"),
         ({"name": "no.such:Thing"}, "cannot import no.such:Thing"),
         ({"name": "json:JSONDecoder"}, "not a subclass"),
     ],

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import BertConfig, LlamaConfig
 
 from tests.support.faults import before
 from tests.support.runs import assert_same_curve
@@ -175,3 +175,11 @@ def test_the_host_of_a_gpu_running_out_is_no_reason_to_step_down():
     error = RuntimeError("DefaultCPUAllocator: can't allocate memory")
     assert [out_of_memory.is_on_device(error, device) for device in ("cpu", "cuda")] == [True, False]
     assert out_of_memory.is_on_device(torch.OutOfMemoryError("CUDA out of memory."), "cuda")
+
+
+def test_a_model_without_tiles_is_not_counted_on_to_save_by_them():
+    config = BertConfig(hidden_size=1024, intermediate_size=4096, num_attention_heads=16)
+    size = Size.of(Architecture(config, masked=True).skeleton())
+    model = MemoryModel(size, "fsdp", 1, None, 2, 0, fast=True, compiled=True, selective=False)
+    assert replace(model, tile_tokens=1024).total(32768, 0) == model.total(32768, 0)
+    assert Chooser(TrainConfig(), model, Workload(32768, 32768), 8 * 2**30).choose().tile_tokens is None

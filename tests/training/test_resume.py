@@ -31,10 +31,10 @@ def test_stops_within_an_epoch_on_its_boundary_and_twice_in_a_row_change_nothing
 def _log_reads(file, world):
     read = Dataset.read
 
-    def logged(self, index):
+    def logged(self, index, *others):
         with file.open("a") as log:
             print(index, file=log)
-        return read(self, index)
+        return read(self, index, *others)
 
     Dataset.read = logged
 

@@ -296,6 +296,12 @@ def test_batch_tokens_fixes_a_batch_size_for_rows_at_the_first_start(shop):
     assert len(set(run.curve("examples"))) == 1
 
 
+def test_batch_tokens_for_plain_text_must_be_whole_windows(shop):
+    settings = {"data.train": shop.data("plain", [{"text": "the river " * 50}])}
+    with pytest.raises(UserError, match=r"multiple of data\.max_length \(64\)"):
+        shop.run(settings=settings | {"train.batch_size": None, "train.batch_tokens": 100}).train()
+
+
 @pytest.mark.parametrize("held_out", [False, True])
 def test_prepare_names_evaluation_rows_that_are_trained_on(shop, held_out):
     if held_out:

@@ -66,7 +66,7 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
             verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
         metrics = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
         chosen = result.settings[engine]
-        if chosen.offloads:
+        if chosen.offloads and verdict.startswith("fits"):
             verdict += ", offloading activations"
         metrics += f"{chosen.micro_batch_tokens:>12,}{chosen.recomputed_blocks:>12,}"
         lines.append(f"{'*' if engine == result.engine else ' '} {engine:<14}{metrics}  {verdict}")

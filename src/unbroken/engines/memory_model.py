@@ -301,9 +301,12 @@ class MemoryModel:
             widths = replace(widths, inner=0, routed=0)
         if self.context_parallel > 1:  # attention's output is kept both before it is traded back and after
             widths = replace(widths, attention=widths.attention + widths.hidden)
-        # The factors of the experts' adapters are copied into the order that grouped products need.
-        factors = self.size.block_trained if self.size.experts and not self.size.experts_trained else 0
-        return tokens * widths.kept_bytes(self.width, self.compiled) + self.width * factors
+        kept = tokens * widths.kept_bytes(self.width, self.compiled)
+        if self.engine == "fsdp" and self.expert_parallel > 1 and self.compiled:  # divided experts run eagerly
+            kept += tokens * self.width * widths.inner
+        if self.size.experts and not self.size.experts_trained:  # their adapters are copied for grouped products
+            kept += self.width * self.size.block_trained
+        return kept
 
     def in_one_backward(self, tokens: int, recomputed: int) -> float:
         """What the first backward of a block needs beside what has been kept."""
@@ -313,7 +316,8 @@ class MemoryModel:
             passing += 2 * self.width * tokens * widths.routed
         if self.tile_tokens and self._tiles(tokens):
             one_tile = self.tile_tokens * (widths.kept_bytes(self.width, self.compiled) + passing / tokens)
-            passing = max(one_tile, self.width * tokens * widths.attention) + self.width * tokens * widths.inputs
+            attention = tokens * (self.width * widths.attention + 4 * widths.hidden)  # the queries' gradient is in fp32
+            passing = max(one_tile, attention) + self.width * tokens * widths.inputs
         if recomputed >= self.size.blocks:
             return passing + self._one_block(tokens)
         return passing
