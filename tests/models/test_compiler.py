@@ -13,6 +13,7 @@ from tests.support import families, tiny
 from unbroken.config.schema import LoraConfig
 from unbroken.data.pack import completions, next_tokens, pack
 from unbroken.models import compiler, head, lora
+from unbroken.models.lora_names import is_adapters
 from unbroken.models.scorer import Kernels, Scorer
 
 pytestmark = pytest.mark.slow
@@ -86,7 +87,7 @@ def test_inductor_gives_the_eager_values_and_gradients_with_an_adapter_over_froz
     model = tiny.model("qwen3")
     lora.inject(model, lora.new_adapter(LoraConfig(r=3, alpha=5)), "model.lora")
     for name, parameter in model.named_parameters():
-        if lora.is_adapters(name):
+        if is_adapters(name):
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(0.2 * torch.randn(parameter.shape)))
     assert_same(model, BLOCKS, packs(masked=False), recomputed=1)
     assert counters["stats"]["unique_graphs"] == 1

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
@@ -21,21 +22,22 @@ def call(*arguments):
 
 
 @pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
-def place(request, shop):
+def storage(request, shop):
     if request.param == "disk":
-        yield str(shop.folder)
+        yield shop.folder.joinpath, None
         return
     with s3_server() as server:
-        yield server.url()
+        yield partial("{}/{}".format, server.url()), server.connect
 
 
-def test_a_planted_row_is_found_from_its_spike_and_left_out_of_a_fork(shop, place):
+def test_a_planted_row_is_found_from_its_spike_and_left_out_of_a_fork(shop, storage):
+    place, connect = storage
     rows = [{"prompt": f"{n}", "completion": " the river"} for n in range(120)]
     rows[98] = {"prompt": "a", "completion": BAD}
     file = shop.data("planted", rows)
     settings = {"data.train": file, "data.shuffle": False, "train.batch_size": 4, "train.max_steps": 30}
     settings |= {"checkpoint.keep_every_steps": 10, "optimizer.lr": 1e-2}
-    parent = Run(shop.file, f"{place}/parent", settings).train()
+    parent = Run(shop.file, place("parent"), settings).train(patch=connect)
 
     page = shop.folder / "page.html"
     call("report", parent.folder, "--output", page)
@@ -46,8 +48,9 @@ def test_a_planted_row_is_found_from_its_spike_and_left_out_of_a_fork(shop, plac
     assert worst["loss"] > 2 * max(each["loss"] for each in others)
     assert f"«{BAD}" in call(*shlex.split(command))
 
-    printed = call("fork", parent.folder, f"{place}/clean", "--step", 20, "data.exclude=planted.jsonl:99")
-    clean = Run(printed.split()[-1], f"{place}/clean", {}).train()
+    new = place("clean")
+    printed = call("fork", parent.folder, new, "--step", 20, "data.exclude=planted.jsonl:99")
+    clean = Run(printed.split()[-1], new, {}).train(patch=connect)
     assert clean.curve("loss")[:24] == parent.curve("loss")[:24]
     assert clean.curve("examples")[23:26] == [4, 3, 4]
     assert clean.curve("loss")[24] < parent.curve("loss")[24] / 2

@@ -5,6 +5,7 @@ import math
 import shlex
 from collections import deque
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from unbroken.tracking.journal import Line
 
 STEPS_REMEMBERED = 30
 _FEWEST_STEPS = 8
-# A loss must lie this many median deviations above the median, and this share of it. A norm must be this many times it.
-_DEVIATIONS = 8
+# A loss must rise by this many usual changes from step to step, and by this share. A norm must rise by this factor.
+_CHANGES = 6
 _LEAST_RISE = 0.1
 _NORM_FACTOR = 5
 # The steps after a spike are often high because of it.
@@ -55,8 +56,10 @@ class Spikes:
         return spike
 
     def _judge(self, step: int, loss: float, norm: float) -> Spike | None:
-        usual = median(self._losses)
-        margin = max(_DEVIATIONS * median(abs(each - usual) for each in self._losses), _LEAST_RISE * abs(usual))
+        usual = median(list(self._losses)[-_FEWEST_STEPS:])
+        # Deviations from the median would take a falling loss for noise.
+        noise = median(abs(after - before) for before, after in pairwise(self._losses))
+        margin = max(_CHANGES * noise, _LEAST_RISE * abs(usual))
         if loss - usual > margin > 0:
             return Spike(step, f"its loss is {loss:.3g}, after about {usual:.3g}", (loss - usual) / margin)
         usual = median(self._norms)
