@@ -9,7 +9,7 @@ from pathlib import Path
 import sides
 from measure import in_process, table
 
-LENGTH = 8192
+LENGTH = 4096
 SHAPE = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 8}
 LEAN = {"train.activation_checkpointing": True, "train.tile_tokens": 512}
 # glibc then gives freed tensors back at once, so that resident memory follows what is live.

@@ -235,7 +235,7 @@ def test_wrong_input_exits_2_with_one_line(shop, override, message):
         ({"data.max_length": 2}, "no row has a target within data.max_length"),
         ({"model.overrides.num_hiden_layers": 1}, "Did you mean num_hidden_layers"),
         ({"model.overrides.num_hidden_layers": 3}, "9 missing: model.layers.2"),
-        ({"train.batch_size": None, "train.batch_tokens": 128}, "for plain text"),
+        ({"data.exclude": "train.jsonl:99"}, "no example comes from"),
         ({"optimizer.lr": 1e30, "train.max_steps": 50}, "diverged"),
     ],
 )
