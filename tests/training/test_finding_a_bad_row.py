@@ -1,5 +1,6 @@
 """The tutorial's second part, through the commands: a spike, its row, a fork without it, and the two compared."""
 
+import html
 import json
 import re
 import shlex
@@ -41,8 +42,8 @@ def test_a_planted_row_is_found_from_its_spike_and_left_out_of_a_fork(shop, stor
 
     page = shop.folder / "page.html"
     call("report", parent.folder, "--output", page)
-    (command,) = set(re.findall(r"unbroken (batch \S+ --step \d+ --score)", page.read_text()))
-    assert command == f"batch {parent.folder} --step 25 --score"
+    (command,) = set(re.findall(r"unbroken (batch .+ --step \d+ --score)", html.unescape(page.read_text())))
+    assert shlex.split(command) == ["batch", str(parent.folder), "--step", "25", "--score"]
     worst, *others = json.loads(call(*shlex.split(command), "--json"))
     assert (worst["file"], worst["row"]) == (file, 99)
     assert worst["loss"] > 2 * max(each["loss"] for each in others)
@@ -50,7 +51,7 @@ def test_a_planted_row_is_found_from_its_spike_and_left_out_of_a_fork(shop, stor
 
     new = place("clean")
     printed = call("fork", parent.folder, new, "--step", 20, "data.exclude=planted.jsonl:99")
-    clean = Run(printed.split()[-1], new, {}).train(patch=connect)
+    clean = Run(shlex.split(printed)[-1], new, {}).train(patch=connect)
     assert clean.curve("loss")[:24] == parent.curve("loss")[:24]
     assert clean.curve("examples")[23:26] == [4, 3, 4]
     assert clean.curve("loss")[24] < parent.curve("loss")[24] / 2

@@ -79,6 +79,20 @@ def test_a_fork_repeats_its_parent_leaves_it_alone_and_outlives_it(shop):
     assert 0 < child.json("train_results.json")["goodput"] < 1
 
 
+def _fork_during_step_five(parent, new, world):
+    before(Stepper, "step", lambda _, __, step, *___: step == 5 and unbroken.fork(parent, new, 2))
+
+
+def test_a_live_run_can_be_forked_and_gives_its_fork_another_id(shop):
+    parent = shop.run(settings=EVERY_STEP)
+    new = shop.folder / "child"
+    parent.train(patch=partial(_fork_during_step_five, parent.folder, new))
+    assert parent.outcome is unbroken.Outcome.FINISHED
+    child = Run(new / "config.yaml", new, {}).train()
+    assert_identical(child, parent)
+    assert child.dir.events.summary().first_attempt not in (None, parent.dir.events.summary().first_attempt)
+
+
 def test_a_decay_branch_is_the_run_that_would_have_decayed_there(shop):
     constant = {"optimizer.schedule": "constant", "train.max_steps": 8}
     parent = shop.run(settings=EVERY_STEP | constant).train("fsdp", 2)
