@@ -5,7 +5,7 @@ from importlib import import_module
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-for module in ("tests.support.runs", "unbroken.engines.zero", "peft"):
+for module in ("tests.support.runs", "unbroken.engines.zero", "peft", "rich.progress", "numpy.ma"):
     import_module(module)
 for family in ("llama", "bert"):
     import_module(f"transformers.models.{family}.modeling_{family}")

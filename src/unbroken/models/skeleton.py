@@ -23,6 +23,8 @@ from unbroken.errors import UserError, summarise
 from unbroken.models.settings import per_layer
 
 _LARGEST_BUFFER = 1 << 26
+# By name, since transformers puts wrappers of its own in the place of torch's.
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
 # The size of Gemma's second table of embeddings.
 PER_LAYER_VOCABULARY = "vocab_size_per_layer_input"
 
@@ -77,7 +79,7 @@ class Architecture:
 
     def skeleton(self) -> PreTrainedModel:
         try:
-            with init_empty_weights(include_buffers=False), _NoStackedExperts():
+            with init_empty_weights(include_buffers=False), _NoWastedWork():
                 model = self.build()
         except Exception as error:  # a constructor given impossible sizes can raise anything
             kind = "masked" if self.masked else "causal"
@@ -106,10 +108,17 @@ class Architecture:
                 raise UserError(f"model.overrides: {problem}.")
 
 
-class _NoStackedExperts(TorchFunctionMode):
-    """Keeps a model from allocating gigabytes for its stacked experts, only to move them to the meta device."""
+class _NoWastedWork(TorchFunctionMode):
+    """Skips what is of no use on the meta device: allocating stacked experts, and drawing initial values.
+
+    torch draws for a meta tensor in Python, which would be most of the time that a skeleton takes.
+    """
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in _RANDOM_FILLS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.is_meta:
+                return tensor
         if function in (torch.empty, torch.zeros):
             shape = function(*args, **(kwargs or {}) | {"device": "meta"})
             if shape.ndim == 3 and shape.numel() > _LARGEST_BUFFER:
