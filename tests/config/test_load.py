@@ -28,6 +28,11 @@ def test_three_keys_are_enough(file):
     )
 
 
+@pytest.mark.parametrize("needs_it", [{"eval.patience": 2}, {"checkpoint.keep_best": "eval_loss"}])
+def test_a_mapping_may_leave_the_evaluation_data_to_be_passed_in_memory(needs_it):
+    assert load_config({"run_dir": "a", **needs_it}).best_metric == "eval_loss"
+
+
 def test_overrides_beat_the_file_which_beats_its_base(file, tmp_path):
     (tmp_path / "sub").mkdir()
     child = tmp_path / "sub/child.yaml"

@@ -57,7 +57,8 @@ def _from_mapping(mapping: Mapping[str, Any], overrides: Iterable[str] | Mapping
     settings = _overridden(_with_bases(settings, Path("config"), ()), overrides)
     required = ["model.path", "data.train"]
     keys = {key for key, value in flatten(settings) if value is not None}
-    if "checkpoint.keep_best" in keys and "data.holdout" not in keys:
+    needs_evaluation = "checkpoint.keep_best" in keys or "eval.patience" in keys
+    if needs_evaluation and "data.holdout" not in keys:
         required.append("data.eval")
     for key in required:
         section = settings.get(key.partition(".")[0]) or {}
