@@ -52,6 +52,17 @@ def test_any_damage_to_prepared_data_is_mended_before_it_is_read(shop, rows):
         assert is_never_read or prepared_bytes(shop.folder / "cache") == stored
 
 
+def test_a_tokenizer_that_was_saved_with_truncation_and_padding_keeps_its_address(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tiny.write_rows(file := tmp_path / "rows.jsonl", tiny.completion_rows(20))
+    expected = all_tokens(prepared(file, tokenizer))
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    tokenizer.backend_tokenizer.enable_padding(length=64)
+    dataset = prepared(file, tokenizer)
+    assert prepared(file, tokenizer).folder == dataset.folder
+    assert all_tokens(dataset) == expected
+
+
 def zero_tokens(cache):
     zero(next(cache.glob("prepared/*/*.tokens")))
 

@@ -1,5 +1,6 @@
 """Turns recognised rows into stored tokens: the ids that the model would see at inference, and which are targets."""
 
+import copy
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -67,6 +68,7 @@ class Rendered:
 
 class Renderer:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, rendering: Rendering) -> None:
+        tokenizer = _without_truncation(tokenizer)
         self._tokenizer = tokenizer
         self._rendering = rendering
         self._special_ids = special_ids(tokenizer)
@@ -277,6 +279,18 @@ def special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """
     added = (token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special)
     return sorted({*tokenizer.all_special_ids, *added})
+
+
+def _without_truncation(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Return the tokenizer, or a copy without the truncation and padding that its tokenizer.json sets.
+
+    Calling a tokenizer clears both, which would change the address of whatever is prepared with it afterwards.
+    """
+    if tokenizer.is_fast and (tokenizer.backend_tokenizer.truncation or tokenizer.backend_tokenizer.padding):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
 
 
 def _store(ids: list[int]) -> Stored:
