@@ -201,6 +201,7 @@ def test_megatrons_index_gives_the_width_and_must_match(tmp_path, tokenizer):
     tables = np.array([12, 18], "<i4").tobytes() + np.array([0, 48, 0, 1, 2], "<i8").tobytes()
     file.with_suffix(".idx").write_bytes(header + tables)
     assert all_tokens(prepared(file, tokenizer)) == all_tokens(prepared(file.with_suffix(".idx"), tokenizer)) == [IDS]
+    assert all_tokens(prepared(tmp_path / "text_document.*", tokenizer)) == [IDS]
     np.array(IDS[:20], "<i4").tofile(file)
     with pytest.raises(UserError, match="ends in the middle"):
         prepared(file, tokenizer)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from unbroken.config.data import SourceConfig
-from unbroken.data.read.files import File, files_named
+from unbroken.data.read.files import File, files_named, megatron_index
 from unbroken.data.read.hub import dataset_files, names_a_dataset
 from unbroken.errors import UserError
 from unbroken.storage import Location, is_url
@@ -37,4 +37,6 @@ def find_files(source: SourceConfig, key: str, pins: Pins) -> list[File]:
                 places += files_named(name, source, key)
             except PermissionError as error:
                 raise UserError(f"{key}: cannot read {name}: {error.strerror}") from error
-    return [File.at(place, source, key) for place in places]
+    # A Megatron index stands for its tokens, so a glob that matches both would read them twice.
+    indexes = {megatron_index(place) for place in places if place.name.endswith(".bin")}
+    return [File.at(place, source, key) for place in places if place not in indexes]
