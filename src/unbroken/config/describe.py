@@ -49,11 +49,13 @@ def _rows(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, str]]:
         inner = [each for each in sections_in(field.annotation) if each is not SourceConfig]
         for each in inner:
             yield from _rows(each, f"{prefix}{name}.")
-        # Of the objectives' `name`, the first stands for all.
-        if not inner and (meaning := _meanings(section).get(name, "" if prefix != "objective." else None)) is not None:
-            default = "" if field.is_required() else json.dumps(field.get_default(call_default_factory=True)).strip('"')
-            policy = declared(field)
-            yield prefix + name, f"| `{prefix}{name}` | {default} | {policy and policy.value} | {meaning} |"
+        meaning = _meanings(section).get(name, "")
+        # Objectives share keys, such as `name`, and only the one with a docstring gets a row.
+        if inner or (prefix == "objective." and not meaning):
+            continue
+        default = "" if field.is_required() else json.dumps(field.get_default(call_default_factory=True)).strip('"')
+        policy = declared(field)
+        yield prefix + name, f"| `{prefix}{name}` | {default} | {policy and policy.value} | {meaning} |"
 
 
 def _all_sections(section: type[BaseModel]) -> Iterator[type[BaseModel]]:

@@ -18,17 +18,21 @@ def balance(lengths: list[int], ranks: int, budget: Budget) -> list[list[list[in
     Ranks get nearly equal numbers of tokens and exactly equal numbers of micro-batches, of which some may be empty.
     """
     longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
-    hands = _spread(longest_first, lengths, ranks)
-    tight = [_first_fit(hand, lengths, budget) for hand in hands]
+    shares = _spread(longest_first, lengths, ranks)
+    tight = [_first_fit(share, lengths, budget) for share in shares]
     count = max(map(len, tight))
     balanced = []
-    for hand, micro_batches in zip(hands, tight, strict=True):
+    for share, micro_batches in zip(shares, tight, strict=True):
         # Sharded ranks meet in every forward, so even micro-batches keep them from waiting for each other.
-        even = _spread(hand, lengths, count)
-        if not budget.padded and all(len(g) == 1 or sum(lengths[p] for p in g) <= budget.tokens for g in even):
+        even = _spread(share, lengths, count)
+        if not budget.padded and all(_fits(group, lengths, budget) for group in even):
             micro_batches = even
         balanced.append(micro_batches + [[] for _ in range(count - len(micro_batches))])
     return balanced
+
+
+def _fits(group: list[int], lengths: list[int], budget: Budget) -> bool:
+    return len(group) == 1 or sum(lengths[position] for position in group) <= budget.tokens
 
 
 def _spread(longest_first: list[int], lengths: list[int], count: int) -> list[list[int]]:

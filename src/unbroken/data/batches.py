@@ -58,6 +58,8 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batches:
+    """Reads and packs one rank's micro-batches, for any stretch of the order."""
+
     corpus: Corpus
     order: Order | Extended | Mixture
     views: Views
@@ -91,13 +93,13 @@ class Batches:
             return [replace(batch, filler=True) for batch in self.share_of(self.stand_in())]
         lengths = self.corpus.lengths([draw.example for draw in draws])
         filler = [draws[lengths.index(min(lengths))]]
-        hand = balance(lengths, self.ranks, self.budget)[self.rank]
-        shares = [[draws[place] for place in places] or filler for places in hand]
-        wanted = list(
-            {index for share in shares for d in share for index in (d.example, d.previous) if index is not None}
-        )
+        layout = balance(lengths, self.ranks, self.budget)[self.rank]
+        groups = [[draws[place] for place in places] or filler for places in layout]
+        examples = {draw.example for group in groups for draw in group}
+        previous = {draw.previous for group in groups for draw in group if draw.previous is not None}
+        wanted = list(examples | previous)
         read = dict(zip(wanted, self.corpus.read(wanted), strict=True))
-        return [self._micro_batch(share, read, not places) for share, places in zip(shares, hand, strict=True)]
+        return [self._micro_batch(group, read, not places) for group, places in zip(groups, layout, strict=True)]
 
     def stand_in(self) -> list[Draw]:
         """Return what runs as a filler in a batch of which every example is excluded."""
@@ -105,7 +107,7 @@ class Batches:
         return self.paired([Draw(first, 0)])
 
     def _previous(self, indices: list[int], place: int) -> int:
-        """The nearest earlier example of the batch, wrapping round, that is another; failing that, of the dataset."""
+        """Return the nearest different example before this one in the batch, wrapping round, or else in the dataset."""
         earlier = (indices[place - back] for back in range(1, len(indices)))
         return next((index for index in earlier if index != indices[place]), (indices[place] - 1) % self.order.size)
 

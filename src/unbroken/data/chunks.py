@@ -37,7 +37,7 @@ class Chunk:
 
 
 class Rows:
-    """One source's way from records to rows."""
+    """Turns one source's records into rows: parses, filters and recognises them."""
 
     def __init__(self, reading: Reading, kind: Kind, skips_bad_rows: bool) -> None:
         self._reading = reading
@@ -47,7 +47,7 @@ class Rows:
 
     def of(self, record: Record, stats: DatasetStats) -> Row | None:
         """Return the record's row, or None if it is not selected, or is bad and may be skipped."""
-        begins = not isinstance(record.value, Document) or record.value.opens
+        begins = record.opens_a_row
         stats.counts["rows"] += begins
         lost: set[str] = set()
         try:
@@ -78,7 +78,7 @@ class Rows:
         for record in stream:
             yield record
             if self._reading.limit and self.of(record, DatasetStats()) is not None:
-                taken += not isinstance(record.value, Document) or record.value.closes
+                taken += record.closes_a_row
                 if taken == self._reading.limit:
                     return
 
@@ -98,7 +98,8 @@ def tokenise(chunk: list[Record], rows: Rows, renderer: Renderer) -> Chunk:
     examples: list[tuple[Rendered, Record]] = []
     for record in chunk:
         if isinstance(row := rows.of(record, stats), Document):
-            documents = list(_in_pieces(row)) if row is not record.value else [row]
+            is_cut_already = row is record.value  # by the reader of its file
+            documents = [row] if is_cut_already else list(_in_pieces(row))
             examples += [(rendered, record) for rendered in renderer.documents(documents)]
         elif row is not None:
             notes: set[str] = set()
@@ -119,7 +120,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _in_pieces(document: Document) -> Iterable[Document]:
-    """A tokenizer needs a hundred times a text's size in memory."""
+    """Cut a long document into pieces, since a tokenizer needs a hundred times a text's size in memory."""
     text = document.text
     size = records.PIECE_CHARACTERS
     if len(text) > size:

@@ -1,4 +1,4 @@
-"""The columns that rows are recognised by, and a source's own say in that: its mapping and its filter."""
+"""The columns that rows are recognised by, and a source's column mapping and filter."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ def mapped(row: Columns, reading: Reading) -> Columns:
     found = {normal(name): cell for name, cell in row.items() if cell is not None}
     if len(found) < sum(cell is not None for cell in row.values()):
         raise UserError(f"two columns differ only in their letter case: {some_of(row, 20)}.")
-    if not _holds_messages(found.get("contents", [{}])):  # outside Gemini's format it is any text
+    if "contents" in found and not _holds_messages(found["contents"]):  # outside Gemini's format it is any text
         del found["contents"]
     if "tools" in found:  # beside them, Gemini's `toolConfig` is only a mode
         found.pop("toolconfig", None)

@@ -51,7 +51,7 @@ class Holdout:
 
 
 class Corpus:
-    """Its examples are numbered through the datasets.
+    """Several datasets as one, whose examples are numbered through them in order.
 
     Attributes:
         sizes: The examples that it takes from each dataset.
@@ -75,7 +75,7 @@ class Corpus:
         return self._starts[-1]
 
     def longest_sequence(self, max_length: int) -> int:
-        """A bound on a sequence's tokens. The stats rounds lengths up to a power of two."""
+        """Return a bound on a sequence's tokens, from the stats, which round lengths up to a power of two."""
         if any(dataset.windows for dataset in self.datasets):
             return max_length
         return min(max_length, max(int(length) for dataset in self.datasets for length in dataset.stats.lengths))
@@ -105,7 +105,7 @@ class Corpus:
         return bool(self._excluded)
 
     def excludes(self, index: int) -> bool:
-        """Return whether an example is left out. A window is once fewer than two of its tokens stay."""
+        """Return whether an example is left out. A window is left out if fewer than two of its tokens stay."""
         if not self._excluded:
             return False
         source, original = self.locate(index)
@@ -124,7 +124,9 @@ class Corpus:
         """Return the number of an example's source, and its index in that one's dataset."""
         source = bisect_right(self._starts, index) - 1
         index = index - self._starts[source]
-        return source, self._holdout.original(index, len(self.datasets[source])) if self._holdout else index
+        if self._holdout:
+            index = self._holdout.original(index, len(self.datasets[source]))
+        return source, index
 
     def originals(self, source: int) -> Ints:
         """Return the indices in its dataset of all the examples that it takes from a source."""

@@ -92,7 +92,9 @@ class Dataset:
         if not self.windows:
             return int(self._first_entry[-1])
         whole, rest = divmod(self._size, self._window)
-        return whole + (rest + self._wrapping > 1 and rest > 0)  # a lone token has nothing to be predicted from
+        if rest and rest + self._wrapping > 1:  # a lone token has nothing to be predicted from
+            return whole + 1
+        return whole
 
     def length(self, index: int) -> int:
         """How many tokens an example has, from the index alone."""
@@ -104,16 +106,16 @@ class Dataset:
         """Return an example. Of a window's own tokens, only those that are `kept` stay."""
         if self.windows:
             text = self.tokens(*self.tokens_of_window(index))
-            return Example(
-                index, None, np.concatenate([self._opening, text if kept is None else text[kept], self._closing])
-            )
+            if kept is not None:
+                text = text[kept]
+            return Example(index, None, np.concatenate([self._opening, text, self._closing]))
         return Example(index, None, self.tokens(*self.tokens_of_entry(index)), bool(self._entry(index)[1]["label"]))
 
     def tokens_of_window(self, index: int) -> tuple[int, int]:
         return index * self._window, min((index + 1) * self._window, self._size)
 
     def tokens_of_entry(self, index: int) -> tuple[int, int]:
-        """An entry is a row's example, or a document or a piece of one."""
+        """Return the range of an entry's tokens. An entry is a row's example, a document or a piece of one."""
         shard, entry = self._entry(index)
         start = int(self._first_token[shard]) + int(entry["offset"])
         return start, start + int(entry["length"])
@@ -132,7 +134,7 @@ class Dataset:
         return int(self._shards[shard]["unit"]), int(self._shards[shard]["number"])
 
     def shards_of_unit(self, unit: int) -> list[tuple[int, int]]:
-        """Return each with its first entry."""
+        """Return each of a unit's shards, with the index of its first entry."""
         shards = np.flatnonzero(self._shards["unit"] == unit).tolist()
         return [(shard, int(self._first_entry[shard])) for shard in shards]
 

@@ -34,13 +34,13 @@ def write_manifest(folder: Location, units: int, wanted: dict[str, list[str]], f
     stats = DatasetStats()
     digest = 0
     table = []
-    for receipt in _receipts(folder, units):
-        if receipt is None:
+    for summary in _summaries(folder, units):
+        if summary is None:
             return False
-        counts = receipt.stats.counts
-        digest = joined_hash(digest, stats.counts["entries"], receipt.digest)
-        stats.add(receipt.stats, wanted)
-        table.append((receipt.unit, receipt.number, counts["tokens"], counts["entries"]))
+        counts = summary.stats.counts
+        digest = joined_hash(digest, stats.counts["entries"], summary.digest)
+        stats.add(summary.stats, wanted)
+        table.append((summary.unit, summary.number, counts["tokens"], counts["entries"]))
     check_kinds(stats)
     _check_selection(stats, wanted, fields["limited"])
     stats.counts["duplicates"] = _duplicates(folder, table, stats.counts["entries"])
@@ -61,7 +61,7 @@ def check_kinds(stats: DatasetStats) -> None:
         )
 
 
-def _receipts(folder: Location, units: int) -> Iterator[ShardSummary | None]:
+def _summaries(folder: Location, units: int) -> Iterator[ShardSummary | None]:
     for unit in range(units):
         if (shards := shards_of(folder, unit)) is None:
             yield None

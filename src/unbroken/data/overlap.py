@@ -25,7 +25,6 @@ class Overlap(NamedTuple):
 def overlap(training: Corpus, evaluation: Corpus, is_held_out: bool) -> Overlap | None:
     """Compare rows, or the documents of plain text. Held-out windows have no hashes, and are passed over."""
     wanted: dict[int, list[Entry]] = {}
-    held_out: set[Entry] = set()
     for source, dataset in enumerate(evaluation.datasets):
         if is_held_out and dataset.windows:
             continue
@@ -36,6 +35,7 @@ def overlap(training: Corpus, evaluation: Corpus, is_held_out: bool) -> Overlap 
                 places = numbers[(numbers >= first) & (numbers < first + len(hashes))] - first
             for place in places.tolist():
                 wanted.setdefault(int(hashes[place]), []).append(Entry(source, first + place))
+    held_out: set[Entry] = set()
     if is_held_out:
         held_out = {entry for entries in wanted.values() for entry in entries}
 

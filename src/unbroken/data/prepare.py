@@ -41,7 +41,7 @@ _ROW_OVERHEAD = 16
 
 @dataclass(frozen=True)
 class PrepareOptions:
-    """How this process goes about it: as task `task` of `tasks`, on `workers` cores or all, until `interrupted`."""
+    """How this process prepares data: as task `task` of `tasks`, on `workers` cores or all, until `interrupted`."""
 
     task: int = 0
     tasks: int = 1
@@ -104,7 +104,8 @@ def prepare(
     if is_prepared(folder):
         return folder
 
-    log.info("Preparing %s%s", source.config, f", {len(source.files):,} files" * (len(source.files) > 1))
+    how_many = f", {len(source.files):,} files" if len(source.files) > 1 else ""
+    log.info("Preparing %s%s", source.config, how_many)
     renderer = Renderer(tokenizer, rendering)
     units = source.units()
     progress = _Progress()
@@ -146,14 +147,16 @@ class _Progress:
             self._last_line = now
             rows = self._stats.counts["rows"]
             tokens = self._stats.counts["tokens"]
-            log.info(
-                "%s", f"  {self.place}{rows:,} rows, {tokens:,} tokens, {tokens / (now - self._began):,.0f} tokens/s"
-            )
+            rate = tokens / (now - self._began)
+            log.info("%s", f"  {self.place}{rows:,} rows, {tokens:,} tokens, {rate:,.0f} tokens/s")
         return chunk
 
 
 def _share(units: int, options: PrepareOptions) -> list[tuple[int, int, int]]:
-    """This task's units. With more tasks than units, several read each one, and take its shards in turn."""
+    """Return this task's work as (unit, lane, lanes): of each unit it writes every `lanes`th shard, from `lane` on.
+
+    A unit has several lanes only if there are more tasks than units.
+    """
     if options.tasks <= units:
         return [(unit, 0, 1) for unit in range(options.task, units, options.tasks)]
     lane, unit = divmod(options.task, units)

@@ -43,7 +43,7 @@ _MEDIA = {
 
 
 def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple[str, Row]:
-    """The name of a file's row's shape, and the row. `lost` gathers the names of content that is left out."""
+    """Return the name of a value's shape, and its row. `lost` gathers the names of content that is left out."""
     if isinstance(value, Document):
         _choose({"text"}, kind, None, {"text": value})
         return "text", value
@@ -72,11 +72,12 @@ def recognise(value: Any, kind: Kind, reading: Reading, lost: set[str]) -> tuple
     lost.update(what for column, what in _MEDIA.items() if row.get(column))
     unused = set(_UNUSED.get(shape, ())) - {normal(theirs.partition(".")[0]) for theirs in reading.columns.values()}
     lost.update(f"column {name}, which their shape does not use" for name in unused if row.get(name))
-    sharegpt = shape == "messages" and "conversations" in map(normal, value)
     built = getattr(Builder(row, lost), shape)()
     if may_be_plain and isinstance(built, Conversation):
         return "question and answer", replace(built, may_be_plain=True)
-    return "ShareGPT" if sharegpt else _NAMES.get(shape, shape), built
+    if shape == "messages" and "conversations" in map(normal, value):
+        return "ShareGPT", built
+    return _NAMES.get(shape, shape), built
 
 
 def _is_overruled(column: str, mapped_columns: set[str]) -> bool:
@@ -136,11 +137,14 @@ def _choose(shapes: set[Shape], kind: Kind, named: Shape | None, value: dict[str
     elif "unpaired" in shapes:
         objective = "kto"
     needed = "; or ".join(" and ".join(sorted(SHAPES[shape])) for shape in _SUITS[kind])
-    raise UserError(
-        f"this row is for objective.name: {objective}. The run's objective needs rows with {needed}. {_found(value)}"
-        + " If the label is no preference, name the shape: data.shape=alpaca for a question and its answer, "
-        "or else messages or completion." * ("unpaired" in shapes)
-    )
+    message = f"this row is for objective.name: {objective}. The run's objective needs rows with {needed}. "
+    message += _found(value)
+    if "unpaired" in shapes:
+        message += (
+            " If the label is no preference, name the shape: data.shape=alpaca for a question and its answer, "
+            "or else messages or completion."
+        )
+    raise UserError(message)
 
 
 def _found(value: dict[str, Any]) -> str:

@@ -67,6 +67,8 @@ class Rendered:
 
 
 class Renderer:
+    """Tokenises documents and rows. `opening` and `closing` are the special tokens that go around a text."""
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, rendering: Rendering) -> None:
         tokenizer = _without_truncation(tokenizer)
         self._tokenizer = tokenizer
@@ -76,24 +78,15 @@ class Renderer:
         self.opening, self.closing = _special_tokens_around_text(tokenizer)
 
     def documents(self, documents: list[Document]) -> Iterator[Rendered]:
-        masked = self._rendering.kind == "masked"
         for document in documents:
-            whole = document.opens and document.closes
-            if isinstance(document, TokenDocument):
-                stored = self._maskable(document.ids.tolist(), None) if masked else document.ids.astype(STORED) | TARGET
-                if document.opens and not masked:
-                    stored[:1] = stored[:1] & ~TARGET | OPENS_PART
-            elif whole and not document.text.strip():
+            is_whole = document.opens and document.closes
+            if is_whole and not isinstance(document, TokenDocument) and not document.text.strip():
                 stored = _store([])
-            elif masked:
-                encoded = self._tokenizer(document.text, add_special_tokens=False, verbose=False)
-                stored = self._maskable(encoded["input_ids"], encoded.word_ids() if self._tokenizer.is_fast else None)
+            elif self._rendering.kind == "masked":
+                stored = self._masked_document(document)
             else:
-                ids = self._opened(self._encode(document.text)) if document.opens else self._encode(document.text)
-                stored = _store(self._closed(ids) if document.closes else ids) | TARGET
-                if document.opens:
-                    stored[:1] = stored[:1] & ~TARGET | OPENS_PART
-            yield Rendered(stored, len(stored) * whole)
+                stored = self._causal_document(document)
+            yield Rendered(stored, len(stored) if is_whole else 0)
 
     def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
         """Render a row as one example, or a pair as two unpaired ones. `notes` gathers what the template leaves out."""
@@ -123,6 +116,29 @@ class Renderer:
         settings = self._rendering.chats
         stops = stops_of(self._tokenizer, settings.stops)
         return Chats(template, stops, self._rendering.max_length, settings.final_token)
+
+    def _masked_document(self, document: Document) -> Stored:
+        if isinstance(document, TokenDocument):
+            return self._maskable(document.ids.tolist(), None)
+        encoded = self._tokenizer(document.text, add_special_tokens=False, verbose=False)
+        words = encoded.word_ids() if self._tokenizer.is_fast else None
+        return self._maskable(encoded["input_ids"], words)
+
+    def _causal_document(self, document: Document) -> Stored:
+        if isinstance(document, TokenDocument):
+            stored = document.ids.astype(STORED)
+        else:
+            ids = self._encode(document.text)
+            if document.opens:
+                ids = self._opened(ids)
+            if document.closes:
+                ids = self._closed(ids)
+            stored = _store(ids)
+        stored |= TARGET
+        if document.opens:
+            stored[:1] &= ~TARGET
+            stored[:1] |= OPENS_PART
+        return stored
 
     def _given_ids(self, row: TokenIds) -> Rendered:
         if max(row.ids, default=0) > ID_BITS:
@@ -200,7 +216,9 @@ class Renderer:
         shared = shared_length(*(whole[:first_target].tolist() for whole in wholes))
         whole_prompt = wholes[0][:shared].tolist()
         completions = [whole[shared:] for whole in wholes]
-        prompt = whole_prompt[-(self._rendering.max_prompt_length or 0) :] or self._empty_prompt()
+        prompt = whole_prompt or self._empty_prompt()
+        if self._rendering.max_prompt_length:
+            prompt = prompt[-self._rendering.max_prompt_length :]
         room = max_length - len(prompt)
         truncated = len(prompt) < len(whole_prompt) or any(len(completion) > room for completion in completions)
         length = len(whole_prompt) + max(map(len, completions))
@@ -243,7 +261,7 @@ class Renderer:
         return [*ids, eos]
 
     def _empty_prompt(self) -> list[int]:
-        """A completion's first token needs something before it."""
+        """Return what stands in for an empty prompt, since a completion's first token needs one before it."""
         marks = (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id)
         if (mark := next((token for token in marks if token is not None), None)) is None:
             raise UserError("the prompt is empty, and the tokenizer has no BOS or EOS token to stand in for it.")

@@ -1,5 +1,7 @@
 """Says what a prepared source holds and what was lost on the way: in a line for training, in full for `prepare`."""
 
+import math
+
 from unbroken.compat import current_name
 from unbroken.data.dataset import Dataset
 from unbroken.data.manifest import EXACT_DUPLICATES
@@ -29,7 +31,7 @@ def summary(dataset: Dataset) -> str:
         parts.append(f"{counts['desirable']:,} desirable and {counts['entries'] - counts['desirable']:,} undesirable")
     parts += [f"{counts[name]:,} {what}" for name, what in _LOSSES.items() if counts[name]]
     if counts["duplicates"]:
-        about = "about " * (counts["entries"] > EXACT_DUPLICATES)
+        about = "about " if counts["entries"] > EXACT_DUPLICATES else ""
         parts.append(f"{about}{counts['duplicates']:,} duplicates, which are kept")
     return "; ".join(parts)
 
@@ -40,7 +42,7 @@ def warnings(stats: DatasetStats) -> list[str]:
         example = f" The first is {stats.firsts[note]}." if note in stats.firsts else ""
         found.append(f"{rows:,} rows {note}.{example}")
     if "bad" in stats.firsts:
-        return [*found, f"The first bad row is {stats.firsts['bad']}"]
+        found.append(f"The first bad row is {stats.firsts['bad']}")
     return found
 
 
@@ -50,12 +52,13 @@ def histogram(stats: DatasetStats) -> list[str]:
     if not counted:
         return []
     tallest = max(counted.values())
-    powers = range(min(counted).bit_length() - 1, max(counted).bit_length())
-    return [
-        f"{f'up to {1 << power:,}':>16} {count:>12,} {'█' * -(-count * _BAR // tallest)}".rstrip()
-        for power in powers
-        for count in [counted.get(1 << power, 0)]
-    ]
+    lines = []
+    for power in range(min(counted).bit_length() - 1, max(counted).bit_length()):
+        count = counted.get(1 << power, 0)
+        label = f"up to {1 << power:,}"
+        bar = "█" * math.ceil(count * _BAR / tallest)
+        lines.append(f"{label:>16} {count:>12,} {bar}".rstrip())
+    return lines
 
 
 def _counted(number: int, noun: str) -> str:

@@ -108,7 +108,7 @@ class Builder:
         return self._text("input")
 
     def _prompted(self, prompt: Text, *completions: Text, label: bool | None = None) -> Prompted:
-        """All as messages if any one is, or if there is a system prompt or a tool."""
+        """Build a row of strings, or of messages if any part is messages or there is a system prompt or a tool."""
         arguments = self._arguments()
         plain = all(isinstance(part, str) for part in (prompt, *completions))
         if plain and not self.row.get("system") and not arguments["tools"]:
@@ -134,7 +134,8 @@ class Builder:
     def _with_system(self, messages: list[Message]) -> list[Message]:
         if not self.row.get("system") or (messages[0]["role"] == "system" and messages[0]["content"]):
             return messages
-        messages = messages[messages[0]["role"] == "system" :]
+        if messages[0]["role"] == "system":  # an empty one
+            messages = messages[1:]
         return [{"role": "system", "content": system_text(self.row["system"])}, *messages]
 
     def _arguments(self) -> dict[str, Any]:

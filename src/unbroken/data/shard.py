@@ -1,4 +1,4 @@
-"""Writes one shard of the prepared format: its tokens, its index, their checksums, its origins, and last a receipt."""
+"""Writes one shard of the prepared format: its tokens, its index, their checksums, its origins, and last a summary."""
 
 import zlib
 from collections.abc import Callable, Iterable

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 
 
 class Skips:
+    """Ranges of positions to pass over, which may overlap."""
+
     def __init__(self, ranges: Iterable[tuple[int, int]] = ()) -> None:
         """Each range holds the positions from its first number up to, but not including, its second."""
         self._ranges = sorted(ranges)

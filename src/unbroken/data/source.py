@@ -15,7 +15,7 @@ from unbroken.data.fingerprint import Stamp, fingerprint, fingerprint_files, sta
 from unbroken.data.read import read_records
 from unbroken.data.read.files import File
 from unbroken.data.read.find import Pins, find_files, is_remote
-from unbroken.data.read.records import Document, Record
+from unbroken.data.read.records import Record
 from unbroken.data.rows import Conversation, is_a_chat
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import Offline, StorageError, UserError, summarise
@@ -108,13 +108,14 @@ class Source:
         return self.cache / "hashes" / f"{self.contents}.first"
 
     def units(self) -> list[list[File]]:
+        """Group the files into units of about `UNIT_BYTES`, which tasks prepare independently."""
         if self.last_seen:
             raise StorageError(f"{self.config} is out of reach, and has not been prepared with these settings.")
         units: list[list[File]] = [[]]
         filled = 0
         for file, size in zip(self.files, in_parallel(lambda file: file.place.size(), self.files), strict=True):
             if filled >= UNIT_BYTES and not self.config.limit:  # a limit counts across files
-                units = [*units, []]
+                units.append([])
                 filled = 0
             units[-1].append(file)
             filled += size or 0
@@ -127,7 +128,7 @@ class Source:
         number = self._numbers[file]
         count = 0
         for record in read_records(file, self.config):
-            count += not isinstance(record.value, Document) or record.value.opens
+            count += record.opens_a_row
             yield Record(record.where, record.value, record.size, record.row or count, number)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""What was found in some rows. A chunk's stats adds up to its shard's, and those to the dataset's."""
+"""Counts of what was found in some rows. Chunks' stats add up to a shard's, and shards' to the dataset's."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field

@@ -34,7 +34,7 @@ class Trained:
 
 
 class Chats:
-    """One template's way with conversations.
+    """Renders conversations with one template, and finds their targets.
 
     Args:
         final_token: A token to train after the stop of a conversation's last reply, or None.

@@ -48,7 +48,7 @@ class Fitter:
         return Replies(self.template, self.stop_tokens, chat, arguments, self.template.rendition(chat, arguments))
 
     def _with_the_last_reasoning(self, replies: Replies) -> Replies:
-        """Any template that knows of reasoning must show the last reply's, since inference generates it."""
+        """Rewrite the last reply if the template drops its reasoning, since inference generates that."""
         last = len(replies.messages) - 1
         message = replies.messages[last]
         if not last or message["role"] != "assistant" or not thought_and_answer(message)[0]:

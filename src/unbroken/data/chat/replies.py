@@ -83,7 +83,7 @@ class Replies:
         return Reply(turn, tagged, stop, bool(stop_token), frozenset(missing), prompt, departs)
 
     def _start(self, turn: int) -> tuple[int, str | None, bool]:
-        """Where the reply starts, its prompt if the text has all of that prompt's last part, and whether it has not."""
+        """Return a reply's `start`, `prompt` and `departs`, as `Reply` describes them."""
         text = self.whole.text
         earlier = self.messages[:turn]
         try:

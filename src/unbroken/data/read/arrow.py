@@ -106,4 +106,6 @@ def _without_gaps(value: Any) -> tuple[Any, int]:
     if isinstance(value, list) and value and not isinstance(value[0], int):
         items, sizes = zip(*map(_without_gaps, value), strict=True)
         return list(items), sum(sizes)
-    return value, len(value) if isinstance(value, str | list) else 1
+    if isinstance(value, str | list):
+        return value, len(value)
+    return value, 1

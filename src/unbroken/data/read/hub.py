@@ -14,7 +14,7 @@ _SECONDS_TO_ANSWER = 10
 
 
 def names_a_dataset(name: str, source: SourceConfig) -> bool:
-    """A Hub id; or a folder laid out as the Hub's are, if the source picks a config or a split from it."""
+    """Return whether a name is a Hub id, or a folder in the Hub's layout of which a config or split is picked."""
     if is_url(name):
         return False
     path = Path(name).expanduser()
@@ -27,7 +27,7 @@ def names_a_dataset(name: str, source: SourceConfig) -> bool:
 
 
 def dataset_files(name: str, source: SourceConfig, key: str) -> list[str]:
-    """Each as a URL that names the commit, so that they stay what they are."""
+    """List the files of a dataset's split. On the Hub each is a URL that names the commit, so it cannot change."""
     import datasets
     from huggingface_hub import HfApi
 

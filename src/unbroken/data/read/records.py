@@ -32,6 +32,16 @@ class Record(NamedTuple):
     row: int = 0
     file: int = 0
 
+    @property
+    def opens_a_row(self) -> bool:
+        """Whether this is a whole row, or the first piece of a document."""
+        return not isinstance(self.value, Document) or self.value.opens
+
+    @property
+    def closes_a_row(self) -> bool:
+        """Whether this is a whole row, or the last piece of a document."""
+        return not isinstance(self.value, Document) or self.value.closes
+
 
 @dataclass(frozen=True)
 class Document:
@@ -63,7 +73,8 @@ def pieces(stretches: Iterator[str]) -> Iterator[Document]:
     opens = True
     for more in stretches:
         gap = _LAST_WORD_GAP.match(text)
-        cut = gap.end() if gap else text.rfind("\n") + 1 or len(text)
+        last_line = text.rfind("\n") + 1
+        cut = gap.end() if gap else (last_line or len(text))
         yield Document(text[:cut], opens, closes=False)
         text = text[cut:] + more
         opens = False
@@ -71,6 +82,7 @@ def pieces(stretches: Iterator[str]) -> Iterator[Document]:
 
 
 def check_cells(value: Any, depth: int = 0) -> None:
+    """Refuse a value that is nested too deep, or holds text that no tokenizer can take."""
     if isinstance(value, str):
         if not value.isascii() and (problem := undecodable(value)):
             raise UserError(problem)

@@ -49,14 +49,15 @@ def read_table(file: File, reading: Reading) -> Iterator[Record]:
 
 
 def _header(top: list[str], reading: Reading, tabs: bool) -> tuple[int, str, list[str]]:
-    """The lines above it, its delimiter and its names."""
+    """Find the header. Return the number of lines above it, its delimiter and its names."""
     known = KNOWN | SYNONYMS | {normal(name) for name in (*reading.columns.values(), *reading.where)}
+    delimiters = "\t" + _DELIMITERS if tabs else _DELIMITERS  # the first wins a tie
     candidates = [
         (above, delimiter, [normal(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])])
         for above, line in enumerate(top)
-        for delimiter in ("\t" * tabs + _DELIMITERS)
+        for delimiter in delimiters
     ]
-    if first := [c for c in candidates[: len(_DELIMITERS) + tabs] if is_complete(c[2], reading)]:
+    if first := [c for c in candidates[: len(delimiters)] if is_complete(c[2], reading)]:
         return max(first, key=lambda candidate: len(candidate[2]))
     named = [candidate for candidate in candidates if known.intersection(candidate[2])]
     if not named:  # the error about unknown columns should list the likeliest ones
