@@ -44,6 +44,12 @@ def test_torchs_flight_recorder_and_inductors_options_are_as_we_use_them():
     assert hasattr(torch._C._distributed_c10d, "_dump_nccl_trace_json") == torch.distributed.is_nccl_available()
 
 
+def test_torchs_attention_still_names_its_dropout_as_we_do():
+    for kernel in ("flash", "efficient", "cudnn"):
+        operator = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention").default
+        assert "dropout_p" in torch_internals.argument_names(operator)
+
+
 def test_transformers_answers_as_it_did():
     model = tiny.model("mixtral")
     assert transformers_internals.can_replace_attention(model)

@@ -21,6 +21,11 @@ def tensors_in(nested: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
 
 
+def argument_names(operator: Any) -> list[str]:
+    """Return the names of an operator's arguments, in order."""
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def registered_parameter(module: nn.Module, name: str) -> Any:
     """Return the module's parameter without going through its attribute of that name."""
     return module._parameters[name]

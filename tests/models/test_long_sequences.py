@@ -17,6 +17,7 @@ from unbroken.models.attention.exchange import HeadShares
 from unbroken.models.expert_parallel import divided_layers
 from unbroken.models.mixers import mixers
 from unbroken.models.parallel import Parallel, RankGroup
+from unbroken.models.recompute import recompute_blocks
 from unbroken.models.scorer import Scorer
 from unbroken.models.wrapped import keep_only_the_text
 
@@ -177,3 +178,24 @@ def test_offloading_lets_go_of_each_blocks_input():
         return sum(not each.expired() for each in inputs)
 
     assert (inputs_alive(False), inputs_alive(True)) == (3, 0)
+
+
+class _DropsTwice(torch.nn.Module):
+    """A block with dropout inside the attention operator, as on a GPU, and again after it."""
+
+    def forward(self, hidden):
+        layout = attention.Layout.of((5, 7), (None, None), hidden.device, ())
+        rule = attention.Rule(causal=True, scale=0.3, dropout=0.5)
+        attended = attention.attend(hidden, hidden, hidden, layout, rule, kernels.RECOMPUTED)
+        return torch.nn.functional.dropout(attended, 0.5)
+
+
+def test_selective_recomputation_draws_the_same_masks_after_attention_with_dropout():
+    gradients = []
+    for count in (0, 1):
+        model = torch.nn.ModuleList([_DropsTwice()])
+        recompute_blocks(model, count, selective=True, offloads=False)
+        torch.manual_seed(0)
+        hidden = torch.randn(12, 2, 8, requires_grad=True)
+        gradients += torch.autograd.grad(model[0](hidden).sum(), hidden)
+    torch.testing.assert_close(*gradients)

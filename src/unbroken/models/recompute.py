@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from unbroken.models.skeleton import blocks
+from unbroken.torch_internals import argument_names
 
 
 def recompute_blocks(model: nn.Module, count: int, selective: bool, offloads: bool) -> None:
@@ -27,9 +28,13 @@ def recompute_blocks(model: nn.Module, count: int, selective: bool, offloads: bo
 def _keeps_costly(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     """Keep matrix products and attention: nearly all of a block's time, and about half of what it would keep."""
     names = ("aten.mm.", "aten.addmm.", "_scaled_dot_product", "unbroken.attention.", "unbroken.nf4_mm.")
-    if any(name in str(operation) for name in names):
-        return CheckpointPolicy.MUST_SAVE
-    return CheckpointPolicy.PREFER_RECOMPUTE
+    if not any(name in str(operation) for name in names):
+        return CheckpointPolicy.PREFER_RECOMPUTE
+    # An operation that is kept draws no random numbers the second time, so any later dropout would get other masks.
+    arguments = dict(zip(argument_names(operation), args, strict=False)) | kwargs
+    if arguments.get("dropout") or arguments.get("dropout_p"):
+        return CheckpointPolicy.PREFER_RECOMPUTE
+    return CheckpointPolicy.MUST_SAVE
 
 
 def _checkpointed(forward: Any, options: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
