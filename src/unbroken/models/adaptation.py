@@ -97,8 +97,9 @@ class Adaptation:
         if not self._files and self.architecture.knows_wrappers:  # a run from the first release goes on as it began
             check_parameters(model, wanted)
         config = inject(model, wanted, self._key, self._towers_to_spare(model))
-        for parameter in vocabulary if self._train_vocabulary else []:
-            parameter.requires_grad_(True)
+        if self._train_vocabulary:
+            for parameter in vocabulary:
+                parameter.requires_grad_(True)
         return config
 
     def _other_names(self, model: PreTrainedModel) -> dict[str, str]:

@@ -21,7 +21,8 @@ BASE_QUANTIZATION = "base_quantization.json"
 # In a model whose weights are NF4's values with an adapter added.
 MERGED_INTO_NF4 = "merged_into_nf4.txt"
 _STATE = ".quant_state.bitsandbytes__nf4"
-_PARTS = (_STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+_NESTED_PARTS = (".nested_absmax", ".nested_quant_map")
+_PARTS = (_STATE, ".absmax", ".quant_map", *_NESTED_PARTS)
 
 
 def is_published_in_nf4(folder: Path, key: str) -> bool:
@@ -71,7 +72,9 @@ class SavedModelFiles(TensorFiles):
         self._transposed = any(isinstance(module, Conv1D) for module in model.modules())
         self.states = {key.removesuffix(_STATE): self._state(key) for key in self.shapes if key.endswith(_STATE)}
         for key, state in self.states.items():
-            parts = [key, key + ".absmax", *(key + part for part in _PARTS[3:] if "nested_offset" in state)]
+            parts = [key, key + ".absmax"]
+            if "nested_offset" in state:
+                parts += [key + part for part in _NESTED_PARTS]
             if missing := [part for part in parts if part not in self.shapes]:
                 raise UserError(f"{path} lacks {missing[0]}, which its 4-bit weights need.")
             self.shapes[key] = tuple(state["shape"][::-1] if self._transposed else state["shape"])

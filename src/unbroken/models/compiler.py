@@ -110,7 +110,8 @@ class BlockCompiler:
             _mark_tokens(layout, [args, kwargs])
         else:
             for tensor in torch_internals.tensors_in([args, kwargs]):
-                mark_varying(tensor, int(len(tensor) == 1 and tensor.ndim > 2))
+                is_a_batch_of_one = len(tensor) == 1 and tensor.ndim > 2
+                mark_varying(tensor, dim=1 if is_a_batch_of_one else 0)
         return self._call(forward, *args, **kwargs)
 
     def _install(self, block: nn.Module) -> None:

@@ -72,7 +72,7 @@ def divided_layers(model: nn.Module) -> dict[str, Any]:
 
 
 class Dispatch:
-    """The journey of one call's pairs of a token and an expert. None is dropped, however uneven the loads are.
+    """Sends each pair of a token and an expert to that expert's rank, and the results back. No pair is dropped.
 
     Args:
         ends: [experts] Where each expert's pairs end, among this rank's in the order of their experts.

@@ -45,7 +45,7 @@ def group_experts(model: PreTrainedModel) -> None:
 
 
 def _replace_forward(module: Any, forward: Callable[..., Any]) -> None:
-    """Do so in its class. For a `forward` of the module's own, each block would be compiled anew."""
+    """Give the module a subclass with this `forward`. Set on the instance, it would be compiled anew for each block."""
     module.__class__ = _with_forward(type(module), forward)  # type: ignore[arg-type]
 
 

@@ -61,9 +61,11 @@ def _download_weights(name: str, folder: Path) -> None:
     if any(_has_all_weights(folder, pattern) for pattern in _WEIGHTS):
         return
     listed = [file.rfilename for file in HfApi().model_info(name, revision=folder.name).siblings or []]
-    by_format = ([file for file in listed if fnmatch(file, pattern) and "/" not in file] for pattern in _WEIGHTS)
-    for file in next(filter(None, by_format), []):
-        hf_hub_download(name, file, revision=folder.name)
+    for pattern in _WEIGHTS:
+        if files := [file for file in listed if fnmatch(file, pattern) and "/" not in file]:
+            for file in files:
+                hf_hub_download(name, file, revision=folder.name)
+            return
 
 
 def _has_all_weights(folder: Path, pattern: str) -> bool:
@@ -76,7 +78,9 @@ def on_this_node(folder: Location, weights: bool) -> Path:
     """A model's folder as a path, downloaded if it is remote."""
     if folder.is_local:
         return Path(folder.path)
-    patterns = [*_SMALL_FILES, *(["*.safetensors", "*model*.bin"] if weights else [])]
+    patterns = list(_SMALL_FILES)
+    if weights:
+        patterns += ["*.safetensors", "*model*.bin"]
     return mirror(folder, download_folder(), lambda name: any(fnmatch(name, pattern) for pattern in patterns))
 
 
@@ -131,8 +135,9 @@ def read_config(
     is_quantized = is_published_in_nf4(folder, key)
     if overrides:
         config = _overridden(config, folder, overrides, joins_rope)
-    for part in (config, config.get_text_config()) if is_quantized else ():
-        vars(part).pop("quantization_config", None)  # the weights are read as their values
+    if is_quantized:  # the weights are read as their values
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
     return config
 
 

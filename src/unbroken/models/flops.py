@@ -72,10 +72,7 @@ def _routed_share(config: PreTrainedConfig) -> float:
 
 
 def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
-    """Count a model's operations.
-
-    Backward goes down to the first parameter that trains, with one product for a matrix, or two if that trains.
-    """
+    """Count a model's operations. Backward goes down to the first parameter that trains."""
     config = model.config.get_text_config()
     head = getattr(model.get_output_embeddings(), "weight", None)
     language = language_model(model)  # text never runs a vision tower
@@ -89,14 +86,20 @@ def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
     reaches = _reaches(config)
 
     token = 0.0
-    target = 0 if head is None else 2 * head.numel() * (1 + backward * (1 + head.requires_grad))
+    target = 0.0
+    if head is not None:
+        target = 2 * head.numel() * _products(head, backward)
     for name, matrix in language.named_parameters():
         if matrix.ndim > 1 and matrix is not head and matrix not in tables and not name.endswith("bias"):
-            passes = 1 + reached[matrix] * (1 + matrix.requires_grad) * (".indexer." not in name)
-            cost = 2 * matrix.numel() * passes
-            cost *= _routed_share(config) if _ROUTED in name else 1
-            cost *= max(1, len(reaches) // len(layers)) if matrix in in_blocks else 1  # ALBERT runs one block again
-            token, target = (token, target + cost) if matrix in at_targets else (token + cost, target)
+            cost = 2.0 * matrix.numel() * _products(matrix, reached[matrix] and ".indexer." not in name)
+            if _ROUTED in name:
+                cost *= _routed_share(config)
+            if matrix in in_blocks:
+                cost *= max(1, len(reaches) // len(layers))  # ALBERT runs one block again
+            if matrix in at_targets:
+                target += cost
+            else:
+                token += cost
 
     pair: dict[_Reach, float] = defaultdict(float)
     for number, (reach, width) in enumerate(zip(reaches, _attention_widths(config), strict=False)):
@@ -106,6 +109,13 @@ def _rates(model: PreTrainedModel, backward: bool) -> _Rates:
             pair[reach] += 2 * width * passes
         token += passes * sum(map(_state_operations, block.modules()))
     return _Rates(token, target, pair)
+
+
+def _products(matrix: nn.Parameter, backward: bool) -> int:
+    """Count a matrix's products: one forward, one for its input's gradient, and one for its own if it trains."""
+    if not backward:
+        return 1
+    return 3 if matrix.requires_grad else 2
 
 
 def _state_operations(module: Any) -> int:

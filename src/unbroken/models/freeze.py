@@ -8,9 +8,10 @@ from unbroken.models.skeleton import blocks
 
 
 def freeze(model: nn.Module, config: ModelConfig, other_names: dict[str, str]) -> None:
-    """Each setting only ever freezes, so they combine with each other and with an adapter.
+    """Apply `trainable`, `freeze_layers` and `freeze_embeddings`.
 
-    A pattern may match a parameter's name or the one in `other_names`.
+    Each only ever freezes, so they combine with each other and with an adapter. A pattern may match a parameter's name
+    or the one in `other_names`.
     """
     named = list(model.named_parameters(remove_duplicate=False))
     named += [(other_names[name], parameter) for name, parameter in named if name in other_names]
@@ -28,8 +29,10 @@ def freeze(model: nn.Module, config: ModelConfig, other_names: dict[str, str]) -
     layers = list(blocks(model))
     if config.freeze_layers > len(layers):
         raise UserError(f"model.freeze_layers: the model has only {len(layers)} layers.")
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding) and config.freeze_embeddings]
-    for module in (*layers[: config.freeze_layers], *embeddings):
+    frozen = layers[: config.freeze_layers]
+    if config.freeze_embeddings:
+        frozen += [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    for module in frozen:
         module.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("model: freeze_embeddings, freeze_layers and trainable leave nothing to train.")

@@ -76,10 +76,11 @@ def padded_vocabulary(vocabulary: int, device_type: str) -> int:
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """A sum's gradient is known up to one factor, so it is taken in the same pass and scaled in backward.
+    """Computes the labels' log-probabilities and their gradients, one chunk of rows at a time.
 
-    Separate log-probabilities each get a factor of their own. The last rows' `grad_logits` wait for it, and backward
-    computes the logits of the others again.
+    A sum's gradient is known up to one factor, so it is taken in the same pass and scaled in backward. Separate
+    log-probabilities each get a factor of their own. The last rows' `grad_logits` are kept until it is known, and
+    backward computes the logits of the others again.
     """
 
     @staticmethod

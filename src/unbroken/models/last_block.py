@@ -39,13 +39,13 @@ def last_experts(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def narrowing_changes_dropout(model: PreTrainedModel) -> bool:
-    """Return whether that layer has dropout, whose masks depend on how many rows it runs on."""
+    """Return whether the last feed-forward layer has dropout, whose masks depend on how many rows it runs on."""
     inside = (inner for module in last_feed_forward(model) for inner in module.modules())
     return any(isinstance(module, nn.Dropout) and module.p > 0 for module in inside)
 
 
 class TargetsOnly:
-    """Narrows that layer to the `target_rows` that the model is called with. It gives zeros for the other rows."""
+    """Runs the last feed-forward layer only on the `target_rows` that the model is called with. Other rows are zero."""
 
     _rows: torch.Tensor | None = None
 
@@ -69,11 +69,13 @@ class TargetsOnly:
         return forward(*args, **kwargs)
 
     def _module(self, forward: Callable[..., Any], first: bool, last: bool, *inputs: Any, **others: Any) -> Any:
-        """Run a module on the targets' rows. Inputs are [1, tokens, width], but a later module's first is narrow."""
+        """Run a module on the targets' rows of its [1, tokens, width] inputs."""
         rows = self._rows
         if rows is None or others or not all(isinstance(x, torch.Tensor) and x.ndim == 3 for x in inputs):
             return forward(*inputs, **others)
-        output = forward(*(x.index_select(1, rows) if first or place else x for place, x in enumerate(inputs)))
+        already_narrow = 0 if first else 1  # a later module's first input is the output of the one before it
+        narrowed = [x.index_select(1, rows) for x in inputs[already_narrow:]]
+        output = forward(*inputs[:already_narrow], *narrowed)
         if not last:
             return output
         return output.new_zeros(1, inputs[-1].shape[1], output.shape[2]).index_copy_(1, rows, output)

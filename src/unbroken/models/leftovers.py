@@ -20,7 +20,7 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 
 @dataclass(frozen=True)
 class Leftovers:
-    """The base's ways of storing.
+    """The names under which the base's files store the model, and the tensors that they hold besides.
 
     Attributes:
         names: The key of each tensor that the base stores just as the model holds it.

@@ -98,10 +98,13 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
     """
     config = copy.deepcopy(config)
     paths = [name for name, _ in model.named_modules()]
-    lists = (config.target_modules, config.exclude_modules, config.modules_to_save) if key == "model.lora" else ()
-    listed = [name for names in lists if names and not isinstance(names, str) for name in sorted(names)]
-    if config.target_modules == "all-linear" and key == "model.lora":
-        excluded = [*excluded, *_unadaptable(model)]
+    listed: list[str] = []
+    if key == "model.lora":  # a saved adapter is taken as it is
+        for names in (config.target_modules, config.exclude_modules, config.modules_to_save):
+            if names and not isinstance(names, str):
+                listed += sorted(names)
+        if config.target_modules == "all-linear":
+            excluded = [*excluded, *_unadaptable(model)]
     if excluded:
         config.exclude_modules = _excluding(config.exclude_modules, excluded)
     targets = copy.copy(config.target_modules or [])

@@ -69,7 +69,7 @@ def dequantize(words: torch.Tensor, count: int, dtype: torch.dtype = torch.float
 
 
 def dequantize_fused(words: torch.Tensor, count: int, dtype: torch.dtype) -> torch.Tensor:
-    """Do the same in one compiled kernel, which reads the words and writes the values once."""
+    """Dequantize in one compiled kernel, which reads the words and writes the values once."""
     return fused_kernel()(_decode, words.detach(), _levels(words.device), dtype).flatten()[:count]
 
 

@@ -27,7 +27,7 @@ from unbroken.models.transforms import transform
 
 
 class Scores(NamedTuple):
-    """A tuple rather than a dataclass, because DeepSpeed finds a module's outputs only inside tuples and dicts.
+    """The scorer's output. It is a tuple because DeepSpeed finds a module's outputs only inside tuples and dicts.
 
     Attributes:
         logprobs: [targets] in fp32, or their sum if that was asked for.

@@ -82,8 +82,8 @@ class Probe:
             return reason
         if self.training:  # kernels draw different dropout masks, so with dropout on it only has to run
             self.run(candidate)
-        calm = replace(self, training=False)
-        return disagreement(calm.run(candidate), calm.run(trusted), self.dtype)
+        without_dropout = replace(self, training=False)
+        return disagreement(without_dropout.run(candidate), without_dropout.run(trusted), self.dtype)
 
     def _leak(self, kernels: Kernels) -> str | None:
         """Half precision would pass a leak off as rounding, so it is looked for by itself."""
@@ -101,8 +101,15 @@ class Probe:
         gc.collect()  # the last run's model is full of cycles
         torch.manual_seed(0)
         model = self.skeleton()
-        every = len(list(blocks(model)))
-        scorer = Scorer(model, self.fast, kernels, every, False, self.dtype, self.parallel, self.tile_tokens)
+        scorer = Scorer(
+            model,
+            self.fast,
+            kernels,
+            recomputed_blocks=len(list(blocks(model))),
+            dtype=self.dtype,
+            parallel=self.parallel,
+            tile_tokens=self.tile_tokens,
+        )
         scorer.train(self.training)
         self._fill(model)
         score = partial(self._score, scorer, self._pack(model).to(self.device))
@@ -124,7 +131,7 @@ class Probe:
         return results | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
     def _score(self, scorer: Scorer, packed: Pack, summed: bool = False, details: bool = False) -> torch.Tensor:
-        """Add the gradient of a weighted sum of the scores, and return them less their mean, which hides errors."""
+        """Backpropagate a weighted sum of the scores. Return them without their mean, which would hide errors."""
         with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
             logprobs = scorer(packed, summed, details).logprobs
         if logprobs.requires_grad:
@@ -137,18 +144,18 @@ class Probe:
     @torch.no_grad()
     def _fill(self, model: PreTrainedModel) -> None:
         idle = {parameter for block in _skip_repeated_blocks(model) for parameter in block.parameters()}
-        routes = experts(model.config.get_text_config())
+        expert_count = experts(model.config.get_text_config())
         quantized = quantized_weights(model)
         for name, parameter in model.named_parameters():
             if parameter in idle:
                 continue
             materialise(parameter, self.device, torch.float32 if self.autocast else self.dtype)
             if each := quantized.get(name.removesuffix(PACKED)):
-                _fill_with_words(parameter, 0.7 / max(each.shape[-2:]) ** 0.5 * (each.shape[:-1] != (routes,)))
-            elif parameter.ndim == 1:
+                _fill_with_words(parameter, _deviation(each.shape, expert_count))
+            elif parameter.ndim == 1:  # a norm's weight is about 1, and a bias about 0
                 parameter.normal_(float(name.endswith("weight")), 0.1)
-            elif parameter.ndim > 2 or len(parameter) != routes:  # a router stays zero, or rounding would reroute
-                parameter.normal_(0, 0.7 / max(parameter.shape[-2:]) ** 0.5)
+            elif deviation := _deviation(parameter.shape, expert_count):
+                parameter.normal_(0, deviation)
         head = model.get_output_embeddings().weight
         head.normal_(0, 1 / head.shape[-1] ** 0.5)
         move_buffers(model, self.device)
@@ -169,6 +176,13 @@ class Probe:
         else:
             sequences = [*completions(*rows[:3]), *(next_tokens(row, np.ones(len(row), bool)) for row in rows[3:])]
         return pack(sequences, padded=not self.fast)
+
+
+def _deviation(shape: tuple[int, ...], expert_count: int) -> float:
+    """Return the standard deviation of a random matrix. A router stays zero, or rounding would reroute tokens."""
+    if shape[:-1] == (expert_count,):
+        return 0.0
+    return 0.7 / max(shape[-2:]) ** 0.5
 
 
 def _fill_with_words(words: torch.Tensor, deviation: float) -> None:

@@ -24,6 +24,7 @@ def largest(config: PreTrainedConfig, *names: str) -> int:
 
 
 def experts(config: PreTrainedConfig) -> int:
+    """Return the number of routed experts in a layer, or 0 for a dense model."""
     return largest(config, "num_local_experts", "num_experts", "n_routed_experts")
 
 

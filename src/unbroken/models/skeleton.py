@@ -83,19 +83,21 @@ class Architecture:
                 model = self.build()
         except Exception as error:  # a constructor given impossible sizes can raise anything
             kind = "masked" if self.masked else "causal"
-            reason = "transformers has no such head for it" if "Unrecognized configuration" in str(error) else ""
-            fills_masks = reason and type(self.config) in MODEL_FOR_MASKED_LM_MAPPING
-            advice = "Set objective.name=mlm." if fills_masks else "Check objective.name and model.overrides."
+            reason = summarise(error)
+            advice = "Check objective.name and model.overrides."
+            if "Unrecognized configuration" in str(error):
+                reason = "transformers has no such head for it"
+                if type(self.config) in MODEL_FOR_MASKED_LM_MAPPING:
+                    advice = "Set objective.name=mlm."
             raise UserError(
-                f"model.path: cannot build {self.config.model_type} as a {kind} language model: "
-                f"{reason or summarise(error)}. {advice}"
+                f"model.path: cannot build {self.config.model_type} as a {kind} language model: {reason}. {advice}"
             ) from error
         self._check(model.config.get_text_config())
         model.tie_weights()  # moving each parameter to the meta device untied them
         return model
 
     def _check(self, config: PreTrainedConfig) -> None:
-        """What transformers builds without complaint, but cannot train."""
+        """Refuse what transformers builds without complaint, but cannot train."""
         if not self.masked and type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
             raise UserError(
                 f"model.path: {config.model_type} attends in both directions, so it would see the tokens that it is to "

@@ -49,7 +49,7 @@ class SoftmaxChunk(NamedTuple):
 
 
 def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> SoftmaxChunk:
-    """Work in place where possible, since each operation is a pass over memory. This may overwrite `raw`."""
+    """Compute a chunk's softmax in plain operations. They work in place where possible, so this may overwrite `raw`."""
     scale = wanted.transform.scale
     softcap = wanted.transform.softcap
     logits = raw[:, : wanted.vocabulary].float()
@@ -71,7 +71,7 @@ def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> So
 
 
 class FusedSoftmax:
-    """The same in one compiled kernel, which reads the logits twice and never writes them in fp32."""
+    """Computes the softmax in one compiled kernel, which reads the logits twice and never writes them in fp32."""
 
     def __init__(self) -> None:
         self.forms: dict[Wanted, Compiled] = defaultdict(Compiled)

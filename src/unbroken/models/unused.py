@@ -13,6 +13,7 @@ import torch
 from unbroken.data.pack import pack
 from unbroken.errors import summarise
 from unbroken.models.fast_path import probes, shrunk
+from unbroken.models.lora_names import base_name
 from unbroken.models.scorer import Scorer
 from unbroken.models.skeleton import Architecture, materialise
 from unbroken.models.start import StartingModel
@@ -50,4 +51,4 @@ def _unreached(small: Architecture) -> set[str]:
 
 def _kind_of(name: str) -> str:
     """An adapter goes with the weight that it adapts, and an expert with the others of its layer."""
-    return _EXPERTS_NUMBER.sub("*", _ADAPTERS_PART.sub(".weight", name.replace(".base_layer", "")))
+    return _EXPERTS_NUMBER.sub("*", _ADAPTERS_PART.sub(".weight", base_name(name)))

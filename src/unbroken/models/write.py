@@ -96,7 +96,7 @@ def _split_into_files(groups: list[tuple[Tensors, Tensors]]) -> list[list[tuple[
 
 
 def _bytes(tensors: Tensors) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def _write_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
@@ -119,7 +119,8 @@ def write_generation_config(model: PreTrainedModel, original: Path, folder: Path
     if model.can_generate():
         # As plain JSON: transformers refuses to save settings that many published models have.
         file = original / "generation_config.json"
-        settings = (
-            file.read_text() if file.exists() else GenerationConfig.from_model_config(model.config).to_json_string()
-        )
+        if file.exists():
+            settings = file.read_text()
+        else:
+            settings = GenerationConfig.from_model_config(model.config).to_json_string()
         (folder / file.name).write_text(json.dumps(json.loads(settings) | token_ids, indent=2))

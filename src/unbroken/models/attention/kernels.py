@@ -315,8 +315,10 @@ def _drawing_again(call: Call, result: Result) -> Iterator[None]:
     generator = _generator(call.query.device)
     current = generator.get_state()
     generator.set_state(result.rng_state)
-    yield
-    generator.set_state(current)
+    try:
+        yield
+    finally:
+        generator.set_state(current)
 
 
 def _generator(device: torch.device) -> torch.Generator:

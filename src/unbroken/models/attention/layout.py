@@ -30,7 +30,7 @@ class Sequences(NamedTuple):
         starts: [sequences + 1] Where each starts.
         owners: [1, their tokens] Which sequence each token is in.
         rows: [their tokens] Where each token lies in the pack. None if nothing is shared.
-        places: [the pack's tokens] The reverse.
+        places: [the pack's tokens] Where each of the pack's tokens first lies among them. None if nothing is shared.
     """
 
     lengths: list[int]
