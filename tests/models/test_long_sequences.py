@@ -10,15 +10,18 @@ from tests.models.test_scorer import sequences
 from tests.support import families, tiny
 from tests.support.ranks import on_ranks
 from tests.training.test_memory import PeakBytes
+from unbroken.config.schema import LoraConfig
 from unbroken.data.pack import completions, next_tokens, pack
 from unbroken.models import attention
 from unbroken.models.attention import kernels, spans
 from unbroken.models.attention.exchange import HeadShares
 from unbroken.models.expert_parallel import divided_layers
+from unbroken.models.lora import inject, new_adapter
 from unbroken.models.mixers import mixers
 from unbroken.models.parallel import Parallel, RankGroup
 from unbroken.models.recompute import recompute_blocks
 from unbroken.models.scorer import Scorer
+from unbroken.models.skeleton import materialise
 from unbroken.models.wrapped import keep_only_the_text
 
 
@@ -199,3 +202,20 @@ def test_selective_recomputation_draws_the_same_masks_after_attention_with_dropo
         hidden = torch.randn(12, 2, 8, requires_grad=True)
         gradients += torch.autograd.grad(model[0](hidden).sum(), hidden)
     torch.testing.assert_close(*gradients)
+
+
+def test_selective_recomputation_keeps_no_copy_of_the_weights_that_dora_adapts():
+    def peak(layers):
+        model = tiny.model("llama", intermediate_size=8192, num_hidden_layers=layers)
+        inject(model, new_adapter(LoraConfig(use_dora=True)), "model.lora")
+        for parameter in model.parameters():
+            if parameter.is_meta:
+                materialise(parameter, torch.device("cpu"))
+        scorer = Scorer(model, fast=True, recomputed_blocks=layers, selective=True)
+        packed = pack(one_sequence(4), padded=False)
+        with PeakBytes() as meter:
+            scorer(packed)
+        return meter.peak
+
+    one_weight = 8192 * 32 * 4  # a block has three of this size
+    assert (peak(4) - peak(1)) / 3 < one_weight

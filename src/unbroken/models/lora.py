@@ -186,7 +186,8 @@ class _DoraLinear(peft.tuners.lora.Linear):  # type: ignore[misc]
             weight = self.base_layer.weight
             if self.fan_in_fan_out:
                 weight = weight.mT
-            norms = torch.addmm(weight, up.weight, down.weight, alpha=scaling).norm(dim=1)
+            # As a batch of one, since selective checkpointing would keep the result of `addmm`: a whole weight.
+            norms = torch.baddbmm(weight[None], up.weight[None], down.weight[None], alpha=scaling)[0].norm(dim=1)
         gains = self.lora_magnitude_vector["default"].weight / norms
         dropped = self.lora_dropout["default"](x)
         base = result if dropped is x else self.base_layer(dropped)
