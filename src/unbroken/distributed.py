@@ -24,6 +24,8 @@ T = TypeVar("T")
 # What every rank raises alike if one does. Any other error is that rank's crash.
 _SHARED_ERRORS = (UserError, RunFailed, Interrupted)
 _WALKED_OUT = "walked out"
+# torch's TCPStore drops the connection of a client that sends a value of over 8 MiB, and hex doubles the size.
+_BYTES_IN_A_VALUE = 1 << 20
 # The watchdog tells a hang from slow work; this is only for a run that has turned it off.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 # NCCL records its latest collectives, and with timing also whether the GPU has started each.
@@ -110,8 +112,8 @@ class World:
     def lead(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 and give every rank its result. It may take any length of time."""
         key = self.unique_key("result")
-        self.each(lambda: self.store.set(key, pickle.dumps(work()).hex()) if self.is_leader else None)
-        return pickle.loads(bytes.fromhex(self.store.get(key).decode()))
+        self.each(lambda: self._put(key, work()) if self.is_leader else None)
+        return self._get(key)
 
     def each_node(self, work: Callable[[], object]) -> None:
         """Run `work` once on every node but the leader's, for what lands on a node's own disk."""
@@ -139,6 +141,19 @@ class World:
     def walk_out(self, error: Exception) -> None:
         """Make a rank that waits for this one in `each` raise the error too, in case this one alone has met it."""
         self.store.set(f"{_WALKED_OUT}/error", pickle.dumps(error).hex())
+
+    def _put(self, key: str, value: object) -> None:
+        """Put a value of any size in the store, in numbered pieces. `key` itself holds their count."""
+        data = pickle.dumps(value)
+        starts = range(0, len(data), _BYTES_IN_A_VALUE)
+        for number, start in enumerate(starts):
+            self.store.set(f"{key}/{number}", data[start : start + _BYTES_IN_A_VALUE].hex())
+        self.store.set(key, str(len(starts)))
+
+    def _get(self, key: str) -> Any:
+        count = int(self.store.get(key))
+        pieces = [self.store.get(f"{key}/{number}") for number in range(count)]
+        return pickle.loads(bytes.fromhex(b"".join(pieces).decode()))
 
     def _meet(self, meeting: str) -> None:
         self.store.add(meeting, 1)

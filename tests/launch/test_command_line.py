@@ -4,10 +4,12 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -19,6 +21,7 @@ from tests.support import tiny
 from tests.support.ranks import on_ranks
 from tests.support.runs import assert_same_curve
 from unbroken import UserError
+from unbroken.distributed import World
 from unbroken.errors import Outage, RankError
 from unbroken.storage import Location
 
@@ -308,6 +311,14 @@ def test_preparation_may_outlast_any_collective_and_its_failure_reaches_every_ra
     assert on_ranks(3, partial(_fail_while_preparing, UserError("the cause"))) == [UserError] * 3
     assert on_ranks(3, partial(_fail_while_preparing, KeyError("the cause"))) == [KeyError, RankError, RankError]
     assert on_ranks(3, partial(_fail_while_preparing, OSError("the cause"))) == [Outage] * 3
+
+
+def test_the_leaders_result_may_be_larger_than_a_value_in_the_tcp_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = dist.TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+    result = os.urandom(9 << 20)
+    assert replace(World.alone(), store=store).lead(lambda: result) == result
 
 
 def test_prepare_shows_counts_and_targets_and_leaves_markup_alone(shop):
