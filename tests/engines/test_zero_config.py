@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from unbroken import UserError
-from unbroken.config.schema import OptimizerConfig
+from unbroken.config.schema import EngineConfig, OptimizerConfig
+from unbroken.engines import engine_kind
 from unbroken.engines.zero_config import zero_config
 
 
@@ -56,6 +57,23 @@ def test_a_file_written_for_the_transformers_trainer_trains(shop):
 def test_what_contradicts_the_run_or_is_unsupported_is_refused_by_name(tmp_path, document, message):
     with pytest.raises(UserError, match=message):
         completed(tmp_path, {"zero_optimization": {"stage": 2}} | document)
+
+
+@pytest.mark.parametrize(
+    ("stage", "offloaded", "kind"),
+    [
+        (1, ["offload_optimizer"], "zero1"),
+        (2, ["offload_optimizer"], "zero2_offload"),
+        (3, ["offload_optimizer"], "zero3"),
+        (3, ["offload_param"], "zero3"),
+        (3, ["offload_optimizer", "offload_param"], "zero3_offload"),
+    ],
+)
+def test_the_memory_model_never_assumes_more_offload_than_the_file_has(tmp_path, stage, offloaded, kind):
+    zero = {"stage": stage} | {name: {"device": "cpu"} for name in offloaded}
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    engine = EngineConfig(name="deepspeed", config=str(tmp_path / "ds.json"))
+    assert engine_kind(engine, OptimizerConfig(), torch.float32, 16) == kind
 
 
 def test_an_unknown_preset_lists_the_known_ones():

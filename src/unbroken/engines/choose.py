@@ -26,14 +26,19 @@ def check_engine(setup: Setup) -> None:
 
 
 def engine_kind(config: EngineConfig, optimizer: OptimizerConfig, dtype: torch.dtype, batch_size: int) -> str:
-    """The engine as far as memory goes: fsdp, ddp, or a ZeRO stage such as zero2 or zero3_offload."""
+    """Return the engine's name in the memory model: fsdp, ddp, or a ZeRO stage such as zero2 or zero3_offload.
+
+    A config that offloads less than its stage's preset counts as offloading nothing, which overestimates its memory.
+    """
     if config.name != "deepspeed":
         return config.name
     zero = zero_config(config.config, optimizer, dtype, batch_size)["zero_optimization"]
-    offloaded = {2: "offload_optimizer", 3: "offload_param"}.get(zero["stage"])
-    if offloaded in zero:
-        return f"zero{zero['stage']}_offload"
-    return f"zero{zero['stage']}"
+    stage = zero["stage"]
+    if stage == 2 and "offload_optimizer" in zero:
+        return "zero2_offload"
+    if stage == 3 and "offload_optimizer" in zero and "offload_param" in zero:
+        return "zero3_offload"
+    return f"zero{stage}"
 
 
 def start_engine(scorer: Scorer, setup: Setup) -> Engine:
