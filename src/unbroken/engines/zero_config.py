@@ -29,7 +29,6 @@ _WITHOUT_EFFECT = {
     f"{_ZERO}.stage3_gather_16bit_weights_on_model_save",
 }
 _SET_ELSEWHERE = {
-    "train_batch_size": "train.batch_size",
     "train_micro_batch_size_per_gpu": "train.micro_batch_tokens",
     "gradient_accumulation_steps": "train.batch_size and train.micro_batch_tokens",
     "scheduler": "optimizer.schedule",
@@ -69,7 +68,8 @@ def zero_config(name: str | None, optimizer: OptimizerConfig, dtype: torch.dtype
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": optimizer.max_grad_norm or 0.0,
-        "bf16": {"enabled": dtype == torch.bfloat16},
+        # Without the check, stages 1 and 2 would not test the norm, which is how `ZeroEngine.step` learns it.
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1.0},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
