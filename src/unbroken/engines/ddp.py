@@ -14,7 +14,8 @@ from unbroken.models.skeleton import materialise, move_buffers
 from unbroken.shards import WEIGHT, Shard
 
 
-def whole(name: str, parameter: nn.Parameter) -> Shard:
+def whole(name: str, parameter: torch.Tensor) -> Shard:
+    """Return all of a parameter as one shard."""
     return Shard(name, WEIGHT, tuple(parameter.shape), 0, parameter.data.view(-1))
 
 
@@ -35,9 +36,10 @@ class Replicated:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Scores:
         dtype = self._setup.dtype
+        module = self._training_module if torch.is_grad_enabled() else self.scorer
         # With the cache of casts, a block that runs twice would not do in recomputation what it did at first.
         with torch.autocast(self._setup.world.device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            return (self._training_module if torch.is_grad_enabled() else self.scorer)(*args, **kwargs)
+            return module(*args, **kwargs)
 
     def frozen_shards(self) -> list[Shard]:
         return [whole(name, p) for name, p in self.scorer.model.named_parameters() if not p.requires_grad]

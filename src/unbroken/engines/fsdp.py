@@ -84,13 +84,16 @@ class Sharded:
 
     def _shard(self, name: str, parameter: nn.Parameter) -> Shard:
         shape = tuple(parameter.shape)
-        neighbours = 1
+        ranks = self._mesh.shard
+        rank = self._mesh.shard_rank
         offset = 0
-        if slab := self._slabs.get(name):
-            neighbours = self._mesh.expert
+        if slab := self._slabs.get(name):  # divided experts are cut only among the ranks that have the same ones
+            ranks //= self._mesh.expert
+            rank //= self._mesh.expert
             offset = slab.offset
-        rows = math.ceil(shape[0] / (self._mesh.shard // neighbours))
-        offset += min(shape[0], self._mesh.shard_rank // neighbours * rows) * math.prod(shape[1:])
+        rows_per_rank = math.ceil(shape[0] / ranks)
+        first_row = min(shape[0], rank * rows_per_rank)
+        offset += first_row * math.prod(shape[1:])
         return Shard(name, WEIGHT, self._shapes[name], offset, _local(parameter).view(-1))
 
 
@@ -107,7 +110,8 @@ class FsdpEngine(Sharded):
         self._optimizer.set_steps(applied_steps)
 
     def begin(self, last: bool) -> None:
-        # Every micro-batch is reduced within its group, or each rank would hold whole gradients. Groups meet once.
+        # Every micro-batch is reduced within its group, or each rank would hold whole gradients. The all-reduce
+        # between the groups waits for the last.
         if self.replicas > 1:
             self._root.set_requires_all_reduce(last)
 

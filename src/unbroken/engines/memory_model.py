@@ -38,8 +38,8 @@ class Size:
     """A model's size. Counts are of parameters.
 
     Attributes:
-        block: The largest block's, of which `block_trained` train.
-        neighbour: What the largest pair of adjacent blocks has besides.
+        block: Those of the largest block, of which `block_trained` train.
+        neighbour: Those of the largest pair of adjacent blocks, less `block`.
         transposed: The largest stack of experts that trains and is stored inputs first, whose gradient is copied.
         root: All outside the blocks, of which `root_trained` train.
         blocks: How many blocks there are.
@@ -231,14 +231,14 @@ class MemoryModel:
     def kept(self, tokens: int, recomputed: int) -> float:
         """What the blocks have kept for backward by the end of a forward."""
         size = self.size
-        widths = self.size.widths
-        light = self.width * widths.hidden * widths.streams
+        widths = size.widths
+        per_recomputed_token = self.width * widths.hidden * widths.streams
         if self.selective:
-            light = widths.selectively_kept_bytes(self.width)
+            per_recomputed_token = widths.selectively_kept_bytes(self.width)
         kept = -self.offloaded(tokens, recomputed)
         reached = size.blocks - size.idle_blocks
         recomputed = max(0, recomputed - size.idle_blocks)
-        kept += tokens * recomputed * light + (reached - recomputed) * self._one_block(tokens)
+        kept += tokens * recomputed * per_recomputed_token + (reached - recomputed) * self._one_block(tokens)
         narrows = self.fast and (size.narrows_when_compiled or not self.compiled)
         if narrows and recomputed < reached and not self._tiles(tokens):
             # The last feed-forward layer keeps nothing for the tokens that are not targets.
@@ -246,7 +246,7 @@ class MemoryModel:
         return kept
 
     def offloaded(self, tokens: int, recomputed: int) -> float:
-        """What they have kept on the host."""
+        """What the recomputed blocks have kept on the host."""
         widths = self.size.widths
         inputs = max(0, recomputed - self.size.idle_blocks) * self.offloads
         return inputs * tokens * self.width * widths.hidden * widths.streams
@@ -291,9 +291,12 @@ class MemoryModel:
         by_stage = {"zero3": (frozen + width * trained * (width < 4)) / shards, "zero3_offload": 0}
         working = by_stage.get(self.engine, frozen + width * trained)
         resident = 0 if self.engine.endswith("offload") else trained / shards
-        # In half precision, stage 2 adds up its share of the gradients on the device even under offload.
-        gradients = 4 * {"zero1": trained, "zero2_offload": trained / shards * (width < 4)}.get(self.engine, resident)
-        return {"weights": working + 4 * resident, "gradients": gradients, "optimizer": state * resident}
+        gradients: float = resident
+        if self.engine == "zero1":
+            gradients = trained
+        elif self.engine == "zero2_offload" and width < 4:  # it adds up its share on the device even under offload
+            gradients = trained / shards
+        return {"weights": working + 4 * resident, "gradients": 4 * gradients, "optimizer": state * resident}
 
     def _one_block(self, tokens: int) -> float:
         widths = self.size.widths
@@ -339,7 +342,7 @@ class MemoryModel:
         return self.kept(tokens, recomputed) + ends + head, self._resident_copies()
 
     def _in_blocks(self, tokens: int, recomputed: int) -> tuple[float, float]:
-        """The same in the first backward of a block, which frees the least."""
+        """Return the activations and what is in transit in the first backward of a block, which frees the least."""
         size = self._gathered
         width = self.width
         activations = self.kept(tokens, recomputed) + self.in_one_backward(tokens, recomputed)
@@ -352,7 +355,7 @@ class MemoryModel:
         return activations, in_transit
 
     def _at_end(self) -> tuple[float, float]:
-        """The same when the gradients outside the blocks are reduced."""
+        """Return the activations and what is in transit while the gradients outside the blocks are reduced."""
         return 0.0, (self.width + 4) * self.size.root_trained
 
     def _resident_copies(self) -> float:

@@ -75,18 +75,19 @@ class Mesh:
         return self.rank % self.context
 
     def device_mesh(self, device_type: str) -> DeviceMesh:
-        """Form the groups that shard and replicate. Every rank must call this, as it must the next two."""
+        """Form the groups that shard and replicate. Every rank must call this."""
         if self.replicate == 1:
             return init_device_mesh(device_type, (self.shard,), mesh_dim_names=("shard",))
         return init_device_mesh(device_type, (self.replicate, self.shard), mesh_dim_names=("replicate", "shard"))
 
     def experts_device_mesh(self, device_type: str) -> DeviceMesh:
-        """Form the same of the ranks that have this rank's experts."""
+        """Form those groups among the ranks that have this rank's experts. Every rank must call this."""
         shape = (self.replicate, self.shard // self.expert, self.expert)
         mesh = init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard", "expert"))
         return mesh["shard"] if self.replicate == 1 else mesh["replicate", "shard"]
 
     def parallel(self) -> Parallel:
+        """Form the groups that share tokens and that divide experts. Every rank must call this."""
         return Parallel(self._neighbours(self.context), self._neighbours(self.expert))
 
     def _neighbours(self, size: int) -> RankGroup | None:

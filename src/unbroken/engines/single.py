@@ -12,7 +12,7 @@ from unbroken.engines.optimizers.sharded import ShardedOptimizer
 from unbroken.engines.protocol import Setup
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.models.skeleton import materialise, move_buffers
-from unbroken.shards import WEIGHT, Shard
+from unbroken.shards import Shard
 
 
 class Unsharded:
@@ -85,10 +85,7 @@ class SingleEngine(Unsharded):
                 parameter.copy_(self._masters[name])
 
     def _weights(self) -> list[Shard]:
-        return [
-            Shard(name, WEIGHT, tuple(master.shape), 0, master.detach().view(-1))
-            for name, master in self._masters.items()
-        ]
+        return [whole(name, master) for name, master in self._masters.items()]
 
 
 def _move_gradient(master: torch.Tensor, parameter: nn.Parameter) -> None:

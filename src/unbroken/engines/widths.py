@@ -63,13 +63,16 @@ class Widths:
             for name, norm in norms.items()
             if norm not in in_recurrent
         )
+        inner = 0
+        if not (is_only_a_mixer and (attends or recurrent)):
+            inner = _inner(config, block, active) or 4 * hidden
         return cls(
             hidden=hidden,
             streams=largest(config, "hc_count") or 1,
             inputs=hidden if is_only_a_mixer else 2 * hidden,
             attention=attention if attends or not (recurrent or is_only_a_mixer) else 0,
             recurrent=sum(map(_kept_by_recurrent, recurrent)),
-            inner=0 if is_only_a_mixer and (attends or recurrent) else _inner(config, block, active) or 4 * hidden,
+            inner=inner,
             gated=any(word in name for name in names for word in ("gate_", "w3", "Wi", "input_linear")),
             routed=active * hidden,
             normalised=sum(normalised),
@@ -119,10 +122,10 @@ def _inner(config: PreTrainedConfig, block: nn.Module, active: int) -> int:
 
 
 def _kept_by_recurrent(layer: Any) -> int:
-    """Its projections, and the results of its convolution, recurrence and gate, unless Mamba fuses those."""
+    """Count a recurrent layer's projections, and the results of its convolution, recurrence and gate if unfused."""
     widths = {name: getattr(child, "out_features", 0) for name, child in layer.named_children()}
     projected = sum(width for name, width in widths.items() if name != "out_proj")
     inner = getattr(getattr(layer, "out_proj", None), "in_features", projected // 2)
-    if hasattr(layer, "D"):
+    if hasattr(layer, "D"):  # Mamba, whose kernel fuses them
         return projected + inner
     return projected + getattr(layer, "conv_dim", inner) + 2 * inner + inner // 2 * hasattr(layer, "A_log")

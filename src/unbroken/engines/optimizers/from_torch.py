@@ -26,8 +26,9 @@ _TRIAL_STEPS = 8
 
 
 class FromTorch(UpdateRule):
-    """Each entry of the optimizer's state is a kind, apart from those that count steps and those that stay None.
+    """The update rule of a torch optimizer class.
 
+    Each entry of the optimizer's state is a kind, apart from those that count steps and those that stay None.
     Any other scalar, such as NAdam's product of momenta, is stored for every element, so that any range has it.
     """
 
@@ -139,7 +140,7 @@ class FromTorch(UpdateRule):
 
 
 def _arguments(config: OptimizerConfig) -> dict[str, Any]:
-    """The class keeps its own default for each of our keys that is at ours."""
+    """Return the class's arguments. `betas` and `eps` are passed only if the config changes them."""
     for name in ("lr", "weight_decay"):
         if name in config.options:
             raise UserError(f"optimizer.options.{name}: set optimizer.{name} instead.")

@@ -63,7 +63,7 @@ def matching_groups(model: nn.Module, config: OptimizerConfig) -> dict[str, Grou
 def block_matrices(model: nn.Module, shapes: Shapes) -> set[str]:
     """Return the blocks' linear maps: their layers' weights, routers, adapters, and stacks of experts.
 
-    An adapter of a stack is none, because peft interleaves the experts in its factors.
+    A stack's adapter is left out, because peft interleaves the experts in its factors.
     """
     inside = {module for block in blocks(model) for module in block.modules()}
     stacks = set(expert_layers(model))
@@ -82,5 +82,5 @@ def block_matrices(model: nn.Module, shapes: Shapes) -> set[str]:
 
 
 def _is_bias_or_norm(name: str, shape: tuple[int, ...]) -> bool:
-    """A vector is one of the two, whatever it is called."""
+    """Return whether a parameter is a bias or a norm's. Every vector counts as one, whatever its name."""
     return len(shape) < 2 or bool(_BIAS_OR_NORM.search(name))

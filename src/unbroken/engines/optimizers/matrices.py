@@ -137,7 +137,7 @@ class WholeMatrices:
             self._rounds.append(_Round(shares[peers.shard_rank], [self._held_of(share) for share in shares]))
 
     def replace(self, ranges: list[torch.Tensor], function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Overwrite this rank's ranges with theirs of `function`, which takes [count, rows, columns].
+        """Apply `function` to whole matrices, as [count, rows, columns], and put this rank's part of them in `ranges`.
 
         There is one range for each shard that is not empty. Every rank must call this.
         """
