@@ -4,7 +4,6 @@ The safetensors library needs every tensor in memory at once and a local path; s
 """
 
 import json
-import math
 import struct
 from collections.abc import Iterable, Mapping
 from typing import IO
@@ -38,7 +37,7 @@ def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, st
     end = 0
     for name, tensor in tensors.items():
         start = end
-        end = end + math.prod(tensor.shape) * tensor.element_size()
+        end += tensor.numel() * tensor.element_size()
         entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text = text.ljust(size - _LENGTH.size)

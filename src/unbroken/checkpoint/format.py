@@ -63,9 +63,9 @@ class StoredTensor(BaseModel):
         """The files that hold any of elements `start` to `stop`."""
         offset = 0
         for first, files, length in self.runs:
-            yield from range(
-                first + max(0, (start - offset) // length), first + min(files, -((offset - stop) // length))
-            )
+            low = max(0, (start - offset) // length)
+            high = min(files, (stop - offset + length - 1) // length)
+            yield from range(first + low, first + high)
             offset += files * length
 
 
@@ -111,7 +111,8 @@ class Manifest(RunState):
     def _runs_fit(self) -> Self:
         for name, tensor in self.tensors.items():
             covered = sum(files * length for _, files, length in tensor.runs)
-            if covered != math.prod(tensor.shape) or any(a + n > len(self.files) for a, n, _ in tensor.runs):
+            files_needed = max((first + files for first, files, _ in tensor.runs), default=0)
+            if covered != math.prod(tensor.shape) or files_needed > len(self.files):
                 raise ValueError(f"the runs of {name} do not fit its shape and the files")
         return self
 

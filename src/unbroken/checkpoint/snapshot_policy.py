@@ -28,12 +28,15 @@ class Pace:
         return since_the_last + _MARGIN * (self.step + self.snapshot) >= SECONDS_AT_RISK
 
     def is_too_soon(self, since_the_last: float) -> bool:
-        """Go by the shortest stall, or one pause of a rank would stop snapshots for fifty times its length."""
+        """Return whether another snapshot now would stall training for more than `STALL_SHARE` of the time.
+
+        It goes by the shortest stall, or one pause of a rank would stop snapshots for fifty times its length.
+        """
         return since_the_last * STALL_SHARE < min(self.stalls)
 
 
 def partners(nodes: list[str]) -> dict[int, int]:
-    """Given each rank's node, return for each rank the one on another node that keeps its copy. None keeps two.
+    """Given each rank's node, return for each rank the one on another node that keeps its copy. No rank keeps two.
 
     Where one node has more than half of the ranks, some of them get no partner.
     """

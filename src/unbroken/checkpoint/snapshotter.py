@@ -182,8 +182,14 @@ class Snapshotter:
         rank = self._world.rank
         file = rank_file(self._attempt, rank, staged, self._header_bytes)
         content[: self._header_bytes] = _as_tensor(file.header)
-        place = {"attempt": self._attempt, "step": state.step, "rank": rank, "ranks": self._world.size}
-        part = Part.model_validate(place | {"size": self._size, "receipt": file.receipt})
+        part = Part(
+            attempt=self._attempt,
+            step=state.step,
+            rank=rank,
+            ranks=self._world.size,
+            size=self._size,
+            receipt=file.receipt,
+        )
         if self._world.is_leader:
             part.state = state
             part.shapes = {shard.name: shard.shape for shard in self._holder.shards()}

@@ -24,8 +24,10 @@ def verify(path: Location) -> Iterator[tuple[Location, str, bool]]:
             else:
                 yield folder, "unfinished; no restore will use it", False
         except (DamagedCheckpoint, RunFailed) as damage:
-            # A live run may have pruned it under us.
-            yield (folder, str(damage), True) if (folder / MANIFEST).exists() else (folder, "deleted meanwhile", False)
+            if (folder / MANIFEST).exists():
+                yield folder, str(damage), True
+            else:  # a live run has pruned it under us
+                yield folder, "deleted meanwhile", False
 
 
 def _read_through(checkpoint: Checkpoint) -> int:

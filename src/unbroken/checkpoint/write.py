@@ -108,9 +108,11 @@ def _receipt(folder: Location, attempt: str, rank: int) -> Location:
 
 
 def _stored(name: str, shape: tuple[int, ...], receipts: list[Receipt]) -> StoredTensor:
+    """Join the ranks' ranges of one tensor into runs of equal ranges in consecutive files."""
+    ranges = [(*receipt.ranges[name], file) for file, receipt in enumerate(receipts) if name in receipt.ranges]
     runs: list[tuple[int, int, int]] = []
     end = 0
-    for offset, length, file in sorted((*r.ranges[name], file) for file, r in enumerate(receipts) if name in r.ranges):
+    for offset, length, file in sorted(ranges):
         if offset != end:
             raise RuntimeError(f"The ranks' ranges of {name} leave a gap or overlap at element {end}.")
         end += length

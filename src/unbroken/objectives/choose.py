@@ -11,8 +11,14 @@ from unbroken.objectives.kto import Kto
 from unbroken.objectives.mlm import Mlm
 from unbroken.objectives.reference_free import Orpo, Simpo
 
-_BUILT_IN: dict[str, type[Objective]] = {"causal": Causal, "mlm": Mlm, "dpo": Dpo, "kto": Kto}
-_BUILT_IN |= {"orpo": Orpo, "simpo": Simpo}
+_BUILT_IN: dict[str, type[Objective]] = {
+    "causal": Causal,
+    "mlm": Mlm,
+    "dpo": Dpo,
+    "kto": Kto,
+    "orpo": Orpo,
+    "simpo": Simpo,
+}
 
 
 def objective_class(name: str) -> type[Objective]:

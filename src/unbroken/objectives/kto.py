@@ -48,13 +48,18 @@ class Kto(Objective):
 
     def views(self, example: Example, previous: Example | None) -> dict[str, list[Sequence]]:
         prompt, completion = example.split()
-        endings = [completion, previous.split()[1]] if previous else [completion]
-        targets = [*example.completion_targets(), *(previous.completion_targets() if previous else ())]
-        both = completions(
-            prompt, *(ending[: self.job.max_length - len(prompt)] for ending in endings), targets=targets
-        )
+        endings = [completion]
+        targets = list(example.completion_targets())
+        if previous:
+            endings.append(previous.split()[1])
+            targets += previous.completion_targets()
+        room = self.job.max_length - len(prompt)
+        both = completions(prompt, *(ending[:room] for ending in endings), targets=targets)
         # The reference takes the prompt once for both. The policy cannot: its loss needs the whole batch's KL first.
-        return {MAIN: both[:1], BOTH: both} | ({MISMATCHED: both[1:]} if previous else {})
+        views = {MAIN: both[:1], BOTH: both}
+        if previous:
+            views[MISMATCHED] = both[1:]
+        return views
 
     def counts(self, batch: MicroBatch) -> dict[str, int]:
         labels = _labels(batch)

@@ -31,7 +31,8 @@ class Mlm(Objective):
         if self.config.whole_word:  # a word's tokens share one draw
             pick = pick[np.cumsum(~example.continues_word) - 1]
         # The lowest draw is always taken, so that a short example is never wasted.
-        chosen = maskable & (pick <= max(self.config.mask_probability, pick.min(where=maskable, initial=1)))
+        lowest = pick.min(where=maskable, initial=1)
+        chosen = maskable & (pick <= max(self.config.mask_probability, lowest))
 
         masked = chosen & (fate < self.config.mask_token_share)
         randomised = chosen & ~masked & (fate < self.config.mask_token_share + self.config.random_token_share)

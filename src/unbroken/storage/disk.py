@@ -82,8 +82,8 @@ def write_in_parallel(file: IO[bytes], parts: list[bytes | memoryview]) -> None:
     """Write the parts end to end into an empty file. One thread cannot keep a cluster's file system busy."""
 
     def write(placed: tuple[int, bytes | memoryview]) -> None:
-        offset = placed[0]
-        rest = memoryview(placed[1])
+        offset, part = placed
+        rest = memoryview(part)
         while rest:
             written = os.pwrite(file.fileno(), rest, offset)
             offset += written

@@ -87,9 +87,9 @@ class Location:
         return self._at(posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        host = self.fs.storage_options.get("host", "")
         if self.is_local:
             return self.path
+        host = self.fs.storage_options.get("host", "")
         return self.fs.unstrip_protocol(host + self.path)
 
     @property
@@ -227,11 +227,11 @@ class Location:
         self.write_bytes(json.dumps(value, indent=indent).encode() + b"\n")
 
     def copy_to(self, other: Self) -> None:
-        """One file, within an object store."""
+        """Copy one file within an object store."""
         other._change(lambda path: self.fs.cp_file(self.path, path))
 
     def rename(self, other: Self) -> None:
-        """A file or a folder, on any file system but an object store."""
+        """Rename a file or a folder, on any file system but an object store."""
         if self.is_local:
             moved = self._request(os.lstat)
 

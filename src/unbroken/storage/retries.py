@@ -228,9 +228,10 @@ def _http_status(error: BaseException) -> int | None:
         candidates = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
     else:
         candidates = [getattr(response, "status_code", None)]
-    names = (name for name in ("status_code", "status", "code") if hasattr(error, name))
-    if name := next(names, None):
-        candidates.append(getattr(error, name))
+    for name in ("status_code", "status", "code"):
+        if hasattr(error, name):
+            candidates.append(getattr(error, name))
+            break
     return next((status for status in candidates if isinstance(status, int) and 400 <= status < 600), None)
 
 
