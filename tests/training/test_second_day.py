@@ -301,6 +301,12 @@ def test_patience_ends_a_run_at_the_same_step_across_restarts_and_exports_the_be
     assert run.train(changes={"eval.patience": 4}).curve("step")[-1] >= best + 8
 
 
+def test_a_second_stage_may_begin_under_context_parallelism(shop):
+    first = shop.run(settings={"train.max_steps": 1}).train()
+    settings = {"model.path": str(first.folder), "engine.context_parallel": 2, "train.max_steps": 1}
+    assert shop.run("second", settings).train().curve("step") == [1]
+
+
 def test_batch_tokens_fixes_a_batch_size_for_rows_at_the_first_start(shop):
     short = {"path": numbered(shop, "a", 9)}
     settings = {"train.batch_size": None, "train.batch_tokens": 100, "data.add_sources": True}

@@ -18,10 +18,10 @@ from unbroken.gpus import Gpu
 from unbroken.models.flops import Flops, active_parameters
 from unbroken.models.settings import experts, largest
 from unbroken.planning.proposal import Candidate, Options, Proposal, propose
+from unbroken.runs.layout import why_no_context_parallel, why_no_expert_parallel
 from unbroken.runs.progress import Progress
 from unbroken.training.auto_settings import Chooser, Settings
 from unbroken.training.device import compiles, gpu_precision
-from unbroken.training.layout import why_no_context_parallel, why_no_expert_parallel
 from unbroken.training.reference import reference_mode
 from unbroken.training.run import RunSpec, resolve
 from unbroken.training.schedule import Plan

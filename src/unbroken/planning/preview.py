@@ -1,7 +1,7 @@
 """What `unbroken prepare` does: prepare the data, describe it, and decode a little of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from unbroken.config import Config
 from unbroken.config.data import EVAL, TRAIN
@@ -75,7 +75,7 @@ def outlook(config: Config, inputs: Inputs) -> Iterator[str]:
     if config.data.holdout:
         yield f"data.holdout: {len(corpora[EVAL]):,} examples are held out for evaluation."
     yield from _overlaps(config, inputs)
-    config = with_batch_size(config, inputs, None)
+    config = with_batch_size(config, replace(inputs, saved_batch_size=None))
     blend = Blend.of(config.data.weights, 0, None) if config.data.weights else None
     plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), Progress(), skips)
     yield f"{plan.steps:,} steps of {config.batch_size:,} examples make {passes(config, corpora[TRAIN], blend, plan)}."

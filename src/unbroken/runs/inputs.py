@@ -24,6 +24,7 @@ from unbroken.models.start import StartingModel
 from unbroken.objectives import Job, Objective, objective_class
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.chain import ModelFinder
+from unbroken.runs.layout import check_layout, divides_model
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import CONVERSATIONS, Sources, locate_sources
 from unbroken.storage import Location, writable_folder
@@ -40,13 +41,19 @@ class PartlyPrepared(Exception):
 
 @dataclass(frozen=True)
 class Inputs:
-    """Where everything lies, once it has been fetched and prepared. `data` has each source's folder, by config key."""
+    """Where everything lies, once it has been fetched and prepared.
+
+    Attributes:
+        data: Each source's folder, by config key.
+        saved_batch_size: The rows that `train.batch_tokens` stood for in the latest checkpoint, unless it has changed.
+    """
 
     sources: Sources
     data: dict[str, list[Location]]
     pins: Pins
     rendering: int = CHATS_VERSION
     excluded: Exclusions = field(default_factory=dict)
+    saved_batch_size: int | None = None
 
     def corpora(self, config: Config) -> dict[str, Corpus]:
         """Open the data by config key: what to train on, and then each set to evaluate on."""
@@ -137,20 +144,30 @@ def gather_inputs(
     first_rows = {source.first_rows for source in raw[TRAIN]}
     has_chats = conversations = "chats" in first_rows
     checkpoint = run_dir.latest()
-    if (
-        checkpoint and has_chats
-    ):  # the first release did not see chats that follow other rows, and a run keeps its tokenizer
+    if checkpoint and has_chats:
+        # The first release did not see chats that follow other rows, and a run keeps its tokenizer.
         conversations = checkpoint.manifest.identity[CONVERSATIONS]
-    sources = located or locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations)
-    if checkpoint and not located:
-        sources = sources.as_in(checkpoint.manifest)
-    if "questions" in first_rows and sources.starting_model(config).tokenizer.chat_template:
-        sources = replace(sources, conversations=True)
-    start = sources.starting_model(config)
-    objective = build_objective(config, start)
-    rendering = _rendering(config, start)
+    finder = ModelFinder(config, run_dir, pins)
+
+    def find_models(with_weights: bool) -> Sources:
+        found = located or locate_sources(config, finder, finder.pins, with_weights, conversations)
+        if checkpoint and not located:
+            found = found.as_in(checkpoint.manifest)
+        if "questions" in first_rows and found.starting_model(config).tokenizer.chat_template:
+            found = replace(found, conversations=True)
+        return found
+
+    # A layout that is refused at the first start should cost no download of weights.
+    defers_weights = weights and divides_model(config.engine) and not (located or checkpoint)
+    sources = find_models(weights and not defers_weights)
+    objective = build_objective(config, sources.starting_model(config))
     for model in sources.models(config):
         _check_length(config, model)
+    check_layout(config, sources.models(config))
+    if defers_weights:
+        sources = find_models(with_weights=True)
+    start = sources.starting_model(config)
+    rendering = _rendering(config, start)
 
     earlier = _as_first_prepared(config, raw[TRAIN], start, rendering, checkpoint) if checkpoint and has_chats else None
     folders: dict[str, Sequence[Location | None]] = {}
@@ -168,6 +185,8 @@ def gather_inputs(
     inputs = Inputs(sources, {key: list(filter(None, listed)) for key, listed in folders.items()}, pins)
     if earlier:
         inputs = replace(inputs, rendering=1)
+    if checkpoint and checkpoint.manifest.config["train"].get("batch_tokens") == config.train.batch_tokens:
+        inputs = replace(inputs, saved_batch_size=checkpoint.manifest.batch_size)
     for key, corpus in inputs.corpora(config).items():
         for source, dataset in zip(raw.get(key, []), corpus.datasets, strict=False):
             _check_dataset(key, source, dataset, config, start)
@@ -177,14 +196,13 @@ def gather_inputs(
     return inputs.with_exclusions(config)
 
 
-def with_batch_size(config: Config, inputs: Inputs, checkpoint: Checkpoint | None) -> Config:
+def with_batch_size(config: Config, inputs: Inputs) -> Config:
     """Settle how many rows `train.batch_tokens` stands for. A run keeps that for as long as the key stays."""
     if not (tokens := config.train.batch_tokens):
         return config
+    if inputs.saved_batch_size:
+        return config.with_rows_in_a_batch(inputs.saved_batch_size)
     corpus = inputs.corpora(config)[TRAIN]
-    earlier = checkpoint.manifest if checkpoint else None
-    if earlier and earlier.batch_size and earlier.config["train"]["batch_tokens"] == tokens:
-        return config.with_rows_in_a_batch(earlier.batch_size)
     if not all(dataset.windows for dataset in corpus.datasets):
         return config.with_rows_in_a_batch(max(1, round(tokens / corpus.mean_length(config.data.weights))))
     if tokens % config.data.max_length:

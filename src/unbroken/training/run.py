@@ -12,7 +12,6 @@ from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import nn
 
 from unbroken.checkpoint.read import Checkpoint, TrainedWeights
 from unbroken.checkpoint.snapshots import Snapshot
@@ -29,7 +28,7 @@ from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen, Mesh, Setup
 from unbroken.engines.memory_model import MemoryModel, Size
 from unbroken.engines.optimizers.groups import matching_groups
-from unbroken.models.fast_path import rope_depends_on_length, unsupported_reason
+from unbroken.models.fast_path import rope_depends_on_length
 from unbroken.models.scorer import Kernels
 from unbroken.models.start import StartingModel
 from unbroken.objectives import Objective
@@ -37,6 +36,7 @@ from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
 from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs, build_objective, gather_inputs, locate_models, with_batch_size
+from unbroken.runs.layout import check_layout, why_no_fast_path
 from unbroken.runs.ordering import continued, order_of
 from unbroken.runs.progress import Progress
 from unbroken.runs.recovery import StartingPoint
@@ -47,7 +47,6 @@ from unbroken.storage import Location
 from unbroken.training import device
 from unbroken.training.auto_settings import Chooser, Settings, preferred_tokens, tile_tokens_for
 from unbroken.training.kernels import choose_kernels
-from unbroken.training.layout import check_layout
 from unbroken.training.placement import Placement
 from unbroken.training.precompute import precompute
 from unbroken.training.reference import Reference, adapter_off_reference, no_reference, reference_mode, score_sequences
@@ -112,12 +111,10 @@ def resolve(
     """
     if options is None:
         inputs = locate_models(config, weights)
+        check_layout(config, inputs.sources.models(config))
     else:
-        divides = config.engine.context_parallel > 1 or config.engine.expert_parallel > 1
-        if divides and sources is None and RunDir.of(config.run_dir).latest() is None:
-            resolve(config, None, weights=False)  # so that a refused layout costs no download and no preparation
         inputs = gather_inputs(config, weights, options, sources, run_dir)
-        config = with_batch_size(config, inputs, RunDir.of(config.run_dir).latest())
+        config = with_batch_size(config, inputs)
     config = config.with_revision(inputs.sources.model.revision)
     models = inputs.sources.models(config)
     if config.optimizer.groups:
@@ -125,8 +122,9 @@ def resolve(
     if weights:
         for model in models:
             model.check()
-    plain_path_reason = _plain_path_reason(config, models)
-    check_layout(config.engine, models, plain_path_reason)
+    plain_path_reason = None
+    if config.engine.context_parallel == 1:  # otherwise the layout's check has proved the fast path already
+        plain_path_reason = why_no_fast_path(config, models)
     return RunSpec(config, inputs, plain_path_reason)
 
 
@@ -279,18 +277,6 @@ def build(
             model=model,
             reference=reference,
         )
-
-
-def _plain_path_reason(config: Config, models: list[StartingModel]) -> str | None:
-    """The policy and the reference score the same packs, so both must be fit for the fast path."""
-    if not config.model.fast_path:
-        return "model.fast_path is off"
-    if models[0].adaptation and not isinstance(models[0].skeleton().get_output_embeddings(), nn.Linear):
-        return "its output head has an adapter"
-    for model in models:
-        if reason := unsupported_reason(model.architecture, config.data.max_length):
-            return reason
-    return None
 
 
 def _settings_to_score(spec: RunSpec, start: StartingModel, setup: Setup) -> Settings:
