@@ -24,7 +24,7 @@ from unbroken.objectives import MAIN
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.runs import history
-from unbroken.runs.chain import rebuild, saved_config
+from unbroken.runs.chain import rebuild
 from unbroken.runs.inputs import build_objective, gather_inputs
 from unbroken.runs.ordering import continued, order_of
 from unbroken.runs.progress import Progress
@@ -108,11 +108,9 @@ class RunBatches:
             sources = rebuild(checkpoint, trust_remote_code, "RUN")[1] if checkpoint else None
             self._inputs = gather_inputs(self._config, weights=False, located=sources)
         self._sizes = self._inputs.corpora(self._config)[TRAIN].sizes
-        sources_before = len(self._sizes)
         if checkpoint:
-            sources_before = len(saved_config(checkpoint).data.sources()[TRAIN])
             refuse_other_examples(checkpoint, self._config, self._inputs)
-        self._progress = continued(self._progress, self._config, self._sizes, sources_before)
+        self._progress = continued(self._progress, self._config, self._sizes, checkpoint)
 
     def positions_of(self, step: int) -> tuple[int, int]:
         """Return where a step's batch begins and ends in the order, with any skipped positions."""

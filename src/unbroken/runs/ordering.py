@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from unbroken.checkpoint.read import Checkpoint
 from unbroken.config import Config
 from unbroken.data.mixture import Blend, Mixture
 from unbroken.data.order import Addition, Extended, Order
 from unbroken.runs.progress import Progress
+from unbroken.runs.resume import saved_source_count
 
 
-def continued(progress: Progress, config: Config, sizes: list[int], sources_before: int) -> Progress:
-    """Return the progress from which a run goes on with these sources, of which it had the first `sources_before`."""
+def continued(progress: Progress, config: Config, sizes: list[int], checkpoint: Checkpoint | None) -> Progress:
+    """Return the progress from which a run goes on with sources of these sizes. `checkpoint` may have had fewer."""
     if weights := config.data.weights:
         earlier = progress.blend
         if earlier is None and progress.position:  # it had one source, and no weights
@@ -19,7 +21,11 @@ def continued(progress: Progress, config: Config, sizes: list[int], sources_befo
         if earlier and blend is not earlier:
             progress = replace(progress, earlier_blends=(*progress.earlier_blends, earlier))
         return replace(progress, blend=blend)
-    before = progress.additions[-1].after if progress.additions else sum(sizes[:sources_before])
+    before = sum(sizes)
+    if progress.additions:
+        before = progress.additions[-1].after
+    elif checkpoint:
+        before = sum(sizes[: saved_source_count(checkpoint)])
     if before == sum(sizes) or not progress.position:
         return progress
     addition = Addition(progress.position, before, sum(sizes))

@@ -38,6 +38,11 @@ def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -
     return fingerprint(settings, held, str(dtype))
 
 
+def saved_source_count(checkpoint: Checkpoint) -> int:
+    """Return how many sources the run was training on at this checkpoint."""
+    return len(saved_config(checkpoint).data.sources()[TRAIN])
+
+
 def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] | None = None) -> None:
     """Stop if this config would make another run of the checkpoint. `now` is its `identity`, once that is known."""
     changes = [
@@ -66,9 +71,10 @@ def refuse_other_data(
 ) -> None:
     """Do as `refuse_changes` with the run's identity, but let new sources follow the old if the run `may_add` them."""
     saved = saved_config(checkpoint)
-    before = len(saved.data.sources()[TRAIN])
+    before = saved_source_count(checkpoint)
+    count = len(config.data.sources()[TRAIN])
     earlier = checkpoint.manifest.identity
-    if len(config.data.sources()[TRAIN]) > before and _first_sources(config, inputs, before) == earlier[TRAIN]:
+    if count > before and _first_sources(config, inputs, before) == earlier[TRAIN]:
         if not may_add:
             problem = "data.train has more sources than the run had. To add them, set data.add_sources=true"
             raise UserError(f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {problem}.")
@@ -77,7 +83,7 @@ def refuse_other_data(
         if saved.data.weights and not config.data.weights:
             raise UserError("data.train: the run has weights, so the new sources need them too.")
         now = now | {TRAIN: earlier[TRAIN], _WEIGHTED: earlier[_WEIGHTED]}
-    elif len(config.data.sources()[TRAIN]) < before and now[TRAIN] != earlier[TRAIN]:
+    elif count < before and now[TRAIN] != earlier[TRAIN]:
         raise UserError(
             f"Cannot continue {config.run_dir}: data.train no longer holds what it did, which was {before} sources. "
             f"List them all, as {config.run_dir}/config.yaml does."
@@ -92,8 +98,7 @@ def refuse_other_data(
 
 def refuse_other_examples(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None:
     """Stop unless the sources that the checkpoint was trained on still hold what they did."""
-    before = len(saved_config(checkpoint).data.sources()[TRAIN])
-    if _first_sources(config, inputs, before) != checkpoint.manifest.identity[TRAIN]:
+    if _first_sources(config, inputs, saved_source_count(checkpoint)) != checkpoint.manifest.identity[TRAIN]:
         raise UserError(f"{TRAIN} no longer holds what it did. Put back the files that the run was trained on.")
 
 
@@ -105,11 +110,13 @@ def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[
     """The changes that apply from here on, each with its old and its new value."""
     changes = {key: (old, new) for key, old, new in _changes(checkpoint, config, OnResume.RECORDED)}
     saved = saved_config(checkpoint)
-    sources = [list(map(str, each.data.sources()[TRAIN])) for each in (saved, config)]
-    if len(sources[0]) != len(sources[1]):
-        changes[TRAIN] = (sources[0], sources[1])
-    weights = saved.data.weights, config.data.weights
-    return changes | ({"data.train's weights": weights} if weights[0] != weights[1] else {})
+    old_sources = [str(source) for source in saved.data.sources()[TRAIN]]
+    new_sources = [str(source) for source in config.data.sources()[TRAIN]]
+    if len(old_sources) != len(new_sources):
+        changes[TRAIN] = (old_sources, new_sources)
+    if saved.data.weights != config.data.weights:
+        changes["data.train's weights"] = (saved.data.weights, config.data.weights)
+    return changes
 
 
 def _changes(checkpoint: Checkpoint, config: Config, policy: OnResume) -> Iterator[tuple[str, Any, Any]]:

@@ -34,7 +34,6 @@ from unbroken.models.start import StartingModel
 from unbroken.objectives import Objective
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
-from unbroken.runs.chain import saved_config
 from unbroken.runs.inputs import Inputs, build_objective, gather_inputs, locate_models, with_batch_size
 from unbroken.runs.layout import check_layout, why_no_fast_path
 from unbroken.runs.ordering import continued, order_of
@@ -199,8 +198,7 @@ def build(
     # The steps that are left.
     corpora = spec.inputs.corpora(config)
     sizes = corpora[TRAIN].sizes
-    sources_before = len(saved_config(checkpoint).data.sources()[TRAIN]) if checkpoint else len(sizes)
-    progress = continued(point.progress, config, sizes, sources_before)
+    progress = continued(point.progress, config, sizes, checkpoint)
     skips = Skips([*config.data.skip, *point.skips])
     plan = Plan.of(config.train, config.batch_size, len(corpora[TRAIN]), progress, skips)
     mode = reference_mode(config, start, repeats=plan.stop / len(corpora[TRAIN]))
