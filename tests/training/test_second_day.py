@@ -130,7 +130,7 @@ def parent(module_shop):
     ("step", "changes", "message"),
     [
         (3, {}, "--step: 3 is not one of the steps kept: 2, 4, 6"),
-        (2, {"seed": 5}, "seed was 0 and is now 5"),
+        (2, {"seed": 5}, "Cannot fork .* from step 2: seed was 0 and is now 5"),
         (2, {"optimizer.lrr": 5}, "Did you mean optimizer.lr"),
         (2, {"run_dir": "elsewhere"}, "a fork's is its NEW folder"),
         (2, {"data.limit": 5}, "data.train no longer holds what it did. To add data, .* set data.add_sources"),

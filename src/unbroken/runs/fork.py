@@ -69,13 +69,13 @@ def _config_of_the_fork(parent: RunDir, checkpoint: Checkpoint, changes: dict[st
         tracker["name"] = None
     config = history.from_here_on(config_from(settings, changes, "fork"), list(changes), step)
     now = history.after(config, step)
-    refuse_changes(checkpoint, now)
+    refuse_changes(checkpoint, now, verb="fork")
     _refuse_without_a_step(parent, config, changes, step)
     if any(key.startswith("data") or on_resume(key) is OnResume.BY_CONTENT for key in changes):
         may_add = now.data.add_sources or history.next_change(config, step - 1) == step
         with parent.where_it_started():
             inputs = gather_inputs(now, weights=True, pins=pins_of(checkpoint.manifest))
-            refuse_other_data(checkpoint, now, inputs, identity(now, inputs), may_add)
+            refuse_other_data(checkpoint, now, inputs, identity(now, inputs), may_add, verb="fork")
     for entry in config.history:
         if entry.until_step > step:
             log.info("Like its parent, it will change %s after step %d", ", ".join(entry.settings), entry.until_step)

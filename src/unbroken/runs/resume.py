@@ -43,8 +43,15 @@ def saved_source_count(checkpoint: Checkpoint) -> int:
     return len(saved_config(checkpoint).data.sources()[TRAIN])
 
 
-def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] | None = None) -> None:
-    """Stop if this config would make another run of the checkpoint. `now` is its `identity`, once that is known."""
+def refuse_changes(
+    checkpoint: Checkpoint, config: Config, now: dict[str, Any] | None = None, verb: str = "continue"
+) -> None:
+    """Stop if this config would make another run of the checkpoint.
+
+    Args:
+        now: The config's `identity`, once that is known.
+        verb: What the user has asked to do with the run, for the error.
+    """
     changes = [
         f"{key} was {old!r} and is now {new!r}" for key, old, new in _changes(checkpoint, config, OnResume.REFUSED)
     ]
@@ -53,7 +60,7 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
     was_rendered_otherwise = earlier.get(CONVERSATIONS) and checkpoint.manifest.rendering < CHATS_VERSION
     if now and was_rendered_otherwise and earlier[TRAIN] != now[TRAIN]:
         raise UserError(
-            f"Cannot continue {config.run_dir}: an earlier release prepared its chats, and unless they have changed, "
+            f"Cannot {verb} {config.run_dir}: an earlier release prepared its chats, and unless they have changed, "
             "it chose other targets, some of which may have been wrong. Name the data.cache that still holds that "
             f"data, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
         )
@@ -61,13 +68,13 @@ def refuse_changes(checkpoint: Checkpoint, config: Config, now: dict[str, Any] |
         has_other_data = now and earlier[TRAIN] != now[TRAIN]
         adding = f"To add data, {_HOW_TO_ADD} and set data.add_sources. " if has_other_data else ""
         raise UserError(
-            f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {'; '.join(changes)}. {adding}"
+            f"Cannot {verb} {config.run_dir} from step {checkpoint.manifest.step}: {'; '.join(changes)}. {adding}"
             f"Undo the change, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
         )
 
 
 def refuse_other_data(
-    checkpoint: Checkpoint, config: Config, inputs: Inputs, now: dict[str, Any], may_add: bool
+    checkpoint: Checkpoint, config: Config, inputs: Inputs, now: dict[str, Any], may_add: bool, verb: str = "continue"
 ) -> None:
     """Do as `refuse_changes` with the run's identity, but let new sources follow the old if the run `may_add` them."""
     saved = saved_config(checkpoint)
@@ -77,7 +84,7 @@ def refuse_other_data(
     if count > before and _first_sources(config, inputs, before) == earlier[TRAIN]:
         if not may_add:
             problem = "data.train has more sources than the run had. To add them, set data.add_sources=true"
-            raise UserError(f"Cannot continue {config.run_dir} from step {checkpoint.manifest.step}: {problem}.")
+            raise UserError(f"Cannot {verb} {config.run_dir} from step {checkpoint.manifest.step}: {problem}.")
         if config.data.weights and not saved.data.weights and before > 1:
             raise UserError("data.train: the run shuffles its sources together, so it cannot take weights now.")
         if saved.data.weights and not config.data.weights:
@@ -85,7 +92,7 @@ def refuse_other_data(
         now = now | {TRAIN: earlier[TRAIN], _WEIGHTED: earlier[_WEIGHTED]}
     elif count < before and now[TRAIN] != earlier[TRAIN]:
         raise UserError(
-            f"Cannot continue {config.run_dir}: data.train no longer holds what it did, which was {before} sources. "
+            f"Cannot {verb} {config.run_dir}: data.train no longer holds what it did, which was {before} sources. "
             f"List them all, as {config.run_dir}/config.yaml does."
         )
     elif config.data.add_sources and now[TRAIN] != earlier[TRAIN]:
@@ -93,7 +100,7 @@ def refuse_other_data(
             f"data.add_sources: data.train must begin with the run's {before} source{'s' * (before > 1)}, unchanged. "
             f"A list of plain paths is one source, so {_HOW_TO_ADD}."
         )
-    refuse_changes(checkpoint, config, now)
+    refuse_changes(checkpoint, config, now, verb)
 
 
 def refuse_other_examples(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> None:
