@@ -134,7 +134,7 @@ def test_a_misspelt_best_metric_is_refused_before_the_first_step(shop):
 def _notice_in_evaluation(kind, log, world):
     """In every evaluation's second batch. Each batch that is scored adds a line to the log."""
     notices, batches = [], itertools.count(1)
-    before(Loop, "run", lambda self: notices.append(self.notices))
+    before(Loop, "run", lambda self, *_: notices.append(self.notices))
 
     def scored(*_):
         if torch.is_grad_enabled() or not world.is_leader:

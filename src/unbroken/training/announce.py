@@ -1,22 +1,23 @@
-"""What rank 0 logs and records when a run is ready for its first step."""
+"""What rank 0 logs and records when a run is ready, and when it turns out to take a step or none."""
 
 import logging
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
-from unbroken.runs.control import ABORT, STOP, Control
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.resume import recorded_changes
 from unbroken.runs.run_dir import RunDir
-from unbroken.training.cadence import is_out_of_patience
 from unbroken.training.run import Run
 from unbroken.training.schedule import passes, warmup_steps
 from unbroken.training.sizing import CHOSEN, Sizing
 
 log = logging.getLogger(__name__)
 
+# The keys that decide where a run ends, and so take effect even if no step follows.
+_LENGTH_KEYS = ("train.max_steps", "train.epochs", "eval.patience")
 
-def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, began: float, nodes: list[str]) -> None:
+
+def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float, nodes: list[str]) -> None:
     """Log and record the start. `began` is when this start-up did. Only the claim's holder may call this."""
     config = run.spec.config
     world = run.setup.world
@@ -42,12 +43,8 @@ def announce(run: Run, sizing: Sizing, run_dir: RunDir, recorder: Recorder, bega
     else:
         recorder.restored(step, run.checkpoint.manifest.useful_seconds if run.checkpoint else 0.0, "storage")
     recorder.track(step, counts)
-    goes_on = _goes_on(run, run_dir)
-    if goes_on and not {STOP, ABORT} & Control(run_dir.root).requested():
-        run_dir.reopen(evaluates=bool(run.eval_batches))
     if warmup_steps(config.optimizer, run.plan.steps) >= run.plan.steps > step:
         log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")
-    _announce_changes(run, recorder, goes_on)
     recorder.event(CHOSEN, layout=sizing.layout, **asdict(run.settings))
     recorder.flush()  # or it could land after another rank's step down
     recorder.summarise_events()
@@ -70,12 +67,10 @@ def parameter_counts(sizing: Sizing) -> dict[str, int]:
     return {"trainable_parameters": size.trained, "total_parameters": size.total}
 
 
-def _goes_on(run: Run, run_dir: RunDir) -> bool:
-    progress = run.progress
-    if progress.owes_evaluation and run_dir.events.summary().last_ever.get("patience", {}).get("step") == progress.step:
-        # The evaluation that ended the run came after its last save.
-        progress = replace(progress, stale_evaluations=progress.stale_evaluations + 1)
-    return progress.step < run.plan.steps and not is_out_of_patience(run.spec.config.eval, progress)
+def before_first_step(run: Run, run_dir: RunDir, recorder: Recorder) -> None:
+    """Set aside the results of an earlier ending, and record the settings that change from here on."""
+    run_dir.reopen(evaluates=bool(run.eval_batches))
+    announce_changes(run, recorder, goes_on=True)
 
 
 def _layout_matters(run: Run) -> bool:
@@ -84,12 +79,13 @@ def _layout_matters(run: Run) -> bool:
     return dropout or (run.model.scorer.has_router_loss and run.spec.config.train.router_loss_over == "micro_batch")
 
 
-def _announce_changes(run: Run, recorder: Recorder, goes_on: bool) -> None:
+def announce_changes(run: Run, recorder: Recorder, goes_on: bool) -> None:
+    """Record what differs from the checkpoint's config. Unless a step follows, warn that most of it does nothing."""
     if run.checkpoint is None:
         return
     step = run.progress.step
     for key, (old, new) in recorded_changes(run.checkpoint, run.spec.config).items():
-        if goes_on or key in ("train.max_steps", "train.epochs", "eval.patience"):
+        if goes_on or key in _LENGTH_KEYS:
             log.info("%s changes from %r to %r from here on", key, old, new)
             recorder.event("change", step=step, key=key, old=old, new=new)
         else:

@@ -37,7 +37,7 @@ from unbroken.runs.visibility import check_shared
 from unbroken.storage import Location, sweep_drafts, without_retries
 from unbroken.tracking.console import forgiving_console, show_log, warn
 from unbroken.training import device, out_of_memory
-from unbroken.training.announce import announce, parameter_counts
+from unbroken.training.announce import announce, announce_changes, before_first_step, parameter_counts
 from unbroken.training.compile_cache import CompileCache
 from unbroken.training.kernels import proven_kernels
 from unbroken.training.loop import Loop, Services, SettingsChange
@@ -194,15 +194,17 @@ class Attempt:
             sizing = run.sizing
             assert sizing is not None
             self._world.lead(partial(self._settle_base, run))
-            self._world.lead(partial(announce, run, sizing, self._run_dir, self._recorder, began, services.nodes))
+            self._world.lead(partial(announce, run, sizing, self._recorder, began, services.nodes))
             try:
-                outcome = loop.run()
+                outcome = loop.run(partial(before_first_step, run, self._run_dir, self._recorder))
             except Exception as error:
                 if out_of_memory.is_on_device(error, self._world.device.type):
                     cause = out_of_memory.describe(error, self._world.rank)
                     if stepped_down := sizing.step_down(run.settings, self._id, cause):
                         raise stepped_down from error
                 raise
+            if outcome is Outcome.FINISHED and loop.progress.step == run.progress.step:
+                self._world.lead(partial(announce_changes, run, self._recorder, goes_on=False))
             epochs = loop.progress.position / loop.cadence.epoch_size
             return outcome, loop.progress, {"epochs": epochs, **parameter_counts(sizing)}
 

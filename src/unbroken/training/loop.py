@@ -151,13 +151,16 @@ class Loop:
         if self.world.size == 1:  # it may go on in this process, and has no partner to wait for
             self.snapshots.finish()
 
-    def run(self) -> Outcome:
-        """Train until something ends the attempt. An error is raised only once the steps before it are saved."""
+    def run(self, before_first_step: Callable[[], None]) -> Outcome:
+        """Train until something ends the attempt. An error is raised only once the steps before it are saved.
+
+        Rank 0 calls `before_first_step` once it is certain that a step follows.
+        """
         self._check_keep_best()
         showing = self.recorder.showing(self.first_step, self.plan.steps)
         with showing, _without_automatic_collection(), self.rescue.listening():
             try:
-                return self._steps()
+                return self._steps(before_first_step)
             except (Diverged, ClaimLost, SettingsChange):
                 raise
             except Exception:
@@ -173,11 +176,13 @@ class Loop:
             with self._watched(FIRST_TIME_PATIENCE):
                 check_keep_best(name, self.stepper.metric_names(self.evaluations, self.plan.batch_size))
 
-    def _steps(self) -> Outcome:
+    def _steps(self, before_first_step: Callable[[], None]) -> Outcome:
         batches = prefetched(lambda span: (span[1], self.train_batches.at(*span)), self.plan.batches())
         due = self._agree()
         while not (outcome := self._act(due)):
             before = self.progress
+            if before.step == self.first_step:
+                self.world.lead(before_first_step)
             with self._watched_step():
                 position, micro_batches = next(batches)
                 due = self._step(position, micro_batches)
