@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.compiler._cache import CacheArtifactManager
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.support import tiny
@@ -16,9 +17,12 @@ from tests.support.ranks import KILLED
 from tests.support.runs import assert_identical, assert_same_curve
 from tests.training.test_speed import job
 from unbroken import torch_internals
+from unbroken.distributed import World
 from unbroken.engines.zero import ZeroEngine
 from unbroken.models import compiler
+from unbroken.storage import Location
 from unbroken.training.attempt import Attempt
+from unbroken.training.compile_cache import CompileCache
 from unbroken.training.placement import Placement
 from unbroken.training.step import Stepper
 
@@ -99,6 +103,20 @@ def test_a_restart_on_a_new_node_finds_the_graphs_and_resumes_bit_for_bit(shop):
     lookups = json.loads((shop.folder / "cache.json").read_text())["inductor"]
     assert lookups["fxgraph_cache_hit"] > 0 == lookups.get("fxgraph_cache_miss", 0)
     assert_identical(run, shop.run("clean", COMPILED).train())
+
+
+def test_saving_the_evaluations_graphs_keeps_those_of_the_steps(tmp_path, monkeypatch):
+    from torch._inductor.codecache import InductorCacheArtifact
+
+    loaded = set()
+    monkeypatch.setattr(InductorCacheArtifact, "populate_cache", lambda artifact: loaded.add(artifact.key))
+    cache = CompileCache(Location.of(tmp_path), World.alone())
+    with CacheArtifactManager.with_fresh_cache():
+        for key in ("step", "evaluation"):
+            CacheArtifactManager.record_artifact("inductor", key, b"graph")
+            cache.save()
+    CompileCache(Location.of(tmp_path), World.alone()).load()
+    assert loaded == {"step", "evaluation"}
 
 
 def test_a_damaged_cache_costs_only_a_compilation(shop, capfd):
