@@ -33,6 +33,7 @@ from unbroken.runs.resume import refuse_other_examples
 from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.console import warn
 from unbroken.tracking.metrics import Metrics
+from unbroken.training.device import kernel_settings
 from unbroken.training.run import Supervision, build, resolve
 from unbroken.training.step import Evaluator
 
@@ -180,7 +181,8 @@ class RunBatches:
             _, sources = rebuild(checkpoint, self._trust, "RUN", reference=True)
             spec = world.lead(lambda: resolve(config, PrepareOptions(), weights=True, sources=sources))
         point = StartingPoint(checkpoint.folder, Progress(), [])
-        with build(spec, world, point, Supervision(Watchdog.off(), Notices(), warn), trains=False) as run:
+        supervision = Supervision(Watchdog.off(), Notices(), warn)
+        with kernel_settings(config.train), build(spec, world, point, supervision, trains=False) as run:
             evaluator = Evaluator(run.model, run.objective, run.reference, world, lambda: None, lambda *_: None)
             draws = run.train_batches.paired([example.draw for example in examples])
             losses = [evaluator.loss_of(run.train_batches.share_of([draw])) for draw in draws]
