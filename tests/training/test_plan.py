@@ -109,3 +109,14 @@ def test_offloaded_frozen_weights_are_counted_on_the_host(shop):
     planned = forecast(shop.run().config({"model.lora.r": 1}), Cluster(1, GPUS["h100"], 4, 1e9, 300))
     assert planned.memory["zero3_offload"]["weights"] == 0
     assert planned.offloaded["zero3_offload"] > 2 * planned.size.frozen > planned.offloaded["zero2_offload"]
+
+
+def test_a_run_of_several_passes_by_max_steps_is_planned_without_a_second_model(shop):
+    pairs = shop.data("pairs", [{"prompt": "a" * n, "chosen": " b", "rejected": " c"} for n in range(1, 8)])
+    run = shop.run(settings={"objective.name": "dpo", "data.train": pairs})
+    cluster = Cluster(1, GPUS["h100"], 4, 1e9, 300)
+    auto, stored, copied = (
+        forecast(run.config({"objective.reference_mode": mode}), cluster).memory
+        for mode in ("auto", "precompute", "copy")
+    )
+    assert auto == stored != copied

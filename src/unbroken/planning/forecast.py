@@ -103,10 +103,10 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     start = spec.models()[0]
     start.check_trainable()
     corpus = None if caveat else spec.inputs.corpora(config)[TRAIN]
-    steps, length = _extent(config, corpus)
+    steps, length, repeats = _extent(config, corpus)
 
     dtype = gpu_precision(config.train, cluster.gpu.has_bf16)
-    mode = reference_mode(config, start, repeats=config.train.epochs)
+    mode = reference_mode(config, start, repeats)
     compiled = compiles(config.train, spec.fast, "cuda")
     configured = spec.memory_model(cluster.gpus, dtype, compiled, holds_reference=mode == "copy")
     size = configured.size
@@ -185,12 +185,12 @@ def _resolve(config: Config) -> tuple[RunSpec, str | None]:
         return resolve(config, None, weights=False), str(error) or "`unbroken prepare` has not read the data yet."
 
 
-def _extent(config: Config, corpus: Corpus | None) -> tuple[int | None, float]:
-    """The steps and an example's mean length."""
+def _extent(config: Config, corpus: Corpus | None) -> tuple[int | None, float, float]:
+    """Return the steps, an example's mean length, and the passes over the data."""
     if corpus is None:
-        return config.train.max_steps, config.data.max_length
+        return config.train.max_steps, config.data.max_length, config.train.epochs
     plan = Plan.of(config.train, config.batch_size, len(corpus), Progress(), Skips())
-    return plan.steps, corpus.mean_length(config.data.weights)
+    return plan.steps, corpus.mean_length(config.data.weights), plan.stop / len(corpus)
 
 
 def _saving(size: float, step_seconds: float, config: Config, cluster: Cluster) -> Saving:
