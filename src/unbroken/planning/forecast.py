@@ -20,7 +20,7 @@ from unbroken.models.settings import experts, largest
 from unbroken.planning.proposal import Candidate, Options, Proposal, propose
 from unbroken.runs.layout import why_no_context_parallel, why_no_expert_parallel
 from unbroken.runs.progress import Progress
-from unbroken.training.auto_settings import Chooser, Settings
+from unbroken.training.auto_settings import GPUS_IN_A_NODE, Chooser, Settings
 from unbroken.training.device import compiles, gpu_precision
 from unbroken.training.reference import reference_mode
 from unbroken.training.run import RunSpec, resolve
@@ -29,9 +29,8 @@ from unbroken.training.schedule import Plan
 ASSUMED_MFU = 0.4
 _HOST_COPY_BYTES_PER_SECOND = 10e9
 _SHORTEST_STALL = 0.2
-_GPUS_IN_A_NODE = 8
 # A rank's share of 25 Gbit/s between the hosts.
-_PEER_BYTES_PER_SECOND = 25e9 / 8 / _GPUS_IN_A_NODE
+_PEER_BYTES_PER_SECOND = 25e9 / 8 / GPUS_IN_A_NODE
 
 
 @dataclass(frozen=True)
@@ -216,7 +215,7 @@ def snapshotting(size: float, step_seconds: float, saves: CheckpointConfig, clus
     if saves.snapshot_every_steps is None:
         return None
     share = size / cluster.gpus
-    has_peers = cluster.gpus > _GPUS_IN_A_NODE
+    has_peers = cluster.gpus > GPUS_IN_A_NODE
     copy = share / _HOST_COPY_BYTES_PER_SECOND
     transfer = share / _PEER_BYTES_PER_SECOND if has_peers else 0.0
     stall = max(0.0, copy - step_seconds)  # the copy runs beside the next step

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from unbroken.engines.memory_model import MemoryModel
-from unbroken.training.auto_settings import Chooser, Settings
+from unbroken.training.auto_settings import GPUS_IN_A_NODE, Chooser, Settings
 
 _GIB = 2**30
-_GPUS_IN_A_NODE = 8
 # Bytes a second from one GPU to those of its node, and through its own adapter to other nodes.
 _LINK = 360e9
 _NETWORK = 37.5e9
@@ -70,8 +69,8 @@ class Candidate:
         size = memory.size
         recomputed = self.settings.recomputed_blocks
         computing *= 1 + recomputed / max(1, size.blocks) / 3
-        adapters = max(1, _GPUS_IN_A_NODE // memory.expert_parallel)  # a ring uses those of all its ranks in a node
-        gathering = self.traffic.weights / (_LINK if memory.shards <= _GPUS_IN_A_NODE else _NETWORK * adapters)
+        adapters = max(1, GPUS_IN_A_NODE // memory.expert_parallel)  # a ring uses those of all its ranks in a node
+        gathering = self.traffic.weights / (_LINK if memory.shards <= GPUS_IN_A_NODE else _NETWORK * adapters)
         heads = (2 * size.blocks + recomputed) * size.widths.attention * memory.width
         waiting = heads * (1 - 1 / memory.context_parallel) / _rate(memory.context_parallel)
         waiting += self.traffic.tokens / self.tokens / _rate(memory.expert_parallel)
@@ -79,7 +78,7 @@ class Candidate:
 
 
 def _rate(neighbours: int) -> float:
-    return _LINK if neighbours <= _GPUS_IN_A_NODE else _NETWORK
+    return _LINK if neighbours <= GPUS_IN_A_NODE else _NETWORK
 
 
 @dataclass(frozen=True)

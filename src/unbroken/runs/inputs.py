@@ -93,8 +93,10 @@ class Inputs:
             for number, found in ranges.items():
                 excluded.setdefault(number, []).extend(found)
         inputs = replace(self, excluded=excluded)
-        if excluded and all(map((corpus := inputs.corpora(config)[TRAIN]).excludes, range(len(corpus)))):
-            raise UserError("data.exclude: it leaves nothing to train on.")
+        if excluded:
+            corpus = inputs.corpora(config)[TRAIN]
+            if all(map(corpus.excludes, range(len(corpus)))):
+                raise UserError("data.exclude: it leaves nothing to train on.")
         return inputs
 
     def _raw(self, config: Config, key: str, source_number: int) -> Source:
@@ -313,7 +315,7 @@ def _check_length(config: Config, start: StartingModel) -> None:
 
 def _check_dataset(key: str, source: Source, dataset: Dataset, config: Config, start: StartingModel) -> None:
     stats = dataset.stats
-    counts = dataset.stats.counts
+    counts = stats.counts
     if not len(dataset):
         if counts["dropped_for_length"]:
             cause = f"no row has a target within data.max_length ({config.data.max_length} tokens). Raise it."

@@ -160,6 +160,7 @@ class LeadRecorder(Recorder):
         self._metrics.merge()
         steps = [(line.get("loss"), line.get("tokens") or 0) for line in self._metrics.read()]
         losses = [loss for loss, _ in steps if loss is not None]
+        tokens = sum(count for _, count in steps)
         times = self._run_dir.events.summary().goodput()
         results = {
             "steps": progress.step,
@@ -170,9 +171,7 @@ class LeadRecorder(Recorder):
             "train_loss": fmean(losses) if losses else None,
             "final_loss": losses[-1] if losses else None,
             "best_step": progress.best[0] if progress.best else None,
-            "tokens_per_second": sum(tokens for _, tokens in steps) / self.useful_seconds
-            if self.useful_seconds
-            else None,
+            "tokens_per_second": tokens / self.useful_seconds if self.useful_seconds else None,
         }
         (self._run_dir.root / "train_results.json").write_json(finite(results | dict(facts) | times))
         parts = ", ".join(

@@ -9,13 +9,13 @@ from unbroken.data.corpus import Corpus
 from unbroken.engines.memory_model import MemoryModel, Size
 from unbroken.objectives import objective_class
 
+GPUS_IN_A_NODE = 8
 # Few enough tokens to stay near a CPU's cache, and the activations that may be kept there.
 _CPU_TOKENS = 512
 _MOST_CPU_TOKENS = 4096
 _CPU_ACTIVATION_BYTES = 4 * 2**30
 # The plain path holds all its logits, several times over in fp32.
 _PLAIN_PATH_LOGITS = 1 << 29
-_GPUS_IN_A_NODE = 8
 _TILE_TOKENS = {"cpu": 2048, "cuda": 8192}
 
 
@@ -135,7 +135,7 @@ class Chooser:
 
     def _efficient_tokens(self) -> int:
         """Return the size below which a smaller micro-batch costs more than recomputing. A network raises it."""
-        if self.memory.ranks > _GPUS_IN_A_NODE:
+        if self.memory.ranks > GPUS_IN_A_NODE:
             return 8192
         return 4096
 

@@ -28,12 +28,10 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
     checkpoint = checkpoint_at(Location.of(target), "MODEL")
     settings = checkpoint.manifest.config if checkpoint else _settings_for(target, data)
     config = _for_evaluation(settings, data, overrides, target)
-    if checkpoint and (
-        fixed := [
-            o for o in overrides if o.startswith(("model.", "model=")) and not o.startswith("model.trust_remote_code")
-        ]
-    ):
-        raise UserError(f"{fixed[0]}: a run's model is what it is. Export it, and score the export.")
+    for override in overrides:
+        changes_model = override.startswith(("model.", "model=")) and not override.startswith("model.trust_remote_code")
+        if checkpoint and changes_model:
+            raise UserError(f"{override}: a run's model is what it is. Export it, and score the export.")
     # A run's own starting model is what its frozen weights, and its reference, come from.
     sources = None
     if checkpoint:

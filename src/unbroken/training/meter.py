@@ -18,7 +18,7 @@ from unbroken.models.flops import Flops
 from unbroken.storage import Location
 
 _GIB = 2**30
-_SECONDS_BETWEEN_SYSTEM_FIGURES = 30
+_SECONDS_BETWEEN_SYSTEM_METRICS = 30
 
 
 class Meter:
@@ -77,7 +77,7 @@ class Meter:
     def _system(self) -> dict[str, float]:
         if not self._world.is_leader or time.monotonic() < self._system_due:
             return {}
-        self._system_due = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_FIGURES
+        self._system_due = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_METRICS
         host = psutil.virtual_memory()
         metrics = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / _GIB}
         with suppress(OSError):  # a gap in this curve is better than a failed step

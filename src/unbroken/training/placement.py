@@ -89,6 +89,7 @@ class Placement:
 
     def _loader(self, start: StartingModel, source: TensorSource) -> Loader:
         world = self.setup.world
-        if start.config.init == "scratch" and world.size > 1 and not start.config.quantize:  # words are not fp32
+        # Scattering goes through fp32, which cannot carry packed 4-bit weights.
+        if start.config.init == "scratch" and world.size > 1 and not start.config.quantize:
             return partial(make_and_scatter, source, world, self.watching)
         return partial(read_ranges, source, world, False)

@@ -172,7 +172,7 @@ def _missing(
             found.append(examples[unseen[examples]] << 32)
             unseen[examples] = False
     keys = np.setdiff1d(np.concatenate(found), table.keys).tolist()
-    return [Draw(key >> 32, None, (key & 0xFFFFFFFF) - 1 if key & 0xFFFFFFFF else None) for key in keys]
+    return list(map(_draw_of, keys))
 
 
 def _score(
@@ -214,6 +214,12 @@ def _score(
 def _keys(draws: Iterable[Draw]) -> NDArray[np.int64]:
     """An example and the one that it is mismatched with, as one number."""
     return np.fromiter(((d.example << 32) | (0 if d.previous is None else d.previous + 1) for d in draws), np.int64)
+
+
+def _draw_of(key: int) -> Draw:
+    """Undo `_keys` for one draw."""
+    example, partner = divmod(key, 1 << 32)
+    return Draw(example, None, partner - 1 if partner else None)
 
 
 def _joined(parts: list[Columns]) -> Columns:

@@ -190,8 +190,9 @@ class Stepper(Evaluator):
         self.before_update()
         with self.holding_update:
             self.updating.set()
-        for batch, _ in prepared if loads else ():
-            tally.add(batch, Terms([], {name: Sum(x * len(batch.examples), "examples") for name, x in loads.items()}))
+        for batch, _ in prepared:  # as means over examples, so that they come through the sum over ranks unchanged
+            weighted = {name: Sum(load * len(batch.examples), "examples") for name, load in loads.items()}
+            tally.add(batch, Terms([], weighted))
         return Taken(tally, counts(), self.engine.step(lr, loss_scale, norm_limit), lr)
 
     def metrics(self, taken: Taken, totals: Mapping[str, float]) -> dict[str, float]:
