@@ -1,7 +1,9 @@
 """Which nodes train, which are left out, and who may speak to a batch script."""
 
+import os
 import pickle
 import queue
+import signal
 import socket
 import time
 from functools import partial
@@ -13,11 +15,13 @@ import torch.distributed as dist
 
 from tests.support.ranks import on_ranks
 from unbroken.errors import RankError, Unfit
+from unbroken.launch import agent
 from unbroken.launch.link import Link, Switchboard
 from unbroken.launch.slurm import growth
 from unbroken.launch.slurm.step import NodeOptions, NodeRange
 from unbroken.launch.suspects import Crash, FailedCheck, Suspects
 from unbroken.resilience import fitness
+from unbroken.resilience.sentinel import LAST_RESORT
 
 
 @pytest.mark.parametrize(
@@ -60,6 +64,21 @@ def test_a_node_is_left_out_for_one_failed_check_or_three_crashes_in_an_hour(fai
     *earlier, last = [suspects.reason_to_leave_out(node, kind(), at, can_be_spared) for kind, node, at in failures]
     assert not any(earlier)
     assert bool(last) == is_left_out
+
+
+@pytest.mark.parametrize(
+    ("number", "kind", "message"),
+    [
+        (signal.SIGKILL, Crash, "killed by SIGKILL"),
+        (signal.SIGRTMIN + 1, Crash, "killed by signal"),
+        (LAST_RESORT, RankError, "has hung"),
+    ],
+)
+def test_a_rank_that_any_signal_kills_can_be_restarted(number, kind, message):
+    ended = os.waitid_result((1, 0, signal.SIGCHLD, number, os.CLD_KILLED))
+    error = agent._failure(3, ended)
+    assert type(error) is kind
+    assert message in str(error)
 
 
 def _check_with_a_wrong_value(operation, world):

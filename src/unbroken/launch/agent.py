@@ -33,6 +33,7 @@ from unbroken.launch.suspects import Crash, FailedCheck
 from unbroken.processes import die_with
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
 from unbroken.resilience.repeat import repeating
+from unbroken.resilience.sentinel import LAST_RESORT
 from unbroken.resilience.step_sign import StepSign
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
@@ -252,8 +253,9 @@ class _Watch:
 
 
 def _failure(rank: int, ended: os.waitid_result) -> RankError:
+    """Return the error for a rank that has ended without an answer."""
     if ended.si_code != os.CLD_EXITED:
-        return Crash(f"Rank {rank} was killed by {signal.Signals(ended.si_status).name}.")
+        return _killed(rank, ended.si_status)
     if ended.si_status == _UNFIT:
         return FailedCheck(f"Rank {rank} failed the check of its machine.")
     if ended.si_status == _CRASHED:
@@ -261,8 +263,16 @@ def _failure(rank: int, ended: os.waitid_result) -> RankError:
     return RankError(f"Rank {rank} failed.")
 
 
+def _killed(rank: int, number: int) -> RankError:
+    if number == LAST_RESORT:  # like any hang, it may be another node's fault
+        return RankError(f"Rank {rank} has hung. Its stacks are above.")
+    names = {known.value: known.name for known in signal.Signals}  # most real-time signals have none
+    name = names.get(number, f"signal {number}")
+    return Crash(f"Rank {rank} was killed by {name}.")
+
+
 def _status(pid: int, change: int) -> os.waitid_result | None:
-    """A child's exit or stop, left in place for elastic to collect."""
+    """Return a child's exit or stop, and leave it in place for elastic to collect."""
     try:
         return os.waitid(os.P_PID, pid, change | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:  # collected already

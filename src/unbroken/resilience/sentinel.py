@@ -12,12 +12,14 @@ import subprocess
 import sys
 from contextlib import suppress
 
-_LAST_RESORT = signal.SIGRTMIN + 7
+LAST_RESORT = signal.SIGRTMIN + 7
 
 
 class Sentinel:
+    """Starts the process that watches this one, and looks every `tick` seconds."""
+
     def __init__(self, tick: float) -> None:
-        faulthandler.register(_LAST_RESORT, sys.__stderr__ or 2, chain=True)  # print the stacks, and then die of it
+        faulthandler.register(LAST_RESORT, sys.__stderr__ or 2, chain=True)  # print the stacks, and then die of it
         command = [sys.executable, "-I", "-S", __file__, str(os.getpid()), str(tick)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
 
@@ -30,7 +32,7 @@ class Sentinel:
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
-        faulthandler.unregister(_LAST_RESORT)
+        faulthandler.unregister(LAST_RESORT)
 
 
 def _watch(parent: int, tick: float) -> None:
@@ -45,7 +47,7 @@ def _watch(parent: int, tick: float) -> None:
         elif not _is_stopped(parent):
             silence += tick
         if 0 < allowed < silence:
-            os.kill(parent, _LAST_RESORT)
+            os.kill(parent, LAST_RESORT)
             return
 
 
