@@ -1,7 +1,10 @@
 import pytest
+import torch
 
-from unbroken import UserError
-from unbroken.launch import allocation
+from unbroken import UserError, load_config
+from unbroken.launch import allocation, rank
+from unbroken.launch.entry import count_gpus
+from unbroken.resilience.notices import Notices
 
 
 @pytest.mark.parametrize(
@@ -31,3 +34,16 @@ def test_a_job_with_gpus_never_trains_on_cpus_in_silence(monkeypatch, tmp_path, 
     else:
         allocation.check_gpus_usable(is_rank_zero=True)
     assert ("Training on CPUs" in capsys.readouterr().err) == (outcome == "warned")
+
+
+def test_a_rank_is_refused_gpus_that_the_driver_lists_but_cuda_cannot_start(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    monkeypatch.setattr(allocation, "_DRIVER", tmp_path)
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 0, raising=False)
+    config = load_config({"run_dir": str(tmp_path / "run"), "model": {"path": "a/b"}, "data": {"train": "rows.jsonl"}})
+    assert count_gpus() == 1
+    with pytest.raises(UserError, match="gives this job GPUs"):
+        rank.run_here(config, Notices(), launched=False, on_step=None)

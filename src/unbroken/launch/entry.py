@@ -87,12 +87,11 @@ def _launched() -> bool:
 
 
 def count_gpus() -> int:
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # without starting CUDA
+    """Count the visible GPUs. Neither this nor later imports start CUDA, until the process becomes a rank."""
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     import torch
 
-    if torch.cuda.is_available():
-        return torch.cuda.device_count()
-    return 0
+    return torch.cuda.device_count()
 
 
 def is_rank_zero() -> bool:

@@ -52,6 +52,8 @@ def _run(
     on_step: OnStep | None,
     lodging: Lodging | None,
 ) -> Outcome:
+    # The launcher's check only counts GPUs. A rank must learn if CUDA can start, which a driver too old prevents.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     limit = config.resilience.hang_seconds
     with ExitStack() as stack:
         with deadline(limit and FIRST_TIME_PATIENCE * limit + GRACE_SECONDS):
