@@ -20,7 +20,7 @@ from unbroken.launch.ray.cluster import is_there, node_name
 from unbroken.launch.ray.mailbox import Seat, open_mailbox
 from unbroken.launch.ray.reservation import Reservation, WorkerRange
 from unbroken.launch.restarts import restarting, try_to_save
-from unbroken.launch.suspects import NodeLost, Suspects, name_left_out
+from unbroken.launch.suspects import LeftOut, NodeLost
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
 from unbroken.tracking.console import warn
@@ -37,6 +37,8 @@ _LOST_WORKER = "Ray Train has lost a worker"
 
 
 class Driver:
+    """Reserves workers, runs attempts on their nodes, and follows the cluster's size."""
+
     def __init__(self, config: Config, workers: WorkerRange, notices: Notices) -> None:
         self._config = config
         self._workers = workers
@@ -47,8 +49,7 @@ class Driver:
         self._agents = Agents(config, notices.job_started)
         self._reservation: Reservation | None = None
         self._seats: list[Seat] = []
-        self._suspects = Suspects()
-        self._left_out: set[str] = set()
+        self._left_out = LeftOut(config.run_dir, node_name)
         self._lost: set[str] = set()
         self._told: set[str] = set()
         self._looked_at = 0.0
@@ -115,8 +116,10 @@ class Driver:
         """Return the workers that are held, or wait for new ones or for a notice."""
         has_room = self._can_spare(self._lost)
         if not self._reservation or self._reservation.ends_within(0):
+            avoided = set(self._left_out.nodes)
             # Ray Train would count on a lost node until Ray has given it up, and then wait for workers there.
-            avoided = self._left_out | self._lost if has_room else self._left_out
+            if has_room:
+                avoided |= self._lost
             self._reservation = Reservation(self._name, self._workers, avoided, self._mailbox, self._config.run_dir)
         reservation = self._reservation
         self._seats = []
@@ -168,7 +171,7 @@ class Driver:
             self._agents.crew.tell(kind, reason)
 
     def _may_grow(self, running: int) -> bool:
-        room = self._workers.room() if running < self._workers.most_without(self._left_out) else 0
+        room = self._workers.room() if running < self._workers.most_without(self._left_out.nodes) else 0
         self._room_since = min(self._room_since, time.monotonic()) if room else math.inf
         # Free resources may be of no use: split between nodes, or on one that is draining. Only a try shows it.
         needed = _SECONDS_BEFORE_ANOTHER_TRY if (running, room) == self._last_try else _SECONDS_UNTIL_TRAIN_KNOWS
@@ -189,7 +192,7 @@ class Driver:
         return NodeLost(f"Lost node {some_of(sorted(map(node_name, self._lost)))}.")
 
     def _can_spare(self, nodes: set[str]) -> bool:
-        return self._workers.capacity(self._left_out | nodes) >= self._workers.least
+        return self._workers.capacity(self._left_out.nodes | nodes) >= self._workers.least
 
     def _error(self, failure: Failure, members: dict[Member, list[Seat]], reservation: Reservation) -> Exception:
         """Return what to raise for a failure, and leave out the node that is behind it if that is due."""
@@ -200,10 +203,7 @@ class Driver:
             return lost
         if isinstance(taken := reservation.error(), NodeLost):
             return taken
-        if isinstance(error, RankError):
-            node = next(seats[0].node for member, seats in members.items() if member.node == failure.node)
-            if reason := self._suspects.reason_to_leave_out(node, error, time.monotonic(), self._can_spare({node})):
-                self._left_out.add(node)
-                name_left_out(self._config.run_dir, node_name(node), reason)
-                self._release()
+        node = next(seats[0].node for member, seats in members.items() if member.node == failure.node)
+        if self._left_out.add_if_to_blame(node, error, self._can_spare({node})):
+            self._release()
         return error

@@ -1,15 +1,14 @@
 """Which of a step's nodes train, and which are left out when one fails."""
 
 import os
-import time
 from collections import Counter
 from collections.abc import Callable
 
 from unbroken.config import Config
-from unbroken.errors import RankError, RunFailed, UserError, some_of
+from unbroken.errors import RunFailed, UserError, some_of
 from unbroken.launch.crew import Crew, Failure, Member
 from unbroken.launch.slurm.step import NodeRange
-from unbroken.launch.suspects import NodeLost, Suspects, name_left_out
+from unbroken.launch.suspects import LeftOut, NodeLost
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
 from unbroken.stopwatch import Stopwatch
@@ -49,8 +48,7 @@ class Roster:
         self._expected, self._per_node = agents
         self._job = job
         self._first_address = first_address
-        self._left_out: set[str] = set()
-        self._suspects = Suspects()
+        self._left_out = LeftOut(config.run_dir)
         self._starts = 0
         self.nodes_in_use = 0
         self.crew = Crew(first_address, self._heed_an_agent)
@@ -106,20 +104,15 @@ class Roster:
         }
 
     def _error(self, failure: Failure) -> Exception:
+        """Return what to raise for a failure, and leave out the nodes that are lost or to blame."""
         error = failure.error
         if failure.lost and not isinstance(error, UserError):
             for node in failure.lost:
-                self._leave_out(node, "its agent has gone or is silent")
+                self._left_out.add(node, "its agent has gone or is silent")
             return NodeLost(f"Lost node {some_of(failure.lost)}.")
-        if isinstance(error, RankError):
-            can_be_spared = len(self._sound_nodes()) > self._nodes.least
-            if reason := self._suspects.reason_to_leave_out(failure.node, error, time.monotonic(), can_be_spared):
-                self._leave_out(failure.node, reason)
+        can_be_spared = len(self._sound_nodes()) > self._nodes.least
+        self._left_out.add_if_to_blame(failure.node, error, can_be_spared)
         return error
-
-    def _leave_out(self, node: str, reason: str) -> None:
-        self._left_out.add(node)
-        name_left_out(self._config.run_dir, node, reason)
 
     def _living(self) -> list[Member]:
         return sorted(self.crew.living(), key=lambda member: member.place["task"])
@@ -127,7 +120,8 @@ class Roster:
     def _sound_nodes(self) -> list[str]:
         """Return the nodes that have all their agents, in the job's order."""
         agents = Counter(member.node for member in self._living())
-        return [node for node, count in agents.items() if count == self._per_node and node not in self._left_out]
+        complete = [node for node, count in agents.items() if count == self._per_node]
+        return [node for node in complete if node not in self._left_out.nodes]
 
     def _heed_an_agent(self) -> None:
         """A notice that has reached only the agents must end the restarts too."""
