@@ -21,7 +21,7 @@ def drill(
     """Run a short copy of the job twice, clean and under faults, and compare. Exits 1 if they disagree.
 
     The faults are notice, closed-console, kill-in-a-step, kill-in-a-save, stopped-rank, corrupted-shard,
-    storage-outage, damaged-data and another-rank-count.
+    storage-outage, damaged-data, lost-node and another-rank-count.
     """
     from unbroken.config import load_config
     from unbroken.launch import drill as drills
@@ -33,11 +33,10 @@ def drill(
     report = drills.drill(settings, faults, nproc or gpus or 2, seed, keep, lambda line: print(line, flush=True))
     print(f"\n{'Fault':<20}{'After step':>11}{'Steps lost':>12}{'Recovery':>10}")
     for result in report.results:
-        cost = (
-            f"{'-':>12}{'-':>10}"
-            if result.lost_steps is None
-            else f"{result.lost_steps:>12}{result.recovery_seconds:>8.1f} s"
-        )
+        if result.lost_steps is None:
+            cost = f"{'-':>12}{'-':>10}"
+        else:
+            cost = f"{result.lost_steps:>12}{result.recovery_seconds:>8.1f} s"
         print(f"{result.fault:<20}{result.step:>11}{cost}  {result.remark or ''}".rstrip())
     print("", *report.findings, "", "The curves agree." if report.passed else "The drill FAILED.", sep="\n")
     raise typer.Exit(int(not report.passed))
