@@ -16,8 +16,5 @@ def init(
         print("\n".join(f"{name:<20}{summary}" for name, summary in recipes().items()))
         return
     file = write_recipe(recipe, Path())
-    print(
-        f"Wrote {file} and {SCHEMA}. "
-        + ("Now run" if file.stem == "demo" else "Name your data in it, then run")
-        + f": unbroken train {file}"
-    )
+    advice = "Now run" if file.stem == "demo" else "Name your data in it, then run"
+    print(f"Wrote {file} and {SCHEMA}. {advice}: unbroken train {file}")

@@ -123,5 +123,7 @@ def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
 
 
 def _duration(seconds: float) -> str:
-    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
-    return next((f"{seconds / size:,.1f} {name}" for name, size in units if seconds >= 2 * size), f"{seconds:.3g} s")
+    for name, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {name}"
+    return f"{seconds:.3g} s"

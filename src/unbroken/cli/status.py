@@ -1,6 +1,7 @@
 """`unbroken status` and `unbroken report`."""
 
 import json
+import math
 import sys
 import time
 from dataclasses import asdict
@@ -67,10 +68,10 @@ def _described(now: "Status") -> str:
 
 
 def _sparkline(values: list[float]) -> str:
-    width = -(-len(values) // _COLUMNS)
+    width = math.ceil(len(values) / _COLUMNS)
     columns = [fmean(values[start : start + width]) for start in range(0, len(values), width)]
     low = min(columns)
-    span = (max(columns) - min(columns)) or 1
+    span = (max(columns) - low) or 1
     return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in columns)
 
 

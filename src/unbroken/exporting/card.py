@@ -16,30 +16,44 @@ _MERGED_INTO_NF4 = "merged into the base's weights as rounded to NF4, which it w
 
 
 def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What the run had come to by this checkpoint, with its latest evaluation."""
+    """Return the run's progress and loss at this checkpoint, with its latest evaluation."""
     step = checkpoint.manifest.step
     progress = checkpoint.manifest.progress
     metrics = {"step": step, "examples": progress["examples"], "tokens": progress["tokens"]}
     for line in Metrics(checkpoint.folder.parent.parent).read():
-        if line["step"] <= step:
-            evaluated = {name: value for name, value in line.items() if name.startswith("eval_")}
-            metrics |= (
-                {"loss": line.get("loss")} | evaluated | ({"evaluated_at_step": line["step"]} if evaluated else {})
-            )
+        if line["step"] > step:
+            continue
+        metrics["loss"] = line.get("loss")
+        if evaluated := {name: value for name, value in line.items() if name.startswith("eval_")}:
+            metrics |= evaluated
+            metrics["evaluated_at_step"] = line["step"]
     return metrics
 
 
 def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: bool, quantized: bool) -> str:
     model = config.model
-    scratch = config.model.init == "scratch"
-    is_adapter = (model.lora or model.adapter) and not merged
-    header: dict[str, Any] = {"library_name": "peft" if is_adapter else "transformers"}
-    header |= {"pipeline_tag": "fill-mask" if config.objective.name == "mlm" else "text-generation"}
-    header |= {"tags": ["unbroken"]} | ({"base_model": model.path} if model.revision and not scratch else {})
-    origin = _code(model.path) + (f" at {_code(model.revision)}" if model.revision else "")
+    scratch = model.init == "scratch"
+    has_lora = bool(model.lora or model.adapter)
+    is_adapter = has_lora and not merged
+    header: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "fill-mask" if config.objective.name == "mlm" else "text-generation",
+        "tags": ["unbroken"],
+    }
+    if model.revision and not scratch:
+        header["base_model"] = model.path
+    origin = _code(model.path)
+    if model.revision:
+        origin += f" at {_code(model.revision)}"
+    if is_adapter:
+        form = "a LoRA adapter"
+    elif has_lora:
+        form = "LoRA, merged"
+    else:
+        form = "full weights"
     facts = {
         "Base model": f"none; the architecture is that of {origin}" if scratch else origin,
-        "Form": "a LoRA adapter" if is_adapter else "LoRA, merged" if model.lora or model.adapter else "full weights",
+        "Form": form,
         "Objective": _code(config.objective.name),
         "Data": ", ".join(_code(str(source)) for source in config.data.sources()[TRAIN]),
     }
@@ -55,13 +69,20 @@ def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: b
             f"# {_code(config.run_dir.rstrip('/').rpartition('/')[2])}\n",
             *(f"- **{name}**: {text}" for name, text in facts.items()),
             "\n## Metrics\n",
-            *(f"- {_code(name)}: {f'{v:.5g}' if isinstance(v, float) else v}" for name, v in metrics.items()),
+            *(f"- {_code(name)}: {_number(value)}" for name, value in metrics.items()),
             f"\n## Config\n\n{fence}yaml\n{settings}{fence}\n",
         ]
     )
 
 
+def _number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return str(value)
+
+
 def _code(text: str) -> str:
+    """Return the text as inline Markdown code, without credentials."""
     line = " ".join(without_secrets(text).split())
     ticks = _ticks(line, 1)
     space = " " * ("`" in line)

@@ -89,7 +89,11 @@ def _write_adapter(
     model = start.config
     adaptation = start.adaptation
     assert adaptation is not None
-    base, revision = (model.path, model.revision) if sources.model.revision else (str(start.folder.resolve()), None)
+    base = model.path
+    revision = model.revision
+    if not sources.model.revision:  # it is not on the Hub
+        base = str(start.folder.resolve())
+        revision = None
     if sources.model.private or model.init == "scratch" or model.weights or model.overrides or model.allow_mismatch:
         # The adapter's base exists nowhere else.
         subfolder = world.lead(lambda: folder.subfolder("base"))

@@ -57,10 +57,10 @@ def generate(name: str, request: GenerateOptions) -> str:
             return _fill(model, tokenizer, request.prompt)
         if (request.chat or request.system) and not tokenizer.chat_template:
             raise UserError(f"{name} has no chat template. Leave out --chat and --system.")
-        usual = bool(tokenizer.chat_template) and (conversations or bool(request.system))
-        tokens = prompt_tokens(
-            tokenizer, request.prompt, usual if request.chat is None else request.chat, request.system
-        )
+        chat = request.chat
+        if chat is None:
+            chat = bool(tokenizer.chat_template) and (conversations or bool(request.system))
+        tokens = prompt_tokens(tokenizer, request.prompt, chat, request.system)
         return _continue(model, tokenizer, tokens, request)
 
 
@@ -166,6 +166,7 @@ def _continue(
 
 
 def _room(model: PreTrainedModel, tokens: list[int]) -> int | None:
+    """Return how many positions the prompt leaves, or None if there is no limit. Raise if it leaves none."""
     if (limit := position_limit(model)) and len(tokens) >= limit:
         raise UserError(f"The prompt has {len(tokens):,} tokens, and the model only {limit:,} positions.")
     return limit and limit - len(tokens)

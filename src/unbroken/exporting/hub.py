@@ -57,9 +57,11 @@ def push(folder: Location, repository: str, private: bool, step: int) -> str:
 
     try:
         with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-            path = Path(folder.path if folder.is_local else scratch)
-            for file in [] if folder.is_local else folder.files():
-                download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
+            path = Path(folder.path)
+            if not folder.is_local:
+                path = Path(scratch)
+                for file in folder.files():
+                    download(file, Location.of(scratch + file.path.removeprefix(folder.path)))
             return persistently(lambda: upload(path), "the Hub")
     except (OSError, Offline) as error:
         raise run_failure(

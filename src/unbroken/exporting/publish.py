@@ -48,8 +48,9 @@ def write_export(
 
     def register() -> None:  # rank 0 does it alone, since the other nodes need not see the library
         if config.library and (place := AdapterRegistry(config).place_for(checkpoint, metrics)):
-            write(place[0], False, {METADATA: json.dumps(place[1], indent=2)}, World.alone())
-            log.info("Filed the adapter as %s", place[0])
+            folder, metadata = place
+            write(folder, False, {METADATA: json.dumps(metadata, indent=2)}, World.alone())
+            log.info("Filed the adapter as %s", folder)
 
     if world.lead(lambda: _make_way(final, origin, may_move)):
         write(final, config.export.merge, {hub.STAMP: origin}, world)

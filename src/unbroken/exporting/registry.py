@@ -35,7 +35,7 @@ class AdapterRegistry:
         self.folder = Location.of(config.library.root) / _file_name(base) / name
 
     def versions(self) -> list[Location]:
-        """The complete ones, oldest first."""
+        """Return the complete versions, oldest first."""
         named = (folder for folder in self.folder.children() if re.fullmatch(r"version_\d{8}_\d{6}", folder.name))
         return [
             folder for folder in named if (folder / METADATA).exists() and (folder / "adapter_config.json").exists()
@@ -77,7 +77,7 @@ def with_parent(config: Config) -> Config:
     if earlier and earlier.library and earlier.library.start_from_latest and _adapter_name(earlier) == registry.name:
         parent = registry.folder / earlier.model.adapter.rpartition("/")[2] if earlier.model.adapter else None
     else:
-        parent = next(iter(registry.versions()[::-1]), None)
+        parent = next(reversed(registry.versions()), None)
     if not parent:
         return config
     log.info("Continuing the adapter %s, with its own LoRA settings", parent)
@@ -104,7 +104,7 @@ def _adapter_name(config: Config) -> str:
 
 
 def _name_of(folder: Location) -> str:
-    """Every run calls its model the same."""
+    """Return a base model's name. A run's export takes the run's, since all their folders are called `export`."""
     if folder.name == "export":
         return folder.parent.name
     return folder.name

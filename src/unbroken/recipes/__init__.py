@@ -11,7 +11,7 @@ SCHEMA = "unbroken.schema.json"
 
 
 def recipes() -> dict[str, str]:
-    """Each one's name, and the first line of its comment."""
+    """Return the first line of each recipe's comment, by the recipe's name."""
     files = sorted(bundled_configs().glob("*.yaml"))
     return {file.stem: file.read_text("utf-8").partition("\n")[0].removeprefix("# ") for file in files}
 
@@ -22,8 +22,12 @@ def write_recipe(name: str, folder: Path) -> Path:
     if name not in recipes():
         raise UserError(f"{name} is none of the recipes: {', '.join(recipes())}.{did_you_mean(name, recipes())}")
     file = folder / f"{name}.yaml"
-    for taken in filter(Path.exists, [file, folder / "demo"] if name == "demo" else [file]):
-        raise UserError(f"{taken} exists already. Move it away, or run this in another folder.")
+    outputs = [file]
+    if name == "demo":
+        outputs.append(folder / "demo")
+    for path in outputs:
+        if path.exists():
+            raise UserError(f"{path} exists already. Move it away, or run this in another folder.")
     if name == "demo":
         from unbroken.recipes.demo import make_inputs
 

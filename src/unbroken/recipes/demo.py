@@ -10,7 +10,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 
 def make_inputs(folder: Path) -> None:
-    """The prose of Python's own language reference, a tokenizer learnt from it, and an architecture."""
+    """Write the prose of Python's own language reference, a tokenizer learnt from it, and an architecture."""
     folder.mkdir()
     paragraphs = (" ".join(block.split()) for topic in topics.values() for block in topic.split("\n\n"))
     prose = list(dict.fromkeys(text for text in paragraphs if re.fullmatch(r"[A-Z][^|=*>]{80,}\.", text)))

@@ -21,6 +21,8 @@ _ADDRESS = "http://169.254.169.254"
 _AZURE_LOSSES = ("Preempt", "Terminate", "Reboot", "Redeploy")
 # An event that is further off than this is passed on twice: when it is announced, and when it is this near.
 _SECONDS_NEAR = 120
+# Azure starts its service at the first request, so until then a timeout is no failure.
+_SECONDS_FOR_AZURE_TO_WAKE = 120
 
 
 def azure_notice(event: dict[str, Any], now: float) -> str:
@@ -45,7 +47,9 @@ class CloudWatcher:
         self._opener = build_opener(ProxyHandler({}))  # the service is on this machine's own link
         self._seen: set[str] = set()
         self._failing = False
-        self._awake_by = time.monotonic() + 120 * (cloud == "azure")  # which starts its service at the first request
+        self._awake_by = time.monotonic()
+        if cloud == "azure":
+            self._awake_by += _SECONDS_FOR_AZURE_TO_WAKE
         self._aws_headers: dict[str, str] | None = None
         self._azure_name: str | None = None
 

@@ -115,7 +115,7 @@ class SegmentJournal:
                 del self._unwritten[: len(fresh)]
             self._stored += fresh
             if len(self._stored) >= SEGMENT_BYTES:
-                self._number = self._number + 1
+                self._number += 1
                 self._stored = b""
 
     def close(self) -> None:

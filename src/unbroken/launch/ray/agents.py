@@ -66,7 +66,8 @@ class Agents:
             return False
         everything = self.crew.held()
         kept = [held for member, held in zip(members, everything, strict=True) if _stays(member, nodes)]
-        newest, newest_kept = ([each.step for each in complete_snapshots(held)[:1]] for held in (everything, kept))
+        newest = [snapshot.step for snapshot in complete_snapshots(everything)[:1]]
+        newest_kept = [snapshot.step for snapshot in complete_snapshots(kept)[:1]]
         return newest != newest_kept
 
     def missing_on(self, seats: list[Seat]) -> set[str]:
@@ -97,7 +98,7 @@ class Agents:
 
 
 def _stays(member: Member, nodes: Container[str]) -> bool:
-    """An agent would keep an idle node from being given back, and one that has had a signal would end new ranks."""
+    """Return whether to keep an agent. It would hold an idle node, and after a signal it would end new ranks."""
     return member.node in nodes and not member.was_signalled
 
 

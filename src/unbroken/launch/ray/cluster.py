@@ -17,7 +17,7 @@ _SECONDS_TO_CONNECT = 3
 
 
 def connect(address: str | None) -> None:
-    """This replaces the signal handlers, so listen afterwards."""
+    """Connect to the cluster. Ray replaces the signal handlers, so listen for notices afterwards."""
     try:
         ray.init(address or os.environ.get("RAY_ADDRESS") or "auto")
     except ConnectionError as error:

@@ -46,17 +46,17 @@ class WorkerRange:
         return {"CPU": self.cpus} | ({"GPU": 1} if self.gpu else {})
 
     def room(self) -> int:
-        """How many more would fit, if what is free lay well."""
+        """Return how many more workers the free resources would hold, were they all on one node."""
         free = ray.available_resources()
         return min(int(free.get(name, 0) / amount) for name, amount in self.resources.items())
 
     def capacity(self, left_out: set[str]) -> int:
-        """How many fit on the live nodes other than these, if nothing else runs there."""
+        """Return how many workers fit on the live nodes other than these, if nothing else runs there."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["NodeID"] not in left_out]
         return sum(min(int(node.get(name, 0) / amount) for name, amount in self.resources.items()) for node in nodes)
 
     def most_without(self, left_out: set[str]) -> int:
-        """Ray Train counts the room on a node that is left out, and would wait for workers there."""
+        """Return the most workers to ask for. Ray Train would count the nodes left out, and wait for workers there."""
         if not left_out:
             return self.most
         return max(self.least, min(self.most, self.capacity(left_out)))

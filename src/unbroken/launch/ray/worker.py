@@ -50,7 +50,8 @@ def hold_a_seat(mailbox: Any, run_dir: str, folder: str) -> None:
                 metrics = next(iter(recorded.recent(1)), None)
         is_last, metrics = broadcast_from_rank_zero((is_last, metrics))
         if metrics and metrics != reported:
-            ray.train.report(reported := metrics)
+            ray.train.report(metrics)
+            reported = metrics
         if is_last:
             return
         drain = ray.train.get_preemption_info()  # a barrier, as the two calls above are

@@ -124,6 +124,6 @@ class Roster:
         return [node for node in complete if node not in self._left_out.nodes]
 
     def _heed_an_agent(self) -> None:
-        """A notice that has reached only the agents must end the restarts too."""
+        """Post a notice that has reached only the agents, so that it ends the restarts too."""
         if not self._notices.received:
             self._notices.received.append("a signal to an agent")

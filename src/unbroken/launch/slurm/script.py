@@ -60,7 +60,7 @@ def batch_script(
     config = load_config(config_file, overrides)
     if not step.names_a_container and not step.python:  # whose files may not be this machine's
         _check_paths(config)
-    for name in (option[0].partition("=")[0] if option[0].startswith("--") else option[0][:2] for option in passed):
+    for name in map(_option_name, passed):
         if name in _OURS:
             raise UserError(f"{name}: use {_OURS[name]}, which the rest of the script is fitted to.")
     if not re.fullmatch(r"[1-9]\d*(-[1-9]\d*)?", nodes) or int(nodes.split("-")[0]) > int(nodes.split("-")[-1]):
@@ -78,7 +78,8 @@ def batch_script(
     if tasks := _tasks_to_reserve(gpus, passed):
         # A count of tasks would hold Slurm to the least number of nodes, so a range takes its CPUs as whole nodes.
         options.append(["--exclusive" if "-" in nodes else f"--ntasks-per-node={tasks}"])
-    options += [[f"--time={limit}"]] if limit else []
+    if limit:
+        options.append([f"--time={limit}"])
     options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--no-kill"], ["--open-mode=append"], *passed]
     command = [sys.executable, "-m", "unbroken", "slurm-job", f"--min-nodes={counts[0]}"]
     if spares:
@@ -86,6 +87,13 @@ def batch_script(
     command += [*step.arguments(), "--", config_file, *overrides]
     directives = "".join(f"#SBATCH {' '.join(map(_directive_word, option))}\n" for option in options)
     return f"#!/bin/bash\n{directives}\ncd {shlex.quote(str(Path.cwd()))} || exit 2\nexec {shlex.join(command)}\n"
+
+
+def _option_name(option: list[str]) -> str:
+    """Return an option's name without its value: --time for --time=5, and -t for -t5."""
+    if option[0].startswith("--"):
+        return option[0].partition("=")[0]
+    return option[0][:2]
 
 
 def _move_containers_to_srun(options: list[list[str]], step: StepOptions) -> tuple[list[list[str]], StepOptions]:

@@ -1,5 +1,6 @@
 """A run's metrics as curves, thinned so that a page stays quick at any number of steps."""
 
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable
@@ -27,10 +28,10 @@ def curves(lines: Iterable[Line]) -> dict[str, Curve]:
 
 
 def _thinned(steps: NDArray[np.float64], values: NDArray[np.float64]) -> Curve:
-    """Each stretch keeps its lowest and its highest point, so that no spike is lost."""
+    """Thin a curve to the lowest and the highest point of each stretch, so that no spike is lost."""
     if len(steps) <= MOST_POINTS:
         return steps, values
-    width = -(-2 * len(steps) // MOST_POINTS)
+    width = math.ceil(2 * len(steps) / MOST_POINTS)
     stretches = np.pad(values, (0, -len(values) % width), "edge").reshape(-1, width)
     starts = width * np.arange(len(stretches))
     kept = np.unique([0, len(steps) - 1, *(starts + stretches.argmin(1)), *(starts + stretches.argmax(1))])

@@ -1,6 +1,7 @@
 """Draws the charts with plotly, and fills in the page."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from html import escape
 from importlib.resources import files
@@ -97,21 +98,36 @@ def _chart(name: str, runs: list[RunRecord]) -> Any:
         mode = "lines+markers" if len(steps) < 30 else "lines"
         # plotly reads a name as HTML of its own kind.
         figure.add_scatter(x=steps, y=values, name=escape(run.name), mode=mode, line={"color": colour, "width": 1.5})
-        for event, label, symbol, size in (("save", "save", "circle-open", 7), ("restore", "restart", "x", 10)):
-            at = [line["step"] for line in run.events if line["event"] == event] if name == "loss" else []
-            if event == "restore" and run.fork and run.fork["step"] in at:
-                at.remove(run.fork["step"])  # its first start
-            if at := at[:: -(-len(at) // _MOST_MARKS) or 1]:
-                marker = {"symbol": symbol, "size": size, "color": colour if event == "save" else "#dc2626"}
-                figure.add_scatter(x=at, y=np.interp(at, steps, values), name=label, mode="markers", marker=marker)
+        if name == "loss":
+            _mark_events(figure, run, number, (steps, values))
         if run.fork:
             figure.add_vline(run.fork["step"], line={"color": colour, "width": 1, "dash": "dot"})
-        if name == "loss" and (at := [spike.step for spike in run.spikes]):
-            marker = {"symbol": "triangle-down", "size": 11, "color": "#f59e0b"}
-            links = [f"spike-{number}-{step}" for step in at]
-            heights = np.interp(at, steps, values)
-            figure.add_scatter(x=at, y=heights, name="spike", mode="markers", marker=marker, customdata=links)
     return _finished(figure, xaxis_title="step", showlegend=False, hovermode="closest")
+
+
+def _mark_events(figure: Any, run: RunRecord, number: int, loss: Curve) -> None:
+    """Mark a run's saves, restarts and spikes on its loss."""
+
+    def mark(label: str, at: list[int], symbol: str, size: int, colour: str, links: list[str] | None = None) -> None:
+        if at:
+            marker = {"symbol": symbol, "size": size, "color": colour}
+            figure.add_scatter(
+                x=at, y=np.interp(at, *loss), name=label, mode="markers", marker=marker, customdata=links
+            )
+
+    saves = [event["step"] for event in run.events if event["event"] == "save"]
+    restarts = [event["step"] for event in run.events if event["event"] == "restore"]
+    if run.fork and run.fork["step"] in restarts:
+        restarts.remove(run.fork["step"])  # its first start
+    spikes = [spike.step for spike in run.spikes]
+    mark("save", _thinned(saves), "circle-open", 7, _colour(number))
+    mark("restart", _thinned(restarts), "x", 10, "#dc2626")
+    mark("spike", spikes, "triangle-down", 11, "#f59e0b", [f"spike-{number}-{step}" for step in spikes])
+
+
+def _thinned(steps: list[int]) -> list[int]:
+    stride = max(1, math.ceil(len(steps) / _MOST_MARKS))
+    return steps[::stride]
 
 
 def _timeline(runs: list[RunRecord]) -> Any:
