@@ -1,5 +1,7 @@
+import random
 import socket
 import time
+from contextlib import suppress
 
 
 def until(condition, seconds=120, detail=lambda: ""):
@@ -17,5 +19,8 @@ def answers(port):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
+    """One below those that the kernel hands out, so that no other socket gets it while a server starts."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 30_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
