@@ -1,0 +1,131 @@
+"""Seeded combinations of features, in which every pair of choices that can work occurs."""
+
+import random
+from itertools import combinations, product
+from typing import NamedTuple
+
+from tests.support import families, tiny
+from tests.support.runs import ENGINES
+
+_LORA = {"model.lora.r": 3, "model.lora.alpha": 6}
+_LEAN = {"train.activation_checkpointing": True, "train.tile_tokens": 7, "train.offload_activations": True}
+_PAIRED = dict.fromkeys(["dpo", "orpo", "simpo"], tiny.pair_rows)
+_ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "kto": tiny.vote_rows} | _PAIRED
+# Each kind of model as a decoder, and as an encoder if there is one.
+_FAMILIES = {
+    "dense": ("llama", "bert"),
+    "sliding": ("gemma3", "modernbert"),
+    "hybrid": ("qwen3_5", None),
+    "mixture": ("qwen3_moe", None),
+}
+
+# Each feature's choices, and the settings that they stand for.
+FEATURES = {
+    "objective": {name: {"objective.name": name} for name in _ROWS},
+    "family": {name: {} for name in _FAMILIES},
+    "engine": {name: ENGINES[name] for name in ("fsdp", "ddp", "zero2", "zero3")},
+    "ranks": {1: {}, 2: {}, 3: {}},
+    "layout": {
+        "data": {},
+        "tiled": _LEAN,
+        "context": {"engine.context_parallel": 2},
+        "expert": {"engine.expert_parallel": 2},
+    },
+    "tuning": {"full": {}, "lora": _LORA, "qlora": _LORA | {"model.quantize": "nf4"}},
+    "optimizer": {
+        "adamw": {},
+        "muon": {"optimizer.name": "muon"},
+        "sgd": {"optimizer.name": "torch.optim:SGD", "optimizer.options": {"momentum": 0.9}, "optimizer.lr": 0.1},
+    },
+    "execution": {"eager": {"train.compile": False}, "compiled": {"train.compile": True}},
+    "recovery": {
+        "saves": {"checkpoint.snapshot_every_steps": None},
+        "snapshots": {"checkpoint.snapshot_every_steps": 1},
+    },
+}
+# What a start refuses, and its reason.
+REFUSALS = [
+    ({"objective": "mlm", "family": "hybrid"}, "as a masked language model"),
+    ({"objective": "mlm", "family": "mixture"}, "as a masked language model"),
+    ({"layout": "context", "family": "hybrid"}, "layers need whole sequences"),
+    ({"layout": "expert", "engine": "fsdp", "family": "dense"}, "the model has no stacked experts"),
+    ({"layout": "expert", "engine": "fsdp", "family": "sliding"}, "the model has no stacked experts"),
+    ({"layout": "expert", "engine": "fsdp", "family": "hybrid"}, "the model has no stacked experts"),
+]
+
+
+class Combination(NamedTuple):
+    objective: str = "causal"
+    family: str = "dense"
+    engine: str = "fsdp"
+    ranks: int = 1
+    layout: str = "data"
+    tuning: str = "full"
+    optimizer: str = "adamw"
+    execution: str = "eager"
+    recovery: str = "saves"
+
+    def __str__(self):
+        return "-".join(map(str, self))
+
+    def pairs(self):
+        return set(combinations(self._asdict().items(), 2))
+
+    def works(self):
+        """Whether it starts, and with its layout. A run that cannot have that goes on without, which tests nothing."""
+        if any(choices.items() <= self._asdict().items() for choices, _ in REFUSALS):
+            return False
+        if self.layout == "expert" and self.engine != "fsdp":
+            return False
+        return self.ranks > 1 or self.layout in ("data", "tiled")
+
+    def in_one_process(self):
+        return Combination(self.objective, self.family, tuning=self.tuning, optimizer=self.optimizer)
+
+    def on_another_layout(self, rng):
+        """The same run, eager, with another engine, number of ranks and layout."""
+        places = product(FEATURES["engine"], FEATURES["ranks"], FEATURES["layout"])
+        others = [
+            self._replace(engine=engine, ranks=ranks, layout=layout, execution="eager")
+            for engine, ranks, layout in places
+            if engine != self.engine and ranks != self.ranks and layout != self.layout
+        ]
+        return rng.choice([other for other in others if other.works()])
+
+    def settings(self, shop):
+        """Write the model and the data into the shop's folder, and return the changes to its config."""
+        rows = _ROWS[self.objective]
+        settings = {
+            "model.path": str(self._model(shop.folder / "model")),
+            "data.train": shop.data("train", rows(23)),
+            "data.eval": shop.data("eval", rows(5, seed=1)),
+            "eval.every_epoch": False,
+            "train.micro_batch_tokens": 100,
+        }
+        for feature, choice in self._asdict().items():
+            settings |= FEATURES[feature][choice]
+        return settings
+
+    def _model(self, folder):
+        if folder.exists():
+            return folder
+        decoder, encoder = _FAMILIES[self.family]
+        if self.objective == "mlm" and encoder:
+            return tiny.save_model(encoder, folder)
+        return families.save(decoder, folder)
+
+
+def covering(seed):
+    """Pick from random combinations until no pair is left. Compiling is slow, so its pairs are covered first."""
+    rng = random.Random(seed)
+    drawn = (Combination._make(rng.choice(list(choices)) for choices in FEATURES.values()) for _ in range(8000))
+    pool = {each: each.pairs() for each in drawn if each.works()}
+    left = set().union(*pool.values())
+    chosen = []
+    for execution in ("compiled", "eager"):
+        candidates = {each: pairs for each, pairs in pool.items() if each.execution == execution}
+        while wanted := {pair for pair in left if execution == "eager" or ("execution", execution) in pair}:
+            gains = {each: (len(pairs & wanted), len(pairs & left)) for each, pairs in candidates.items()}
+            chosen.append(max(gains, key=gains.get))
+            left -= pool[chosen[-1]]
+    return chosen
