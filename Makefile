@@ -4,6 +4,9 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 ISOLATED := unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh
 
+# Tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-slow test-cluster lint bench sweep age ray-recovery gpu-sim gpu-check docs
 
 setup: .venv/.installed

@@ -17,7 +17,7 @@ from unbroken.checkpoint.verify import verify
 from unbroken.config import dump_config
 from unbroken.config.data import Reading
 from unbroken.config.documents import bundled_configs, read_document
-from unbroken.data.chunks import Rows, tokenise
+from unbroken.data.chunks import RowReader, tokenise
 from unbroken.data.read.records import Record
 from unbroken.data.render import Renderer, Rendering
 from unbroken.runs.progress import Progress
@@ -109,7 +109,7 @@ def test_rows(tokenizer, kind):
     originals += [{"input": {"messages": TALK[:2]}, "preferred_output": TALK[2:3], "non_preferred_output": TALK[4:]}]
     originals += [{"prompt": chat("a"), "completion": "b", "label": 1, "chat_template_kwargs": {"a": 1}}]
     originals += [*PROVIDERS.values(), {"question": "a", "answer": "b", "documents": [{"text": "c"}]}]
-    rows, renderer = Rows(Reading(), kind, skips_bad_rows=True), Renderer(tokenizer, Rendering(kind, 64))
+    rows, renderer = RowReader(Reading(), kind, skips_bad_rows=True), Renderer(tokenizer, Rendering(kind, 64))
     counts = [tokenise([Record("here", row, 1)], rows, renderer).stats.counts for row in mutations(originals)]
     assert sum(count["bad"] for count in counts) > 20
     assert sum(count["entries"] for count in counts) > 0

@@ -24,6 +24,7 @@ NAMES = {
         "comm.comm.cdb",
         "utils.groups._WORLD_GROUP",
         "ops.__compatible_ops__",
+        "runtime.bf16_optimizer.is_invalid_grad_norm",
         "runtime.zero.stage3.is_invalid_grad_norm",
         "runtime.zero.stage_1_and_2.is_invalid_grad_norm",
         "runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3._partition_all_parameters",

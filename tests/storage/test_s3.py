@@ -13,7 +13,7 @@ from tests.support.bucket import s3_server
 from tests.support.faults import before
 from tests.support.prepared import prepared_rows, source_of
 from tests.support.runs import assert_identical
-from unbroken import Outcome, UserError
+from unbroken import Outcome, UserError, load_config
 from unbroken.runs.control import Control
 from unbroken.storage import Location, StorageError, location, mirror, retries, s3, writing_folder
 from unbroken.training.step import Stepper
@@ -40,6 +40,12 @@ def test_a_large_file_goes_up_in_parallel_parts_and_appears_only_whole(bucket, m
     assert not together.broken
     assert file.read_bytes() == data
     assert file.read_bytes(len(data) + 1, len(data) + 9) == b""
+
+
+def test_a_config_on_a_store_that_is_down_is_an_outage(bucket, monkeypatch):
+    monkeypatch.setattr(bucket, "down", True)
+    with pytest.raises(StorageError, match="Cannot reach s3://runs/job"):
+        load_config("s3://runs/job.yaml")
 
 
 def test_an_upload_that_a_new_owner_has_abandoned_never_appears(bucket, monkeypatch):

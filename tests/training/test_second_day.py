@@ -16,6 +16,8 @@ from tests.support import tiny
 from tests.support.faults import before, spoil
 from tests.support.runs import Run, assert_identical, assert_same_curve
 from unbroken import UserError
+from unbroken.data import source
+from unbroken.data.batches import Batches
 from unbroken.planning.preview import outlook, prepare_share
 from unbroken.runs.in_memory import with_stored_inputs
 from unbroken.training.step import Stepper
@@ -222,6 +224,37 @@ def test_excluded_rows_change_no_other_steps_examples_on_any_layout(shop, batch_
     ]
     assert rows[0] == [[row for row in step if row not in (2, 5, 6)] for step in rows[1]]
     assert_same_curve(run.lines(), shop.run("alone", settings).train().lines())
+
+
+def test_kto_takes_no_excluded_row_for_the_kl_term_of_a_lone_example(shop):
+    rows = tiny.vote_rows(4)
+    settings = {"objective.name": "kto", "data.shuffle": False, "train.batch_size": 1, "train.max_steps": 4}
+    settings |= {"data.exclude": "votes.jsonl:3", "optimizer.lr": 0.05}
+    examples = []
+    for name, third in (("clean", rows[2]), ("junk", rows[2] | {"completion": " = = = = = ="})):
+        data = shop.data("votes", [*rows[:2], third, rows[3]])
+        note = partial(_note_mismatched, shop.folder / f"{name}.txt")
+        shop.run(name, settings | {"data.train": data}).train(patch=note)
+        examples.append(sorted((shop.folder / f"{name}.txt").read_text().splitlines()))
+    assert examples[0] == examples[1] != []
+
+
+def _note_mismatched(file, world):
+    def note(_, draws, read, filler):
+        with file.open("a") as lines:
+            print([read[draw.previous].tokens.tolist() for draw in draws], file=lines)
+
+    before(Batches, "_micro_batch", note)
+
+
+def test_a_row_of_a_file_that_is_listed_twice_is_excluded_both_times(shop):
+    file = numbered(shop, "a", 4)
+    settings = {"data.train": [file, file], "data.exclude": "a.jsonl:2", "train.max_steps": None}
+    assert sum(shop.run(settings=settings).train(patch=_a_unit_for_each_file).curve("examples")) == 6
+
+
+def _a_unit_for_each_file(world):
+    source.UNIT_BYTES = 1
 
 
 @pytest.mark.parametrize("stop_at", [2, 4, 6], ids=["in the first epoch", "at its end", "in the second"])

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from unbroken.config.documents import dump_yaml, flatten, parse_yaml, read_document
 from unbroken.config.explain import explain
 from unbroken.config.schema import Config
-from unbroken.errors import UserError, summarise, without_secrets
+from unbroken.errors import StorageError, UserError, summarise, without_secrets
 
 # Stands in for a required key that a mapping leaves to the arguments of `unbroken.train`.
 NOT_GIVEN = "(given in memory)"
@@ -44,9 +44,12 @@ def _read_from_a_store(url: str) -> dict[str, Any]:
     name = without_secrets(url)
     try:
         store, path = fsspec.url_to_fs(url)
-        settings = parse_yaml(store.cat_file(path), name)
+        content = store.cat_file(path)
     except (FileNotFoundError, PermissionError, ValueError, ImportError) as error:
         raise UserError(f"Cannot read {name}: {without_secrets(summarise(error))}.") from error
+    except Exception as error:  # each store's client has its own classes
+        raise StorageError(f"Cannot reach {name}: {without_secrets(summarise(error))}.") from error
+    settings = parse_yaml(content, name)
     if not isinstance(settings, dict):
         raise UserError(f"{name}: expected settings as `key: value`, and found none.")
     return settings

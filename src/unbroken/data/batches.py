@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -109,7 +110,9 @@ class Batches:
     def _previous(self, indices: list[int], place: int) -> int:
         """Return the nearest different example before this one in the batch, wrapping round, or else in the dataset."""
         earlier = (indices[place - back] for back in range(1, len(indices)))
-        return next((index for index in earlier if index != indices[place]), (indices[place] - 1) % self.order.size)
+        in_the_dataset = ((indices[place] - back) % self.order.size for back in range(1, self.order.size))
+        others = (index for index in chain(earlier, in_the_dataset) if index != indices[place])
+        return next((index for index in others if not self.corpus.excludes(index)), indices[place])
 
     def _micro_batch(self, draws: list[Draw], read: dict[int, Example], filler: bool) -> MicroBatch:
         examples = [replace(read[draw.example], epoch=draw.epoch) for draw in draws]

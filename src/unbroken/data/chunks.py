@@ -36,7 +36,7 @@ class Chunk:
     stats: DatasetStats
 
 
-class Rows:
+class RowReader:
     """Turns one source's records into rows: parses, filters and recognises them."""
 
     def __init__(self, reading: Reading, kind: Kind, skips_bad_rows: bool) -> None:
@@ -93,7 +93,7 @@ class Rows:
         return selected
 
 
-def tokenise(chunk: list[Record], rows: Rows, renderer: Renderer) -> Chunk:
+def tokenise(chunk: list[Record], rows: RowReader, renderer: Renderer) -> Chunk:
     stats = DatasetStats()
     examples: list[tuple[Rendered, Record]] = []
     for record in chunk:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ class Origin(NamedTuple):
         return f"{self.file}:{self.row}"
 
 
-class Rows(NamedTuple):
+class RowRange(NamedTuple):
     """Some rows of a file, as `data.exclude` names them."""
 
     file: str
@@ -31,7 +32,7 @@ class Rows(NamedTuple):
     last: int
 
     @classmethod
-    def parse(cls, text: str) -> "Rows":
+    def parse(cls, text: str) -> "RowRange":
         match = ROWS.fullmatch(text)
         assert match, "the config has checked it"
         return cls(match[1], int(match[2]), int(match[3] or match[2]))
@@ -72,14 +73,15 @@ class Origins:
         file, row = self._stored(entry).tolist()
         return Origin(str(self.source.files[file]), row)
 
-    def files_named(self, rows: Rows) -> list[int]:
+    def files_named(self, rows: RowRange) -> list[int]:
         return [number for number, file in enumerate(self.source.files) if rows.names(str(file))]
 
-    def made_of(self, file: int, rows: Rows) -> Iterator[tuple[int, int]]:
+    def made_of(self, file: int, rows: RowRange) -> Iterator[tuple[int, int]]:
         """Yield the ranges of examples that come from some rows of a file. For windows they are ranges of tokens."""
         is_text = self.source.files[file].format == "txt"
-        unit = next(number for number, files in enumerate(self.source.units()) if self.source.files[file] in files)
-        for shard, first_entry in self.dataset.shards_of_unit(unit):
+        # A source may list a file twice.
+        units = [number for number, files in enumerate(self.source.units()) if self.source.files[file] in files]
+        for shard, first_entry in chain.from_iterable(map(self.dataset.shards_of_unit, units)):
             table = self._table(shard)
             candidates = (table["file"] == file) & (table["row"] <= rows.last)
             if is_text:  # a piece runs on to the line in which the next begins

@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from unbroken.compat import stored_name
 from unbroken.config.data import Reading, SourceConfig
-from unbroken.data.chunks import Rows
+from unbroken.data.chunks import RowReader
 from unbroken.data.example import Kind
 from unbroken.data.fingerprint import Stamp, fingerprint, fingerprint_files, stamp_of
 from unbroken.data.read import read_records
@@ -82,8 +82,8 @@ class Source:
         return fingerprint(files, formats, reading, stored_name(self.kind), self.skips_bad_rows)
 
     @cached_property
-    def rows(self) -> Rows:
-        return Rows(self.config, self.kind, self.skips_bad_rows)
+    def rows(self) -> RowReader:
+        return RowReader(self.config, self.kind, self.skips_bad_rows)
 
     @cached_property
     def first_rows(self) -> FirstRows:

@@ -14,7 +14,7 @@ from unbroken.config.data import TRAIN
 from unbroken.config.load import config_from
 from unbroken.data.batches import Draw
 from unbroken.data.example import Example
-from unbroken.data.origins import Origin, Rows
+from unbroken.data.origins import Origin, RowRange
 from unbroken.data.pack import IGNORE
 from unbroken.data.prepare import PrepareOptions
 from unbroken.data.skips import Skips
@@ -209,7 +209,9 @@ class RunBatches:
 
 
 def _is_among(origin: Origin, excluded: list[str]) -> bool:
-    return any(rows.names(origin.file) and rows.first <= origin.row <= rows.last for rows in map(Rows.parse, excluded))
+    return any(
+        rows.names(origin.file) and rows.first <= origin.row <= rows.last for rows in map(RowRange.parse, excluded)
+    )
 
 
 def decoded(example: Example, targets: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> list[list[tuple[str, bool]]]:

@@ -13,7 +13,7 @@ from unbroken.data import report
 from unbroken.data.columns import check_mapping
 from unbroken.data.corpus import Corpus, Exclusions, Holdout
 from unbroken.data.dataset import DamagedData, Dataset, shard_file
-from unbroken.data.origins import Origins, Rows
+from unbroken.data.origins import Origins, RowRange
 from unbroken.data.prepare import CHATS_VERSION, PrepareOptions, address, is_prepared, prepare, prepare_again
 from unbroken.data.read.find import Pins
 from unbroken.data.render import ChatRendering, Rendering
@@ -82,7 +82,7 @@ class Inputs:
         excluded: Exclusions = {}
         origins = self.origins(config, TRAIN) if config.data.exclude else []
         for text in config.data.exclude:
-            rows = Rows.parse(text)
+            rows = RowRange.parse(text)
             files = [(number, file) for number, each in enumerate(origins) for file in each.files_named(rows)]
             if len({str(origins[number].source.files[file]) for number, file in files}) != 1:
                 known = some_of(str(file) for each in origins for file in each.source.files)

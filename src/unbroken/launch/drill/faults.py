@@ -46,7 +46,7 @@ def corrupted_shard(job: DrillJob, rng: random.Random) -> str | None:
         return None
     checkpoints = committed(Location.of(job.folder / "checkpoints"))
     if len(checkpoints) > 1:
-        shard = max(checkpoints[-1].children(), key=lambda file: file.name.endswith(".safetensors") * file.size())
+        shard = max((file for file in checkpoints[-1].children() if file.name != MANIFEST), key=Location.size)
         with open(shard.path, "r+b") as file:
             place = file.seek(rng.randrange(shard.size()))
             flipped = bytes([file.read(1)[0] ^ 0x10])

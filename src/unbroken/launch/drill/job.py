@@ -26,7 +26,8 @@ class DrillJob:
         self.folder = Path(config.run_dir)
         self.cache = Path(config.data.cache_url)
         self.ranks = ranks
-        self._file, self._log = self.folder.with_suffix(".yaml"), self.folder.with_suffix(".log")
+        self._file = self.folder.with_suffix(".yaml")
+        self._log = self.folder.with_suffix(".log")
         self._file.write_text(dump_config(config), encoding="utf-8")
         self.start(spare_nodes)
 
