@@ -1,4 +1,4 @@
-"""A run and its prepared data as format version 1 wrote them. The fixture is never made again."""
+"""Runs and their prepared data as each version of the formats wrote them. No fixture is ever made again."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ import unbroken
 from tests.support import tiny
 from tests.support.runs import Run, assert_identical, assert_same_curve
 from unbroken.data.dataset import Dataset
+from unbroken.data.shard import read_origins
 from unbroken.objectives import Context, Sum
 from unbroken.objectives.causal import Causal
 from unbroken.objectives.kto import Kto
@@ -18,6 +19,8 @@ from unbroken.runs.inputs import gather_inputs
 from unbroken.storage import Location
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
+# Two runs on a multimodal base that have changed their rate and added a source, with an excluded row and Muon or QLoRA.
+SECOND = FIXTURE.with_name("format-2")
 
 
 @pytest.mark.parametrize(("engine", "keeps_cache"), [("fsdp", True), ("zero3", False)])
@@ -40,6 +43,29 @@ def test_prepared_data_of_version_1_opens(tokenizer):
     assert len(datasets[False]) == len(rows)
     assert tokenizer.decode(datasets[False].read(2).tokens) == f"<s>{rows[2]['prompt']}{rows[2]['completion']}</s>"
     assert len(datasets[True].read(0).tokens) == 48
+
+
+@pytest.mark.parametrize(("name", "engine", "keeps_cache"), [("muon", "zero3", True), ("qlora", "fsdp", False)])
+def test_a_run_on_data_of_version_2_resumes_to_the_recorded_losses(tmp_path, monkeypatch, name, engine, keeps_cache):
+    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "old"))
+    if not keeps_cache:
+        shutil.rmtree("cache")
+    run = Run(Path(name, "config.yaml"), Path(name), {})
+    manifest = run.dir.latest().manifest
+    assert (manifest.step, manifest.rendering, manifest.building) == (4, 3, 2)
+    run.train(engine, 3)
+    assert run.events("restore")[-1]["step"] == 4
+    assert_same_curve(run.lines(), json.loads(Path("expected.json").read_text())[name], ["eval_loss", "tokens"])
+
+
+def test_prepared_data_of_version_2_opens_with_its_rows(tokenizer):
+    rows = [json.loads(line) for line in (SECOND / "more.jsonl").read_text().splitlines()]
+    datasets = [each for each in map(Dataset, Location.of(SECOND / "cache/prepared").children()) if len(each) == 5]
+    assert datasets
+    for dataset in datasets:
+        chat = tokenizer.apply_chat_template(rows[2]["messages"], tokenize=False)
+        assert chat.rstrip() in tokenizer.decode(dataset.read(2).tokens)
+        assert read_origins(dataset.folder, 0, 0)["row"].tolist() == [1, 2, 3, 4, 5]
 
 
 def test_the_public_interface_only_grows():
