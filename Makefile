@@ -7,7 +7,7 @@ ISOLATED := unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; e
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-cluster lint bench sweep age ray-recovery gpu-sim gpu-check docs
+.PHONY: setup demo test test-slow test-cluster combinations soak lint public-files bench sweep age ray-recovery gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -20,9 +20,16 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/python examples/demo.py
 
-# DATA is a folder with the three public files that docs/performance.md names.
-bench: setup
+# Downloads the benchmarks' public files into DATA, unless they are there.
+public-files: setup
+	$(BIN)/python examples/tutorial/public_files.py $(DATA)
+
+bench: public-files
 	$(BIN)/python benchmarks/versus_trl.py $(DATA) $(ARGS)
+
+# 1,000 kills over the combinations of features.
+soak: setup
+	PYTHONPATH=. $(BIN)/python benchmarks/soak.py $(ARGS)
 
 # Every storage call of a short run, harmed in turn; and what a restart costs as a run grows old. Their tables go to stderr.
 sweep: setup

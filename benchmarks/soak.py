@@ -1,37 +1,122 @@
-"""Kills ranks with SIGKILL, in steps and in saves, under every objective and both sharded engines."""
+"""Sends SIGKILLs to ranks, agents and whole nodes, in every phase of a run, over the tests' combinations of features.
+
+Each run has dropout on, and must end with the losses, the checkpoint and the exported weights of a twin that was never
+killed, bit for bit. It must leave no process, no unfinished file and nothing in shared memory. Every second run that
+has several ranks gets a node for each, and a spare.
+"""
 
 import argparse
+import os
+import random
 import sys
 import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, islice, product
 from pathlib import Path
-from statistics import median
+from threading import Lock
 
-import small_jobs
+import psutil
+from measure import table
 
-from unbroken.launch.drill import drill
+from tests.support.combinations import Combination, covering
+from tests.support.kills import PHASES, VICTIMS, Kill, KilledJob
+from tests.support.runs import Workshop, assert_identical
+
+# A restart of a compiled run traces its graphs again, which takes as long as several other kills.
+COMPILED_SHARE = 0.1
+_STEPS_BETWEEN_KILLS = 2
+_BUILDING = Lock()  # a tiny model is drawn from torch's one generator
+
+
+def draw_kills(combination: Combination, count: int, rng: random.Random) -> list[Kill]:
+    phases = [phase for phase in PHASES if phase != "snapshot" or combination.recovery == "snapshots"]
+    kinds = list(product(VICTIMS, phases))
+    drawn = list(islice(cycle(rng.sample(kinds, len(kinds))), count))
+    drawn.sort(key=lambda kind: kind[1] == "export")  # which comes only after the last step
+    kills = []
+    for number, (victim, phase) in enumerate(drawn):
+        step = 0 if phase == "export" else _STEPS_BETWEEN_KILLS * number + 1
+        kills.append(Kill(victim, phase, step, rng.randrange(combination.ranks), rng.random()))
+    return kills
+
+
+def soak(folder: Path, combination: Combination, kills: list[Kill], spares: int | None) -> None:
+    """Raise if the kills have changed the run, or left anything behind."""
+    folder.mkdir()
+    shop = Workshop(folder, folder / "model")
+    with _BUILDING:
+        settings = combination.settings(shop)
+    dropout = "attention_probs_dropout_prob" if combination[:2] == ("mlm", "dense") else "attention_dropout"
+    settings |= {f"model.overrides.{dropout}": 0.1, "optimizer.warmup_steps": 0, "resilience.max_restarts": 100}
+    settings |= {"train.max_steps": max(kill.step for kill in kills) + 7, "train.batch_size": 3}
+    settings |= {"checkpoint.every_steps": 2, "eval.every_steps": 3}
+    clean = KilledJob(shop.run("clean", settings), combination.ranks, seconds=3600).finish().run
+    job = KilledJob(shop.run("killed", settings), combination.ranks, spares, seconds=3600).plan(kills).finish()
+    assert not job.kills_left(), "the run ended before its last kill"
+    assert_identical(job.run, clean)
+    assert job.run.curve("eval_loss") == clean.curve("eval_loss")
+    assert _files(job.run.folder) == _files(clean.folder)
+    (weights,) = (clean.folder / "export").glob("*.safetensors")
+    assert (job.run.folder / "export" / weights.name).read_bytes() == weights.read_bytes()
+
+
+def _files(run: Path) -> list[str]:
+    """The names in a run, and the number of files in each checkpoint, whose names have an attempt's id."""
+    names = [path.name for path in [*run.iterdir(), *(run / "export").iterdir()]]
+    return sorted(names + [f"{step.name}: {len(list(step.iterdir()))}" for step in (run / "checkpoints").iterdir()])
+
+
+def shares(combinations: list[Combination], kills: int) -> list[int]:
+    """Divide the kills among the combinations."""
+    weights = [COMPILED_SHARE if each.execution == "compiled" else 1 for each in combinations]
+    bounds = [round(kills * sum(weights[:end]) / sum(weights)) for end in range(len(weights) + 1)]
+    return [bounds[number + 1] - bounds[number] for number in range(len(weights))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=3, help="how many runs go on side by side")
+    parser.add_argument("--only", nargs="+", type=int, help="the numbers of the runs to make")
+    parser.add_argument("--keep", type=Path, help="a folder in which the runs stay")
+    arguments = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    combinations = covering(arguments.seed)
+    counts = shares(combinations, arguments.kills)
+    numbers = arguments.only or [number for number, count in enumerate(counts) if count]
+    in_shared_memory = set(os.listdir("/dev/shm"))
+    shared_bytes = psutil.virtual_memory().shared
+    began = time.monotonic()
+
+    def one(folder: Path, number: int) -> list[Kill] | None:
+        combination = combinations[number]
+        kills = draw_kills(combination, counts[number], random.Random(f"{arguments.seed} {number}"))
+        spares = 1 if combination.ranks > 1 and number % 2 else None
+        name = f"Run {number}, {combination}, on {'several nodes' if spares else 'one node'}, {len(kills)} kills"
+        try:
+            soak(folder / str(number), combination, kills, spares)
+        except AssertionError:
+            print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)
+            return None
+        print(f"{name}: identical, after {time.monotonic() - began:.0f} s", flush=True)
+        return kills
+
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(arguments.at_once) as pool:
+        folder = (arguments.keep or Path(name)).resolve()
+        folder.mkdir(exist_ok=True)
+        results = list(pool.map(one, [folder] * len(numbers), numbers))
+    landed = Counter((kill.victim, kill.phase) for kills in results for kill in kills or ())
+    table(["Killed", *PHASES], ([victim, *(str(landed[victim, phase]) for phase in PHASES)] for victim in VICTIMS))
+    left = set(os.listdir("/dev/shm")) - in_shared_memory
+    growth = (psutil.virtual_memory().shared - shared_bytes) / 2**20
+    print(f"{results.count(None)} of {len(results)} runs failed, and the others took {landed.total()} kills.")
+    print(f"/dev/shm has {len(left)} new files, and the machine's shared memory has grown by {growth:.1f} MiB.")
+    sys.exit(None in results or bool(left))
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=13, help="for each of the eight jobs")
-    parser.add_argument("--seed", type=int, default=0)
-    arguments = parser.parse_args()
-    faults = (["kill-in-a-step", "kill-in-a-save"] * arguments.kills)[: arguments.kills]
-    jobs = [(objective, engine) for objective in small_jobs.OBJECTIVES for engine in ("fsdp", "deepspeed")]
-    passed = True
-    with tempfile.TemporaryDirectory() as name:
-        small_jobs.build(Path(name))
-        print("| Objective | Engine | Kills | Inside a save | Most steps lost | Median recovery | Bit-identical |")
-        print("|---" * 7 + "|")
-        for number, (objective, engine) in enumerate(jobs):
-            config = small_jobs.config(Path(name), objective, engine)
-            report = drill(config, faults, 2, arguments.seed + number, None, say=lambda line: None)
-            landed = [result for result in report.results if result.lost_steps is not None]
-            in_saves = sum(result.fault == "kill-in-a-save" and not result.remark for result in landed)
-            lost, recovery = max(b.lost_steps for b in landed), median(b.recovery_seconds for b in landed)
-            verdict = "yes" if report.passed else "; ".join(report.findings)
-            print(
-                f"| {objective} | {engine} | {len(landed)} | {in_saves} | {lost} | {recovery:.1f} s | {verdict} |",
-                flush=True,
-            )
-            passed &= report.passed
-    sys.exit(not passed)
+    main()

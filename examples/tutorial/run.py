@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+from public_files import PAIRS, TEXT, fetch
+
 HELD_OUT = 16
 
 
@@ -43,15 +45,17 @@ def stage(config: str) -> tuple[str, float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a plain text file, such as WikiText-2's validation set")
-    parser.add_argument("pairs", type=Path, help="JSONL in OpenAI's preference format, such as Intel's orca_dpo_pairs")
+    parser.add_argument("text", type=Path, nargs="?", help="plain text of your own, instead of WikiText-2")
+    parser.add_argument("pairs", type=Path, nargs="?", help="JSONL of your own, in OpenAI's preference format")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="has the public files, or gets them")
     parser.add_argument("--folder", type=Path, default=Path("runs/tutorial"))
     arguments = parser.parse_args()
     if arguments.folder.exists():
         sys.exit(f"{arguments.folder} exists already. Remove it, or name another --folder.")
-    shutil.copytree(Path(__file__).parent, arguments.folder, ignore=shutil.ignore_patterns("*.py"))
-    shutil.copyfile(arguments.text, arguments.folder / "text.txt")
-    pairs = arguments.pairs.read_bytes().splitlines(keepends=True)
+    text = (arguments.text or fetch(TEXT, arguments.data)).read_bytes()
+    pairs = (arguments.pairs or fetch(PAIRS, arguments.data)).read_bytes().splitlines(keepends=True)
+    shutil.copytree(Path(__file__).parent, arguments.folder, ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+    (arguments.folder / "text.txt").write_bytes(text)
     os.chdir(arguments.folder)
     Path("pairs.jsonl").write_bytes(b"".join(pairs[:-HELD_OUT]))
     Path("held_out_pairs.jsonl").write_bytes(b"".join(pairs[-HELD_OUT:]))
