@@ -1,5 +1,7 @@
 # A KubeRay job on spot GPU nodes: `kubectl apply -f launchers/rayjob.yaml`.
 # Build the image from rayproject/ray:2.61.0-py311-gpu, with this checkout installed and as its working directory.
+# The tests check its pods against Kubernetes' schema, and its cluster with Ray's reader. No test loads the CRD: the
+# other fields were read against KubeRay's rayjob_types.go and raycluster_types.go.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -13,6 +15,7 @@ spec:
       RAY_JOB_STOP_WAIT_TIME_S: "300"
   shutdownAfterJobFinishes: true
   # If the job fails, as it does when the head is lost, KubeRay tries again on a new cluster and the run resumes.
+  # The limit is for the job's whole life. KubeRay ignores the exit code, so a wrong config is tried again too.
   backoffLimit: 3
   rayClusterSpec:
     rayVersion: "2.61.0"

@@ -12,7 +12,10 @@ _TRIES = 16
 
 
 def in_pieces(text: str, encode: Callable[[str], list[int]]) -> Iterator[tuple[int, str]]:
-    """Yield each piece with its start. Where no place will do, a piece is longer."""
+    """Yield each piece with its start. Where no place will do, a piece is longer.
+
+    No place will do in text without spaces or punctuation, or under a tokenizer that puts a space before every text.
+    """
     start = 0
     for near in range(PIECE_CHARACTERS, len(text) - _AROUND, PIECE_CHARACTERS):
         for end in islice(_ENDS.finditer(text, near, near + PIECE_CHARACTERS // 2), _TRIES):

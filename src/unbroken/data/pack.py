@@ -1,4 +1,8 @@
-"""Lays sequences out as the tensors of one forward pass: end to end, or padded for the plain path."""
+"""Lays sequences out as the tensors of one forward pass: end to end, or padded for the plain path.
+
+On the plain path a window of many short documents is padded to one row for each, which can far exceed
+`train.micro_batch_tokens`. `data.attend_across_documents` avoids that.
+"""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self

@@ -1,4 +1,8 @@
-"""Turns recognised rows into stored tokens: the ids that the model would see at inference, and which are targets."""
+"""Turns recognised rows into stored tokens: the ids that the model would see at inference, and which are targets.
+
+A completion's start is found as in TRL. In a chat only the replies are targets, so unlike in TRL a line end after the
+stop token is not scored. Targets are marked by position, so a pad token that equals EOS does no harm.
+"""
 
 import copy
 from bisect import bisect_left, bisect_right

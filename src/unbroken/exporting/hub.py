@@ -38,7 +38,11 @@ def check_token(repository: str, key: str) -> None:
 
 
 def push(folder: Location, repository: str, private: bool, step: int) -> str:
-    """Upload the folder to the Hub, and return the repository's URL."""
+    """Upload the folder to the Hub, and return the repository's URL.
+
+    It is one commit, unless the Hub's client splits it for taking over five minutes. A repository that exists already
+    stays as public or private as it is.
+    """
     api = HfApi()
     adapter = folder / "adapter_config.json"
     if adapter.exists() and ((base := adapter.read_json()["base_model_name_or_path"]).startswith("/") or is_url(base)):

@@ -1,4 +1,8 @@
-"""A library of adapters, `<root>/<base model>/<name>/version_<time>/`, for learning from feedback round after round."""
+"""A library of adapters, `<root>/<base model>/<name>/version_<time>/`, for learning from feedback round after round.
+
+A version is an adapter's export with a metadata.json. A round keeps its parent's LoRA settings, so `model.lora` applies
+only to a round with no parent.
+"""
 
 import logging
 import re

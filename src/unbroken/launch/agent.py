@@ -1,4 +1,8 @@
-"""The process that outlives some ranks: it starts, warns and watches them, and holds their snapshots and spares."""
+"""The process that outlives some ranks: it starts, warns and watches them, and holds their snapshots and spares.
+
+It hears signals and the time limit itself, but not a cloud's spot notice, which only a rank polls for. It can save a
+snapshot for stuck ranks only if the job outlasts the notice by the wait that their `StepSign` allows, and a save.
+"""
 
 import gc
 import multiprocessing.resource_tracker

@@ -1,4 +1,8 @@
-"""Chooses how a run starts. Nothing here imports torch until signals are being listened for."""
+"""Chooses how a run starts. Nothing here imports torch until signals are being listened for.
+
+torchrun dies of SIGUSR1 unless that is in its `--signals-to-handle`. Under it, a restart with leaner settings takes one
+of its `--max-restarts`.
+"""
 
 import os
 import socket

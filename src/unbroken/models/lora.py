@@ -2,6 +2,10 @@
 
 peft trains a copy of each of `modules_to_save` beside the frozen original. Here the module itself trains instead,
 so nothing is held twice, the chunked head still applies, and a tied head stays tied.
+
+Experts are adapted as peft adapts them. Mixtral and the Qwen mixtures that are not multimodal take their usual modules'
+names, such as `gate_proj`. Any mixture takes `target_parameters`, in which Nemotron-H has `experts.up_proj` for
+`experts.gate_up_proj`.
 """
 
 import copy

@@ -2,6 +2,9 @@
 
 A skeleton only has its quantized weights marked, so that whatever counts, exports or merges sees their usual shapes.
 The scorer then packs each into a frozen parameter of words, which the engines shard like any other.
+
+No dequantized weight is kept for backward, unless a model takes a layer's weight without calling the layer, as Mamba 1
+does for `dt_proj`.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""What a forward pass says about the routers of a mixture of experts, as sums that add up over micro-batches."""
+"""What a forward pass says about the routers of a mixture of experts, as sums that add up over micro-batches.
+
+Biases that balance a router without a loss, as in DeepSeek V3, are not updated.
+"""
 
 import inspect
 from typing import Any, NamedTuple, Self

@@ -1,4 +1,7 @@
-"""Direct preference optimisation (Rafailov et al., 2023), and the variants that are a sum over pairs."""
+"""Direct preference optimisation (Rafailov et al., 2023), and the variants that are a sum over pairs.
+
+The losses equal those of TRL 1.20, except that TRL ignores label smoothing under `sigmoid` and `sigmoid_norm`.
+"""
 
 import torch
 from torch.nn.functional import logsigmoid

@@ -28,6 +28,7 @@ class Mlm(Objective):
         maskable = example.targets
         seed = derive_seed(self.job.seed, "mask", "eval" if example.epoch is None else example.epoch, example.index)
         pick, fate, substitute = uniforms(seed, 3 * len(tokens)).reshape(3, -1)
+        # Rows of token ids carry no word boundaries, so `whole_word` has no effect on them.
         if self.config.whole_word:  # a word's tokens share one draw
             pick = pick[np.cumsum(~example.continues_word) - 1]
         # The lowest draw is always taken, so that a short example is never wasted.

@@ -1,4 +1,7 @@
-"""Preference objectives that need no reference model: SimPO (Meng et al., 2024) and ORPO (Hong et al., 2024)."""
+"""Preference objectives that need no reference model: SimPO (Meng et al., 2024) and ORPO (Hong et al., 2024).
+
+In TRL, SimPO is `CPOTrainer` with `loss_type="simpo"` and `cpo_alpha=0`.
+"""
 
 from typing import NamedTuple
 

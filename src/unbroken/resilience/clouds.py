@@ -1,4 +1,10 @@
-"""Asks a cloud's metadata service whether this machine is about to be taken away."""
+"""Asks a cloud's metadata service whether this machine is about to be taken away.
+
+The addresses, headers and answers were read against the EC2 User Guide ("Spot Instance interruption notices" and "Use
+IMDSv2"), `compute/metadata` in google-cloud-go, k8s-node-termination-handler, and Microsoft's "Scheduled Events for
+Linux VMs". The request for an Azure machine's own name was not checked. Azure's events begin to arrive up to five
+minutes after a machine's first request.
+"""
 
 import json
 import logging

@@ -2,6 +2,8 @@
 
 The checkpoint is written into the new run's directory as an ordinary model, once. From then on the new run does not
 depend on the old one, which may go on training, prune that checkpoint, or be deleted.
+
+Making the copy needs the old run's own base, unless that run has kept what it needs in base_files/.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""The layout of a run directory. Nothing here imports torch until a checkpoint is opened."""
+"""The layout of a run directory. Nothing here imports torch until a checkpoint is opened.
+
+A few files are written without the claim, since they cannot change the run: shard files and hangs/, which carry their
+attempt's id; inputs/, which is named by content; exports/; requests; and the launcher's and the trackers' logs.
+"""
 
 import logging
 import os

@@ -51,6 +51,12 @@ class Client(Protocol):
 
 
 class Wandb:
+    """The W&B client. Its rules for ids, resuming, steps and tags were read against the source of wandb 0.32.0.
+
+    An id holds within one project, so another `project` or `entity` begins a second run. Tags in the config replace, at
+    each start, any that were added in W&B. Offline, each start writes a folder, and `wandb sync` sends them in order.
+    """
+
     def __init__(self, run: TrackedRun, scratch: Path) -> None:
         import wandb
 

@@ -1,4 +1,7 @@
-"""How a run stands, from its records alone."""
+"""How a run stands, from its records alone.
+
+A config that is refused before the run's directory is claimed leaves no record, and so does not show here.
+"""
 
 from dataclasses import dataclass
 from statistics import fmean

@@ -1,4 +1,7 @@
-"""Running out of memory, which a restart with the same settings cannot cure."""
+"""Running out of memory, which a restart with the same settings cannot cure.
+
+A rank that the kernel kills for host memory raises nothing, so that looks like any other kill.
+"""
 
 import torch
 

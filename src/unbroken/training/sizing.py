@@ -1,4 +1,7 @@
-"""A run's micro-batch size and ways to save memory: chosen once for a layout, recorded as events, and kept."""
+"""A run's micro-batch size and ways to save memory: chosen once for a layout, recorded as events, and kept.
+
+Dropout's masks depend on the micro-batch size, so they change with it.
+"""
 
 from dataclasses import asdict, dataclass, fields
 

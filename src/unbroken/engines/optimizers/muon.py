@@ -2,6 +2,8 @@
 
 Its update is scaled to the size of AdamW's, as in "Muon is Scalable for LLM Training" (Liu et al., 2025), so the two
 share one rate and one weight decay.
+
+A matrix that the model holds fused, such as an expert's gate and up projections, counts as one.
 """
 
 import math

@@ -97,7 +97,10 @@ class BatchJob:
         ask("scontrol", "requeue", address(self.request))
 
     def keep_ended(self) -> None:
-        """See that Slurm does not start the job again. A failure only warns, so that the exit code stays the run's."""
+        """See that Slurm does not start the job again. A failure only warns, so that the exit code stays the run's.
+
+        Once a job has been kept ended with `Requeue=0`, `scontrol requeue` refuses it, so it must be submitted again.
+        """
         try:
             if command := command_to_keep_ended(self.record(), self.restarts):
                 ask(*command)

@@ -10,7 +10,7 @@ from typing import Self
 from unbroken.errors import UserError
 from unbroken.launch.slurm.job import BatchJob, Record
 
-# How Pyxis's options begin, and Slurm's own for OCI containers.
+# How Pyxis's options begin, according to its README, and Slurm's own for OCI containers.
 CONTAINER_OPTIONS = ("--container", "--no-container")
 
 # sbatch hands on the variables of a job that calls it, and overwrites only those for options that it was given.
@@ -141,7 +141,10 @@ def gpus_in(resources: str) -> int:
 
 
 def own_environment(environment: Mapping[str, str], job: BatchJob) -> dict[str, str]:
-    """Return a batch script's environment without what may have come from a job or a rank that submitted it."""
+    """Return a batch script's environment without what may have come from a job or a rank that submitted it.
+
+    A MASTER_ADDR that another job's batch script has exported cannot be told from the user's choice, and so stays.
+    """
     names = ["RANK", "WORLD_SIZE", "SLURM_GPUS", "SLURM_RESTART_COUNT"]
     prefixes = list(_REQUESTS)
     if "ArrayJobId" not in job.request:

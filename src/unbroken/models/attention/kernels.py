@@ -1,6 +1,8 @@
 """The kernels behind the attention operator.
 
 Queries, keys, values and outputs are [total, heads, size]. Keys and values may have fewer heads than queries.
+
+The tests call the flash kernels through torch's own schemas, with a stand-in written from their documentation.
 """
 
 from collections.abc import Iterator
