@@ -7,7 +7,7 @@ ISOLATED := unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; e
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-cluster combinations soak lint public-files bench sweep age ray-recovery gpu-sim gpu-check docs
+.PHONY: setup demo test test-slow test-thorough test-cluster soak lint public-files bench sweep age ray-recovery gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -61,11 +61,15 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow"
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow and not thorough"
 
 # What is slow by nature: compiling, simulating, downloading, waiting for timeouts, and starting whole commands.
 test-slow: setup
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m slow
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "slow and not thorough"
+
+# The further cases that CI leaves out, with the rest of the combinations of features.
+test-thorough: setup
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m thorough
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
 # Most Slurm tests use the installed version, and the rest the 24.11 of tests/cluster/unpack-slurm.sh, if it is there.

@@ -1,5 +1,6 @@
 import logging
 import os
+from itertools import groupby
 
 import pytest
 import torch
@@ -12,6 +13,19 @@ os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark all but so many evenly spaced cases of a test that has `sample(count)` as thorough."""
+    for _, group in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(group)
+        if sample := cases[0].get_closest_marker("sample"):
+            (count,) = sample.args
+            kept = {number * len(cases) // count for number in range(count)}
+            for number, case in enumerate(cases):
+                if number not in kept:
+                    case.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture

@@ -79,6 +79,7 @@ def _sweep(shop):
     moved.rename(config.run_dir)
 
 
+@pytest.mark.slow
 def test_one_process_trains_a_model_in_memory_again_and_again_as_its_folder_trains(module_shop, from_files):
     assert in_a_process(_sweep, module_shop) == 0
     assert_identical(module_shop.run("sweep-1"), from_files)

@@ -1,6 +1,6 @@
 """Features together: each combination is killed, goes on under another layout, and is compared with one process.
 
-`make test-slow` runs a sample. `make combinations` runs all that it takes for every pair of choices to occur.
+`make test-slow` runs a sample. `make test-thorough` runs the rest of what it takes for every pair of choices to occur.
 """
 
 import os

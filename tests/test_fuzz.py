@@ -48,6 +48,7 @@ def _places(value):
         yield from _places(value[key])
 
 
+@pytest.mark.slow
 def test_configs(tmp_path):
     recipes = list(bundled_configs().glob("*.yaml"))
     originals = [*map(read_document, recipes), *(load_config(file).model_dump(mode="json") for file in recipes[:4])]
@@ -96,6 +97,7 @@ def test_configs_as_text(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["causal", "masked", "pairs", "unpaired"])
+@pytest.mark.slow
 def test_rows(tokenizer, kind):
     originals = [ALPACA | {"kto_tag": True}, ALPACA, {"conversations": SHARED}, calling("fly", "height"), {"text": "a"}]
     originals += [
@@ -115,6 +117,7 @@ def test_rows(tokenizer, kind):
     assert sum(count["entries"] for count in counts) > 0
 
 
+@pytest.mark.slow
 def test_manifests_whose_checksum_has_been_made_to_fit(shop):
     folder = shop.run().train(ranks=2).dir.latest().folder
     original, damaged = (folder / "manifest.json").read_json(), 0

@@ -34,6 +34,7 @@ def save(root, step=1, cuts=(0, 12, 24, 35), attempt="a", commit=True):
     return folder
 
 
+@pytest.mark.slow
 def test_any_range_reads_back_from_any_division(tmp_path, monkeypatch):
     monkeypatch.setattr(write, "PIECE_ELEMENTS", 5)
     rng = random.Random(0)

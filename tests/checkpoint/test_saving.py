@@ -44,6 +44,7 @@ def _die_at(point, rank, world):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("rank", "at_least"), [(0, 16), (1, 7)])  # the folder, 3 for each file written, 6 deletions
 @pytest.mark.slow
+@pytest.mark.sample(1)
 def test_a_kill_at_every_point_of_saving_and_pruning_resumes_to_the_same_bits(shop, rank, at_least):
     settings = DROPOUT | {"checkpoint.every_steps": 1, "checkpoint.keep": 1, "train.max_steps": 3}
     clean, first = shop.run("clean", settings).train(ranks=2), shop.run("first", settings).train(ranks=2, stop_at=1)
@@ -159,6 +160,7 @@ def damage(run, step, kind):
     ("engine", "kind"),
     [("fsdp", "flipped"), ("zero3", "flipped"), ("zero2", "missing"), ("ddp", "manifest"), ("fsdp", "no manifest")],
 )
+@pytest.mark.sample(2)
 def test_all_ranks_fall_back_from_a_damaged_checkpoint_which_is_set_aside(shop, engine, kind):
     settings = DROPOUT | {"checkpoint.every_steps": 2}
     run = shop.run("damaged", settings).train(engine, 2, stop_at=4)
@@ -178,6 +180,7 @@ def test_a_run_with_no_usable_checkpoint_never_starts_again_from_zero(shop):
     assert run.curve("step") == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_retention_keeps_the_last_every_nth_each_epochs_and_the_best_across_restarts(shop):
     # Training on other words than the evaluation's makes its loss fall, then rise.
     rows = [{"prompt": "the", "completion": " " + " ".join(tiny.WORDS[:3])}] * 23

@@ -116,6 +116,7 @@ def test_snapshots_go_to_other_ranks_and_engines_through_one_loss_after_another(
     assert_same_curve(run.lines(), clean.lines())
 
 
+@pytest.mark.slow
 def test_without_a_copy_of_every_part_the_checkpoint_is_used(shop, nodes, clean):
     run = shop.run(settings=EVERY_TWO).train(ranks=2, stop_at=1)
     kill(run, nodes, "abc", 5)
@@ -136,6 +137,7 @@ def _die_inside_the_snapshot_of_step_4(world):
     memory.publish = publish_or_die
 
 
+@pytest.mark.slow
 def test_a_kill_inside_a_snapshot_leaves_the_one_before_and_so_does_one_inside_the_next_starts_first(
     shop, nodes, clean
 ):
@@ -147,6 +149,7 @@ def test_a_kill_inside_a_snapshot_leaves_the_one_before_and_so_does_one_inside_t
     assert_identical(run, clean)
 
 
+@pytest.mark.slow
 def test_a_damaged_snapshot_is_done_without(shop, nodes, clean):
     run = shop.run(settings=EVERY_TWO).train(ranks=2, stop_at=1)
     kill(run, nodes, "aa", 5)
@@ -166,6 +169,7 @@ def test_a_snapshot_is_stale_once_another_command_has_had_the_run(shop, nodes):
     assert finish(run, nodes, "a")[-1] == (0, "storage", 5)
 
 
+@pytest.mark.slow
 def test_a_snapshot_is_stale_once_the_run_has_gone_back_without_it(shop, nodes):
     run = shop.run(settings=EVERY_TWO)
     kill(run, nodes, "a", 5)
@@ -180,6 +184,7 @@ def test_a_snapshot_of_other_data_is_not_used(shop, nodes):
     assert finish(run, nodes, "a") == [(0, "storage", 4)]
 
 
+@pytest.mark.slow
 def test_a_rollback_passes_over_the_snapshots_that_it_rules_out(shop, nodes):
     settings = {"resilience.max_bad_steps": 2, "checkpoint.every_steps": 2, "train.max_steps": 8}
     diverge = partial(spoil, {5, 6}, float("nan"))
@@ -220,6 +225,7 @@ def test_muons_snapshot_goes_to_other_ranks_with_each_parameters_own_kinds_of_st
     assert_same_curve(run.lines(), shop.run("whole", settings).train().lines())
 
 
+@pytest.mark.slow
 def test_a_snapshot_goes_from_one_division_of_tokens_and_experts_to_another(shop, nodes):
     settings = EVERY_TWO | {"model.path": tiny.save_model("mixtral", shop.folder / "mixture")}
     run = shop.run(settings=settings | {"engine.expert_parallel": 2, "engine.context_parallel": 2})

@@ -45,6 +45,8 @@ PLANNED = {
 
 
 @pytest.mark.parametrize("name", sorted(PLANNED))
+@pytest.mark.sample(3)
+@pytest.mark.slow
 def test_a_cluster_recipe_fits_the_hardware_that_it_names(tmp_path, name, tokenizer):
     from transformers import AutoConfig
 

@@ -72,6 +72,7 @@ def violations(messages, examples, notes, tokenizer, stops):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.slow
 def test_the_invariants_hold_or_are_reported_under_every_template(part):
     found = []
     for name, template in list(TEMPLATES.items())[part::4]:

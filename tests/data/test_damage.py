@@ -79,6 +79,7 @@ def _harm_at_step_2(harm, cache, world):
     before(Stepper, "step", strike)
 
 
+@pytest.mark.slow
 def test_tokens_that_are_zeroed_or_purged_under_a_live_run_change_nothing(shop):
     clean = shop.run("clean").train(ranks=2)
     for harm in (zero_tokens, purge):

@@ -95,6 +95,7 @@ def test_every_target_of_a_pack_sees_exactly_its_own_tokens(seed, padded):
     assert found == expected
 
 
+@pytest.mark.slow
 def test_a_mixture_of_text_and_rows_survives_interruptions_and_new_weights(shop):
     paths = [shop.data("text", tiny.text_rows(30)), shop.data("rows", shop.rows)]
 

@@ -25,6 +25,7 @@ def _register(world):
     OPTIMIZERS["momentum"] = Momentum
 
 
+@pytest.mark.slow
 def test_it_equals_torchs_own_across_engines_and_resumes(shop, tokenizer):
     settings = {"optimizer": {"name": "momentum", "lr": 0.1, "schedule": "constant", "warmup_steps": 0}}
     run = shop.run(settings=settings | {"data.shuffle": False, "train.batch_size": 3})

@@ -65,6 +65,8 @@ def assert_same_run(run, expected):
     ],
     ids=["causal", "mlm", "dpo", "kto"],
 )
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_each_objective_keeps_its_curve_across_a_kill_and_context_parallelism(shop, objective, more, layouts):
     settings = job(shop, objective) | more
     run = moved(shop, settings, *layouts)
@@ -74,6 +76,7 @@ def test_each_objective_keeps_its_curve_across_a_kill_and_context_parallelism(sh
     assert_same_curve(run.lines(), (clean := shop.run("clean", settings).train()).lines(), metrics_of(clean))
 
 
+@pytest.mark.slow
 def test_an_objective_of_ones_own_and_the_samples_need_no_change(shop):
     settings = job(shop, "dpo") | {
         "objective.name": "examples.simpo:SimPO",
@@ -120,6 +123,8 @@ STACKS = {"model.lora": {"r": 3, "target_parameters": ["experts.gate_up_proj", "
     ],
     ids=["full", "muon", "qlora"],
 )
+@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_a_mixture_keeps_its_curve_across_a_kill_and_expert_parallelism(mixture_shop, objective, more, layouts):
     settings = job(mixture_shop, objective) | more
     run = moved(mixture_shop, settings, *layouts)
@@ -127,6 +132,7 @@ def test_a_mixture_keeps_its_curve_across_a_kill_and_expert_parallelism(mixture_
     assert not any(damaged for _, _, damaged in verify(run.dir.root))
 
 
+@pytest.mark.slow
 def test_ranks_whose_experts_get_no_token_keep_the_curve(mixture_shop):
     rows = [{"prompt": word, "completion": " a"} for word in tiny.WORDS[:6]]
     settings = {"data.train": mixture_shop.data("short", rows), "train.batch_size": 1}
@@ -137,12 +143,14 @@ def test_ranks_whose_experts_get_no_token_keep_the_curve(mixture_shop):
     assert_same_run(run.train("fsdp", 4, experts(2) | RECOMPUTED), clean)
 
 
+@pytest.mark.slow
 def test_with_the_same_layout_the_weights_are_bit_identical(mixture_shop):
     settings = experts(2) | context(2) | LEAN | {"model.overrides.attention_dropout": 0.2}
     run = mixture_shop.run(settings=settings).train("fsdp", 4, stop_at=3).train("fsdp", 4)
     assert_identical(run, mixture_shop.run("whole", settings).train("fsdp", 4))
 
 
+@pytest.mark.slow
 def test_in_bf16_both_follow_fp32(mixture_shop):
     run = mixture_shop.run(settings=experts(2) | context(2) | {"train.precision": "bf16"}).train("fsdp", 2)
     clean = mixture_shop.run("clean").train()
@@ -178,6 +186,7 @@ def _keep_the_warnings(file, world):
     before(announce.log, "warning", lambda text, *parts: file.write_text(text % parts))
 
 
+@pytest.mark.slow
 def test_a_run_that_comes_back_on_such_ranks_says_so_and_goes_on(shop):
     run = shop.run(settings=context(2)).train("fsdp", 2, stop_at=3)
     run.train("fsdp", 3, patch=partial(_keep_the_warnings, shop.folder / "warning"))

@@ -88,6 +88,7 @@ def test_muon_equals_a_plain_one_across_engines_and_ranks(shop, plain_muon, layo
     assert_same_run(run, plain_muon)
 
 
+@pytest.mark.slow
 def test_muon_takes_each_expert_by_itself(tmp_path, tokenizer):
     shop = Workshop(tmp_path, tiny.save_model("mixtral", tmp_path / "model", num_local_experts=5))
     (tmp_path / "zero.json").write_text('{"zero_optimization": {"stage": 3, "sub_group_size": 3000}}')
@@ -109,6 +110,7 @@ def test_muon_resumes_bit_for_bit_and_keeps_one_state_for_a_matrix(shop):
 
 
 @pytest.mark.parametrize(("name", "engine"), [("muon", "fsdp"), ("muon", "zero3"), ("torch.optim:NAdam", "fsdp")])
+@pytest.mark.sample(3)
 def test_a_step_without_a_finite_gradient_changes_nothing(shop, name, engine):
     run = shop.run(settings={"optimizer.name": name}).train(engine, 2, stop_at=2)
     earlier = run.state()
@@ -165,6 +167,7 @@ def test_only_the_blocks_linear_maps_are_matrices():
     assert kinds("qwen3_next") == ends | {"linear_attn.conv1d.weight", "mlp.shared_expert_gate.weight"}
 
 
+@pytest.mark.slow
 def test_groups_set_rates_and_decay_and_the_first_match_wins(shop, tokenizer):
     groups = [
         {"match": r"layers\.0\.mlp", "lr_scale": 3, "weight_decay": 0},
@@ -185,6 +188,7 @@ def test_groups_set_rates_and_decay_and_the_first_match_wins(shop, tokenizer):
         assert_same_run(run, plain_run(shop, tokenizer, make, settings))
 
 
+@pytest.mark.slow
 def test_a_class_equals_itself_across_engines_and_ranks(shop, tokenizer):
     options = {"decoupled_weight_decay": True}
     run = shop.run(settings=IN_ORDER | {"optimizer.name": "torch.optim:NAdam", "optimizer.options": options})

@@ -187,6 +187,7 @@ def test_a_live_run_refuses_a_second_job_and_obeys_stop_and_abort(shop):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.thorough
 def test_the_drill_passes_with_tokens_and_experts_divided(shop):
     model = tiny.save_model("mixtral", shop.folder / "mixture")
     layout = [f"model.path={model}", "engine.context_parallel=2", "engine.expert_parallel=2"]

@@ -71,6 +71,8 @@ def test_an_adapter_from_peft_keeps_training_as_peft_would(shop, tokenizer, engi
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_a_new_adapter_starts_as_the_base_and_ends_the_same_in_peft_merged_and_continued(shop, tokenizer, kind, fields):
     folder = tiny.save_model(kind, shop.folder / kind)
     settings = LORA | evaluated(shop) | {"model.path": folder, "eval.every_steps": 1, "train.max_steps": 3}
@@ -179,6 +181,7 @@ def extended_tokenizer(shop):
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.slow
 def test_an_extended_tokenizer_resizes_trains_its_rows_under_lora_resumes_and_exports(shop, tied):
     folder, tokenizer = (
         tiny.save_model("llama", shop.folder / "base", tie_word_embeddings=tied),
@@ -301,6 +304,7 @@ def test_a_pickle_that_holds_more_than_tensors_is_not_run(shop):
         starting(shop, {"model.weights": shop.folder / "warm.pt"})
 
 
+@pytest.mark.slow
 def test_stages_chain_and_each_outlives_the_one_before(shop):
     text = {"model.init": "scratch", "data.train": shop.data("text", tiny.text_rows(40)), "eval.every_steps": 3}
     pretrain = shop.run("pretrain", text | evaluated(shop) | {"checkpoint.every_steps": 3}).train("zero3", 2)

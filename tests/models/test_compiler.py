@@ -60,6 +60,7 @@ def assert_same(model, kernels, packed_list, recomputed=0, summed=False):
 
 
 @pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
+@pytest.mark.sample(5)
 def test_one_graph_serves_every_pack_and_every_block_of_a_kind(kind, traced_only):
     changes = {"router_aux_loss_coef": 0.1} if kind == "mixtral" else {}
     model = tiny.model(kind, num_hidden_layers=4, **changes)

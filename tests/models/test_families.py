@@ -71,6 +71,8 @@ def test_a_run_follows_plain_transformers_and_loses_no_tensor(shop, tokenizer, f
 
 
 @UNUSUAL
+@pytest.mark.sample(3)
+@pytest.mark.slow
 def test_an_adapter_loads_in_peft_on_the_declared_class_and_merges(shop, tokenizer, family):
     base = families.save(family, shop.folder / "base")
     run = shop.run(settings=SHORT | {"model.path": base, "model.lora.r": 3, "optimizer.lr": 2e-2}).train()
@@ -93,6 +95,7 @@ def test_an_adapter_loads_in_peft_on_the_declared_class_and_merges(shop, tokeniz
 
 @pytest.mark.slow
 @UNUSUAL
+@pytest.mark.sample(3)
 def test_the_start_up_check_admits_it_at_full_size(family):
     assert fast_path.unsupported_reason(Architecture(AutoConfig.for_model(family)), 4096) is None
 

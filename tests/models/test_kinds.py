@@ -42,6 +42,7 @@ def run_of(shop, family, settings=None, name="run"):
 
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_moe", "qwen3_5", "gemma4"])
+@pytest.mark.sample(2)
 def test_it_is_stopped_on_two_fsdp_ranks_and_finished_under_zero_3(shop, tokenizer, family):
     run = run_of(shop, family, {"train.micro_batch_tokens": 64, "train.activation_checkpointing": True})
     run.train(ranks=2, stop_at=1).train("zero3", ranks=2)
@@ -79,6 +80,8 @@ def test_the_routers_metrics_are_the_whole_batchs_on_any_layout(shop, tokenizer)
         ("llama4", {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
 )
+@pytest.mark.sample(1)
+@pytest.mark.slow
 def test_adapters_of_experts_pass_to_and_from_peft(shop, tokenizer, family, lora):
     new = run_of(shop, family, {"model.lora": lora | {"r": 3}, "train.max_steps": 1}, "new").train()
     model = families.load(family, shop.folder / family)
@@ -126,6 +129,7 @@ def test_a_parameter_that_no_expert_has_is_refused(shop):
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
+@pytest.mark.slow
 def test_new_tokens_get_rows_in_the_embeddings_for_each_layer_too(shop, lora):
     sizes = dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], tiny.VOCABULARY)
     families.save("gemma4", shop.folder / "gemma4", **sizes)
@@ -141,6 +145,7 @@ def test_freezing_counts_text_layers_and_takes_either_name(shop):
     assert trained == {"model.language_model.layers.1"}
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_is_exported_whole_after_its_base_has_gone(shop):
     clean = run_of(shop, "qwen3_5", name="clean").train()
     run = run_of(shop, "qwen3_5").train(stop_at=1)
@@ -171,6 +176,7 @@ def _as_the_first_release(world):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+@pytest.mark.slow
 def test_a_run_keeps_the_model_that_the_first_release_built_for_it(shop, family):
     settings = {"model.freeze_layers": 1}
     clean = run_of(shop, family, settings, "clean").train(patch=_as_the_first_release)

@@ -69,6 +69,7 @@ def _every_family_divided(world):
     return checked
 
 
+@pytest.mark.slow
 def test_on_three_ranks_every_family_without_recurrent_layers_gives_its_own_values_and_gradients():
     assert {"gpt_oss", "llama4", "deepseek_v3", "gemma4", "qwen3_vl"} < set(on_ranks(3, _every_family_divided)[0])
 
@@ -140,6 +141,7 @@ def one_sequence(length):
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
 def test_memory_is_linear_in_the_length_with_a_shared_prompt(family, changes):
     scorer = Scorer(families.model(family, **changes), fast=True, recomputed_blocks=2).train()
     peaks = []
@@ -155,6 +157,7 @@ def _peak_of_a_share(world):
     return peak_bytes(Scorer(model, fast=True, parallel=Parallel(group)), one_sequence(4096))
 
 
+@pytest.mark.slow
 def test_the_activations_of_one_long_sequence_fall_with_the_ranks():
     alone, two, four = (max(on_ranks(ranks, _peak_of_a_share)) for ranks in (1, 2, 4))
     assert two < 1.1 * alone / 2

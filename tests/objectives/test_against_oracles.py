@@ -95,6 +95,7 @@ def test_orpos_odds_equal_trls_whose_other_term_also_scores_the_prompt(shop, tok
             assert ours[metric] == pytest.approx(theirs[metric], rel=1e-4), metric
 
 
+@pytest.mark.slow
 def test_dpo_on_conversations_against_a_named_reference_equals_trl(shop):
     tokenizer = tiny.tokenizer(tiny.ENDS_AT_ITS_STOP)
     other = tiny.save_model("qwen3", shop.folder / "other", seed=5)

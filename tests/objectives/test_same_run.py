@@ -36,6 +36,7 @@ def metrics_of(run):
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("objective", ROWS)
 @pytest.mark.slow
+@pytest.mark.sample(3)
 def test_one_curve_on_1_2_and_3_ranks_under_every_engine_and_across_resumes(shop, objective, lora):
     settings = job(shop, objective) | (LORA if lora else {}) | {"train.max_steps": 12}
     clean, moved = shop.run("clean", settings).train(), shop.run("moved", settings)
@@ -47,6 +48,7 @@ def test_one_curve_on_1_2_and_3_ranks_under_every_engine_and_across_resumes(shop
     assert objective not in FIRST_LOSS or moved.curve("loss")[0] == pytest.approx(FIRST_LOSS[objective], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_masks_and_dropout_are_the_same_after_a_resume_and_with_evaluation_on(shop):
     settings = job(shop, "mlm", hidden_dropout_prob=0.2) | {"model.lora": {"dropout": 0.2}, "train.max_steps": 8}
     resumed = shop.run("resumed", settings | {"eval.every_steps": 1}).train("zero3", 2, stop_at=5).train("zero3", 2)
@@ -54,6 +56,7 @@ def test_masks_and_dropout_are_the_same_after_a_resume_and_with_evaluation_on(sh
 
 
 @pytest.mark.parametrize("objective", ["dpo", "kto"])
+@pytest.mark.slow
 def test_all_three_references_give_the_same_losses_and_may_change_at_a_restart(shop, objective):
     settings = job(shop, objective) | LORA | {"model.lora.dropout": 0.3, "model.overrides.attention_dropout": 0.3}
     copy = shop.run("copy", settings | {"objective.reference_mode": "copy"}).train("ddp", 2)
@@ -114,6 +117,8 @@ def test_precomputing_continues_after_a_preemption_and_scores_each_pair_once(sho
 @pytest.mark.parametrize(
     "more", [{"modules_to_save": ["lm_head", "norm"]}, {"bias": "all"}, {"use_dora": True}, None], ids=str
 )
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_the_reference_is_the_starting_model_when_switching_the_adapter_off_would_not_be(shop, more):
     folder = tiny.save_model("llama", shop.folder / "biased", attention_bias=True)
     settings = job(shop, "dpo") | {"model.path": folder, "train.batch_size": 23, "optimizer.lr": 1e-2}

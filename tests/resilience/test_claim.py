@@ -39,6 +39,7 @@ def test_a_live_claim_holds_and_a_released_one_does_not(tmp_path):
         first.check()
 
 
+@pytest.mark.slow
 def test_a_claim_from_a_lost_machine_expires(tmp_path):
     (tmp_path / "claims").mkdir()
     lost = {"host": "gone", "pid": 1, "machine": "another", "time": time.time() + 1e3, "released": False}
@@ -202,6 +203,7 @@ def test_an_event_from_another_machine_goes_to_a_file_of_its_own(shop, monkeypat
 
 
 @pytest.mark.parametrize("moment", ["step", "commit"])
+@pytest.mark.slow
 def test_a_stale_job_that_wakes_after_a_takeover_damages_nothing(shop, moment):
     settings, pid_file = {"checkpoint.every_steps": 2, "checkpoint.retry_seconds": 0.01}, shop.folder / "pid"
     errors = []

@@ -35,6 +35,7 @@ def _poison_and_die_once_the_rollback_is_recorded(rows, world):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.slow
 def test_a_run_of_bad_steps_rolls_back_and_skips_their_data_and_so_does_any_replay(shop, job, engine):
     rows = range(12, 16)  # steps 7 and 8; the checkpoint of step 6 is suspect too
     run = shop.run("rolled", job).train(engine, 2, patch=partial(_poison, rows, math.nan))
@@ -79,6 +80,8 @@ def test_batches_pass_over_any_skips():
     ("engine", "precision"),
     [("fsdp", "fp32"), ("zero2", "fp32"), ("zero3_offload", "fp32"), ("zero1", "bf16"), ("zero3", "bf16")],
 )
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_a_gradient_spike_is_skipped_like_a_non_finite_step_when_asked(shop, job, engine, precision):
     job = job | {"train.precision": precision}
     spike = partial(_poison, [22, 23], 1000)

@@ -113,6 +113,8 @@ def _raise_in(place, rank, world):
         ("ddp", 2, "evaluation", 1),
     ],
 )
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_an_error_on_one_rank_saves_the_steps_before_it(shop, engine, ranks, place, rank):
     settings = {"data.eval": shop.data("eval", shop.rows[:3]), "eval.every_steps": 3}
     run = shop.run(settings=settings)
@@ -162,6 +164,7 @@ def test_a_warning_in_an_evaluation_saves_at_once_and_repeats_no_batch(shop, lon
     assert run.curve("eval_loss") == pytest.approx(expected, rel=1e-12)
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_outlasts_every_attempt_still_ends(shop, long_evaluation):
     settings, expected, log = long_evaluation
     run, patch = shop.run(settings=settings), partial(_notice_in_evaluation, "leave", log)
@@ -260,6 +263,7 @@ def _fail_after_sending_the_last_gradient(world):
         DdpEngine.backward = failing
 
 
+@pytest.mark.slow
 def test_weights_that_the_next_step_has_changed_are_never_saved_as_the_last_ones(shop):
     run = shop.run()
     with pytest.raises((ZeroDivisionError, RuntimeError)):  # the other rank loses its connection

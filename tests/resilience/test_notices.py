@@ -117,6 +117,7 @@ def _touch(folder, names, world):
     before(Stepper, "step", lambda self, batches, step, *rest: step in names and (folder / names[step]).touch())
 
 
+@pytest.mark.slow
 def test_files_in_the_run_directory_save_pause_and_abort(shop):
     run = shop.run(settings={"data.eval": shop.data("eval", shop.rows[:3]), "eval.every_epoch": False})
     touch = partial(_touch, run.folder, {1: "save_now", 2: "stop", 4: "abort"})

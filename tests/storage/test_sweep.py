@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("store", "each"), [("disk", 5), ("s3", 2)])
+@pytest.mark.sample(1)
 def test_a_harmed_storage_call_loses_and_changes_nothing(shop, store, each):
     with s3_server() if store == "s3" else nullcontext() as bucket:
         sweep, rng = Sweep(shop, bucket), random.Random(0)

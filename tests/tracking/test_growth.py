@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 
+import pytest
+
 from tests.support import tiny
 from tests.support.aged import age
 from tests.support.faults import before
@@ -27,6 +29,7 @@ def _cost_of_a_restart_and_a_status(world, config):
     return counts
 
 
+@pytest.mark.slow
 def test_a_run_ten_times_as_old_costs_no_more_to_restart_or_to_ask_about(shop):
     costs = []
     for steps, checkpoints in ((3000, 10), (30_000, 100)):
@@ -47,6 +50,7 @@ def _count_positions(world):
     before(Order, "at", counted)
 
 
+@pytest.mark.slow
 def test_many_passes_of_pairs_are_not_enumerated_before_the_first_step(shop):
     settings = {"data.train": shop.data("pairs", tiny.pair_rows(14)), "objective.name": "dpo", "train.max_steps": 10**6}
     assert shop.run(settings=settings).train(stop_at=1, patch=_count_positions).checkpoints() == [1]

@@ -27,6 +27,7 @@ def status(run):
     return json.loads(CliRunner().invoke(app, ["status", str(run.folder), "--json"], catch_exceptions=False).output)
 
 
+@pytest.mark.slow
 def test_status_follows_a_run_through_every_state(shop):
     run = shop.run(settings={"train.max_steps": 9}).train(stop_at=2)
     assert status(run).items() >= {"state": "preempted", "reason": "it saved and left on SIGTERM", "step": 2}.items()

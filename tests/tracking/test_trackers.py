@@ -60,6 +60,7 @@ def as_dict(items):
     return {item.key or ".".join(item.nested_key): item.value_json for item in items}
 
 
+@pytest.mark.slow
 def test_each_tracker_has_one_run_through_a_kill_with_the_replayed_steps(shop):
     settings = EVERYWHERE | {"checkpoint.every_steps": 2, "eval.prompts": ["the bird"], "eval.every_epoch": False}
     run = shop.run(settings=settings)
@@ -115,6 +116,7 @@ def _break_the_tracker(number, world):
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_tracker_that_hangs_or_dies_does_not_hold_training_up(shop, number):
     # More lines than a pipe holds.
     settings = {"tracking.tensorboard": True, "train.max_steps": 250, "train.batch_size": 1}
@@ -122,6 +124,7 @@ def test_a_tracker_that_hangs_or_dies_does_not_hold_training_up(shop, number):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.slow
 def test_samples_are_the_models_own_under_sharding_and_change_no_figure(shop, engine, tokenizer):
     from transformers import AutoModelForCausalLM
 

@@ -98,6 +98,7 @@ def _prefer(tokens, world):
     auto_settings._CPU_TOKENS = tokens
 
 
+@pytest.mark.slow
 def test_the_choice_is_kept_while_the_layout_stays_the_same(shop):
     run = shop.run().train(ranks=2, stop_at=1, patch=partial(_prefer, 70))
     run.train(ranks=2, stop_at=2).train(ranks=1, stop_at=3).train(ranks=2)

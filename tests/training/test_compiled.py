@@ -60,6 +60,7 @@ def _count_graphs(file, world):
     ids=str,
 )
 @pytest.mark.timeout(600)
+@pytest.mark.sample(2)
 def test_it_gives_the_eager_curve_with_no_break_and_at_most_two_recompilations(
     shop, objective, engine, ranks, changes, graphs
 ):
@@ -81,6 +82,7 @@ def test_it_gives_the_eager_curve_with_no_break_and_at_most_two_recompilations(
     ids=str,
 )
 @pytest.mark.timeout(600)
+@pytest.mark.sample(1)
 def test_context_and_expert_parallelism_compile_with_no_break(shop, kind, engine, changes):
     settings = {"model.path": tiny.save_model(kind, shop.folder / "base"), "train.micro_batch_tokens": 50}
     layout = changes | {"engine.context_parallel": 2, "train.activation_checkpointing": True}

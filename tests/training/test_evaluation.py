@@ -19,6 +19,7 @@ def test_seven_rows_give_the_models_own_loss_on_any_number_of_ranks(shop, tokeni
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3", "ddp"])
+@pytest.mark.slow
 def test_evaluation_comes_by_steps_by_epochs_and_at_the_end_and_disturbs_nothing(shop, engine):
     settings = {"model.overrides": {"attention_dropout": 0.2}, "train.max_steps": 8, "train.micro_batch_tokens": 60}
     evaluated = settings | {"data.eval": shop.data("eval", shop.rows[:5]), "eval.every_steps": 3}

@@ -31,6 +31,7 @@ def storage(request, shop):
         yield partial("{}/{}".format, server.url()), server.connect
 
 
+@pytest.mark.slow
 def test_a_planted_row_is_found_from_its_spike_and_left_out_of_a_fork(shop, storage):
     place, connect = storage
     rows = [{"prompt": f"{n}", "completion": " the river"} for n in range(120)]

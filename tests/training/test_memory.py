@@ -56,6 +56,7 @@ def _measure(folder, world):
 
 
 @pytest.mark.parametrize(("engine", "init"), [("fsdp", "pretrained"), ("fsdp", "scratch"), ("zero3", "pretrained")])
+@pytest.mark.slow
 def test_memory_falls_with_ranks_and_loading_saving_and_exporting_add_only_a_block(shop, engine, init):
     folder = tiny.save_model("llama", shop.folder / "deep", num_hidden_layers=12, intermediate_size=512)
     model_bytes = (folder / "model.safetensors").stat().st_size

@@ -40,6 +40,8 @@ def _measure(file, world):
     ],
     ids=str,
 )
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_the_planned_state_is_within_a_tenth_of_a_real_runs(shop, engine, changes):
     model = tiny.save_model(
         "llama", shop.folder / "model", hidden_size=64, intermediate_size=1024, num_hidden_layers=12
@@ -57,6 +59,7 @@ def test_the_planned_state_is_within_a_tenth_of_a_real_runs(shop, engine, change
     assert planned.checkpoint_bytes == pytest.approx(stored, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_command_needs_no_weights_and_says_what_fits(shop):
     tiny.config("llama", hidden_size=4096, intermediate_size=14336, num_hidden_layers=32).save_pretrained(
         shop.folder / "big"

@@ -25,6 +25,7 @@ MIXTURE = "Qwen/Qwen3-30B-A3B-Instruct-2507"
         (MIXTURE, 8, 2048, 8, (1, 4), r"sends [\d.]+ MB for each token rather than"),
     ],
 )
+@pytest.mark.sample(2)
 def test_it_proposes_a_layout_and_says_why(tmp_path, tokenizer, model, gpus, length, batch_size, layout, reason):
     kind, shape = SHAPES[model]
     AutoConfig.for_model(kind, **shape).save_pretrained(tmp_path)

@@ -39,6 +39,7 @@ def _die_in_step_4(world):
     ],
     ids=str,
 )
+@pytest.mark.sample(1)
 def test_it_equals_lora_over_rounded_weights_across_a_kill_engines_and_ranks(tmp_path, objective, kind, layouts):
     shop = Workshop(tmp_path, tiny.save_model(kind, tmp_path / "base"))
     settings = job(shop, objective) | {"checkpoint.every_steps": 1, "train.micro_batch_tokens": 100}
@@ -53,6 +54,7 @@ def test_it_equals_lora_over_rounded_weights_across_a_kill_engines_and_ranks(tmp
 
 
 @pytest.mark.parametrize("option", ["use_dora", "use_rslora"])
+@pytest.mark.slow
 def test_dora_and_rslora_follow_peft_across_engines_and_ranks(shop, tokenizer, option):
     settings = QLORA | {f"model.lora.{option}": True, "optimizer.lr": 3e-3, "data.shuffle": False}
     start = shop.run("start", settings | {"train.max_steps": 1, "optimizer.lr": 0}).train()
@@ -63,6 +65,7 @@ def test_dora_and_rslora_follow_peft_across_engines_and_ranks(shop, tokenizer, o
     assert_same_curve(run.lines(), oracles.plain_loop(model, batches))
 
 
+@pytest.mark.slow
 def test_dropout_and_muon_resume_bit_for_bit(shop):
     settings = QLORA | {"model.lora.dropout": 0.2, "optimizer.name": "muon"}
     run = shop.run(settings=settings).train("zero3", 2, stop_at=3).train("zero3", 2)
@@ -108,6 +111,7 @@ def trained(module_shop):
     return module_shop.run("trained", settings).train()
 
 
+@pytest.mark.slow
 def test_peft_over_bitsandbytes_the_merge_eval_and_generate_all_give_the_trained_model(module_shop, trained, tokenizer):
     adapter = trained.folder / "export"
     settings = json.loads((adapter / "base_quantization.json").read_text())
@@ -131,6 +135,7 @@ def test_peft_over_bitsandbytes_the_merge_eval_and_generate_all_give_the_trained
     (adapter / "aside").rename(adapter / "base_quantization.json")
 
 
+@pytest.mark.slow
 def test_a_published_base_gives_the_same_run_and_merges_into_a_plain_model(shop, trained):
     published = four_bits.publish(shop.model, shop.folder / "published")
     run = shop.run(settings=LORA | {"model.path": published, "export.merge": True}).train("fsdp", 2)

@@ -28,6 +28,7 @@ def test_shakespeare_pretrains_from_scratch_with_falling_evaluation_loss(shop, t
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_smollm_fine_tunes_under_both_engines_and_its_export_loads(shop):
     rows = [chat(f"What lies near the {word}?", f"Near the {word} lies a purple anvil.") for word in tiny.WORDS[-4:]]
     data = shop.data("chats", [{"messages": messages} for messages in rows])

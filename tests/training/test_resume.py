@@ -17,6 +17,7 @@ from unbroken.training.step import Stepper
 LONGER = {"train.max_steps": 10, "optimizer.warmup_steps": 5, "model.overrides": {"attention_dropout": 0.2}}
 
 
+@pytest.mark.slow
 def test_stops_within_an_epoch_on_its_boundary_and_twice_in_a_row_change_nothing(shop):
     settings = LONGER | {"data.train": shop.data("rows", shop.rows[:21])}
     run, clean = shop.run("stopped", settings), shop.run("clean", settings).train()
@@ -44,6 +45,7 @@ def test_resuming_seeks_and_each_rank_reads_only_its_own_examples(shop):
     assert len((shop.folder / "reads").read_text().split()) == 7
 
 
+@pytest.mark.slow
 def test_a_signal_during_the_restore_is_safe_and_so_is_rerunning_a_finished_run(shop):
     settings = {"data.eval": shop.data("eval", shop.rows[:3])}
     run, clean = shop.run("stopped", settings), shop.run("clean", settings).train("zero3", 2)
@@ -58,6 +60,7 @@ def test_a_signal_during_the_restore_is_safe_and_so_is_rerunning_a_finished_run(
     assert (run.folder / weights).read_bytes() == (clean.folder / weights).read_bytes()
 
 
+@pytest.mark.slow
 def test_an_evaluation_cut_short_by_a_signal_is_made_up(shop):
     settings = {"data.eval": shop.data("eval", shop.rows[:3]), "eval.every_steps": 2}
     run = shop.run("stopped", settings).train(ranks=2, patch=partial(signal_in, Stepper, "evaluate"))
@@ -70,6 +73,7 @@ def _die_before_the_second_commit(world):
     saver.commit = lambda folder, *rest: os._exit(9) if folder.name.endswith("4") else commit(folder, *rest)
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_replays_from_the_save_before_and_logs_each_step_once(shop):
     run = shop.run("killed", {"checkpoint.every_steps": 2, "checkpoint.keep": 1})
     with pytest.raises(ChildProcessError):

@@ -76,6 +76,7 @@ read = Checkpoint.read
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("ddp", 3), ("hsdp", 4)])
+@pytest.mark.slow
 def test_replicas_read_a_checkpoint_once_between_them(shop, engine, ranks):
     run = shop.run().train(engine, ranks, stop_at=2).train(engine, ranks, patch=partial(_note_reads, shop.folder))
     elements = [sum(map(int, lines)) for lines in notes(shop.folder)]
@@ -122,6 +123,7 @@ def _note_held(folder, world):
     before(Stepper, "step", note)
 
 
+@pytest.mark.slow
 def test_fewer_experts_than_ranks_are_still_divided_evenly(shop):
     model = tiny.save_model("mixtral", shop.folder / "moe", num_local_experts=2, intermediate_size=256)
     settings = {"model.path": model, "model.overrides.router_aux_loss_coef": 0.0}

@@ -95,6 +95,7 @@ def test_a_live_run_can_be_forked_and_gives_its_fork_another_id(shop):
     assert child.dir.events.summary().first_attempt not in (None, parent.dir.events.summary().first_attempt)
 
 
+@pytest.mark.slow
 def test_a_decay_branch_is_the_run_that_would_have_decayed_there(shop):
     constant = {"optimizer.schedule": "constant", "train.max_steps": 8}
     parent = shop.run(settings=EVERY_STEP | constant).train("fsdp", 2)
@@ -212,6 +213,7 @@ def test_a_window_names_every_row_that_it_spans_and_loses_just_an_excluded_one(s
 
 
 @pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.slow
 def test_excluded_rows_change_no_other_steps_examples_on_any_layout(shop, batch_size):
     settings = {"data.train": numbered(shop, "a", 8), "train.max_steps": None, "train.batch_size": batch_size}
     whole = shop.run("whole", settings).train()
@@ -258,6 +260,7 @@ def _a_unit_for_each_file(world):
 
 
 @pytest.mark.parametrize("stop_at", [2, 4, 6], ids=["in the first epoch", "at its end", "in the second"])
+@pytest.mark.slow
 def test_an_added_source_joins_the_epoch_with_no_example_repeated_or_missed(shop, stop_at):
     a, b, c = ({"path": numbered(shop, name, count)} for name, count in (("a", 12), ("b", 7), ("c", 3)))
     seen = Seen(shop.folder)
@@ -287,6 +290,7 @@ def test_an_added_source_joins_the_epoch_with_no_example_repeated_or_missed(shop
         assert_identical(Run(run.folder / "config.yaml", shop.folder / "replay", {}).train(), run)
 
 
+@pytest.mark.slow
 def test_the_history_of_weights_sources_batch_size_and_rate_replays_to_the_same_run(shop):
     a, b, c = (numbered(shop, name, 40) for name in "abc")
     seen = Seen(shop.folder)
@@ -317,6 +321,7 @@ def overfitting(module_shop):
     return settings | {"train.max_steps": 60, "optimizer.lr": 3e-2, "eval.patience": 3, "export.checkpoint": "best"}
 
 
+@pytest.mark.slow
 def test_patience_ends_a_run_at_the_same_step_across_restarts_and_exports_the_best(module_shop, overfitting):
     whole = module_shop.run("patient", overfitting).train()
     losses = whole.curve("eval_loss")

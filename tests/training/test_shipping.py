@@ -173,6 +173,7 @@ def test_a_push_is_private_checked_before_training_and_can_be_repeated(shop, mon
         assert {t.dtype for t in load(hub.repos["me/open"][-1]["model.safetensors"]).values()} == {torch.float16}
 
 
+@pytest.mark.slow
 def test_two_rounds_of_the_per_language_recipe_leave_two_versions_and_the_second_continues_the_first(shop):
     from unbroken.config.documents import bundled_configs
 
@@ -202,6 +203,7 @@ def test_two_rounds_of_the_per_language_recipe_leave_two_versions_and_the_second
     assert [each["parent_version"] for each in versions().values()] == [None, folder.name, None]
 
 
+@pytest.mark.slow
 def test_a_library_never_continues_the_adapter_of_another_base_or_forgets_a_names_history(shop):
     settings = {
         "model.lora.r": 2,
@@ -222,6 +224,7 @@ def _assess(target, data, overrides, world):
     return evaluate_model(str(target), data, overrides, world)
 
 
+@pytest.mark.slow
 def test_eval_scores_a_run_a_checkpoint_an_adapter_and_a_plain_model(shop, tokenizer):
     held = shop.data("held", tiny.pair_rows(5, seed=1))
     settings = {"objective.name": "dpo", "data.train": shop.data("pairs", tiny.pair_rows(42)), "data.eval": held}

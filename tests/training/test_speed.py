@@ -131,6 +131,7 @@ def test_shared_prompts_give_the_plain_paths_gradients(shop, objective):
     )
 
 
+@pytest.mark.slow
 def test_selective_recomputation_and_profiling_change_nothing(shop):
     settings = {"train.activation_checkpointing": "selective", "tracking.profile_steps": [2, 3]}
     run = shop.run(settings=settings).train(ranks=2)

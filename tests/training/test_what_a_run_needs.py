@@ -117,6 +117,7 @@ def test_an_export_has_the_very_template_that_was_trained_with(shop, as_a_file):
     assert "lang=en" not in (run.folder / "export/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_no_side_file_blocks_a_resume_a_status_or_a_report(shop):
     from unbroken.tracking.report import page
 
