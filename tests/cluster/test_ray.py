@@ -66,6 +66,7 @@ def test_a_run_outlives_a_killed_worker_a_drained_node_a_resize_and_a_stop(ray, 
     assert f"'loss': {json.dumps(run.curve('loss')[-1])}" in logs  # as Ray Train got it
 
 
+@pytest.mark.thorough
 def test_a_killed_rank_is_replaced_on_the_same_workers_and_a_killed_or_signalled_agent_by_a_new_one(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=2", *ONLY_SNAPSHOTS)
     attempt = training(job, run, ranks=2)
@@ -181,6 +182,7 @@ def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):
         ("run_dir={private}/run", "cannot see what rank 0 writes"),
     ],
 )
+@pytest.mark.sample(1)
 def test_a_wrong_config_fails_once_with_advice(ray, shop, override, message):
     job = ray.submit(shop.file, "--workers=2", override.format(private=ray.private))
     assert job.end() == "failed"
