@@ -104,6 +104,8 @@ class Combination(NamedTuple):
         }
         for feature, choice in self._asdict().items():
             settings |= FEATURES[feature][choice]
+        if self.layout == "expert" and self.ranks == 3:  # the nearest layout to 2 would divide no experts
+            settings["engine.expert_parallel"] = 3
         return settings
 
     def _model(self, folder):
