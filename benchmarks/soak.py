@@ -26,7 +26,7 @@ from tests.support.kills import PHASES, VICTIMS, Kill, KilledJob
 from tests.support.runs import Workshop, assert_identical
 
 # A restart of a compiled run traces its graphs again, which takes as long as several other kills.
-COMPILED_SHARE = 0.1
+COMPILED_SHARE = 0.05
 _STEPS_BETWEEN_KILLS = 2
 _BUILDING = Lock()  # a tiny model is drawn from torch's one generator
 

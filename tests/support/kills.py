@@ -88,7 +88,7 @@ class KilledJob:
         return self
 
     def start(self):
-        """Run the launcher once, and return whether the run has finished. No process may outlive it."""
+        """Run the launcher once, and return whether the run has finished. It must leave no process or temporary file."""
         planned = len(self.kills_left())
         launcher = FORKS.Process(target=_launch, args=(self.home, self.run.config(), self._ranks, self._spares))
         launcher.start()
@@ -96,6 +96,7 @@ class KilledJob:
         code = launcher.exitcode
         launcher.kill()
         until(lambda: not self.processes(), 20, lambda: f"left behind: {self.processes()}")
+        assert not list(self.home.glob("temporary/unbroken*"))
         was_struck = code in (-signal.SIGKILL, _TOO_FEW_NODES) and len(self.kills_left()) < planned
         assert code == 0 or was_struck, f"exit code {code}\n{(self.home / 'log').read_text()[-6000:]}"
         return code == 0

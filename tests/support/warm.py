@@ -5,9 +5,16 @@ from importlib import import_module
 
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-for module in ("tests.support.runs", "unbroken.engines.zero", "peft", "rich.progress", "numpy.ma"):
+for module in (
+    "tests.support.runs",
+    "unbroken.engines.zero",
+    "unbroken.models.adaptation",
+    "unbroken.launch.agent",
+    "rich.progress",
+    "numpy.ma",
+):
     import_module(module)
-for family in ("llama", "bert"):
+for family in ("llama", "bert", "gemma3", "qwen3_5", "qwen3_moe"):
     import_module(f"transformers.models.{family}.modeling_{family}")
 get_checkpoint_conversion_mapping("legacy")
 gc.freeze()

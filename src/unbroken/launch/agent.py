@@ -10,7 +10,6 @@ import os
 import pickle
 import signal
 import sys
-import tempfile
 import time
 import traceback
 import uuid
@@ -172,7 +171,7 @@ class _Processes:
         self._devices = os.environ.get(_DEVICES)
         self._files = ExitStack()
         self._order = self._files.enter_context(_nameless_file())
-        logs = self._files.enter_context(tempfile.TemporaryDirectory(prefix="unbroken-"))
+        no_logs = DefaultLogsSpecs(os.devnull)  # a killed agent would leave their folder behind
         multiprocessing.resource_tracker.ensure_running()  # starting it later would unblock our signals
         # Elastic would answer a signal by killing the ranks, which need their time to save.
         os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGQUIT"
@@ -181,9 +180,7 @@ class _Processes:
         # A rank inherits the mask, so a signal that comes while it starts waits for its handler.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
-            self.context = start_processes(
-                "rank", _await_order, arguments, environments, DefaultLogsSpecs(logs), start_method=method
-            )
+            self.context = start_processes("rank", _await_order, arguments, environments, no_logs, start_method=method)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
