@@ -1,4 +1,8 @@
-"""Preparation beside `datasets.map`, its memory as the text grows, and seeking in a trillion tokens."""
+"""Preparation beside `datasets.map`, its memory as the text grows, and seeking in a trillion tokens.
+
+The documents are made of the text's paragraphs. Memory is the largest process's peak. The seeks are those of one rank
+of 8, for a batch of 1,024, at the start, in mid-epoch and at the end of the third epoch.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""How memory falls with ranks for a real 500M model, and how a checkpoint grows with them for a simulated 70B one."""
+"""How memory falls with ranks for a real 500M model, and how a checkpoint grows with them for a simulated 70B one.
+
+Saving and exporting come after a step, whose freed memory the allocator partly keeps. A restore on other ranks reads
+more than it needs, because pieces are checked whole.
+"""
 
 import math
 import re

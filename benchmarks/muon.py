@@ -1,4 +1,7 @@
-"""Pretrains a small Llama on one pass over real text, with Muon and with AdamW, each at several rates."""
+"""Pretrains a small Llama on one pass over real text, with Muon and with AdamW, each at several rates.
+
+The last twentieth of the text is held out. Muon's cost is fixed for each step, so its share falls as the batch grows.
+"""
 
 import argparse
 import json

@@ -1,4 +1,7 @@
-"""From a kill to the end of the next step on a Ray of two nodes, beside a start. Run it with `make ray-recovery`."""
+"""From a kill to the end of the next step on a Ray of two nodes, beside a start. Run it with `make ray-recovery`.
+
+Most of a lost node's time is Ray Train's, which ends its workers and starts new ones.
+"""
 
 import tempfile
 import time

@@ -1,4 +1,7 @@
-"""How long training waits for a save: ours, beside torch.distributed.checkpoint on the same sharded state."""
+"""How long training waits for a save: ours, beside torch.distributed.checkpoint on the same sharded state.
+
+The stall is the slower rank's. The first save comes ten seconds after the start, and is left out of the medians.
+"""
 
 import argparse
 import shutil

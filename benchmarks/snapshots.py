@@ -1,4 +1,12 @@
-"""What a kill every minute costs beside TRL, what snapshots cost, and what that implies for 70B on 512 GPUs."""
+"""What a kill every minute costs beside TRL, what snapshots cost, and what that implies for 70B on 512 GPUs.
+
+Every side is killed at the same moments. Goodput is the time of the steps that were kept, over the time since the first
+step ended. For a killed node, each rank has its own agent, one of which dies with its memory and is replaced by a
+spare. That is noticed at once, while a node that falls silent costs 15 seconds more. TRL saves at the interval of
+Young's formula, and any half-written checkpoint is removed for it.
+
+"Of both cores" is the processor time of one snapshot on idle ranks, times their rate. Goodput does not show it.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Harms every storage call of a whole short run in turn, in each way, on a disk and on S3. Run it with `make sweep`."""
+"""Harms every storage call of a whole short run in turn, in each way, on a disk and on S3. Run it with `make sweep`.
+
+A call that repeats one of the last three is not counted. Faults that a run should ride out are dealt to every twelfth
+call of one run. The number of calls varies a little, since some are made by the clock.
+"""
 
 import argparse
 import os

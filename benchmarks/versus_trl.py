@@ -1,4 +1,13 @@
-"""Times unbroken beside the peer's settings: same model, same rows, fp32, on the CPU, taking turns."""
+"""Times unbroken beside the peer's settings: same model, same rows, fp32, on the CPU, taking turns.
+
+Each turn is a fresh process, with one step that is not timed and three that are, reference passes included. Tokens
+leave out padding and count a shared prompt once, and a packed side is scaled to the same tokens. "Of that rate" is the
+operations that unbroken needs, over a side's time, as a share of this machine's rate on large matrix products. Memory
+is the process's peak, which for unbroken includes a checkpoint and the export. Two ranks get one turn and a core each.
+
+The losses are not comparable for MLM, whose masks differ, or for KTO in micro-batches, over which TRL takes its KL
+term. For a mixture, TRL adds the balancing loss to its `loss`.
+"""
 
 import argparse
 import os

@@ -1,5 +1,9 @@
 """Simulates training steps on H100s, with no GPU. It fails if a job does not fit, if a micro-batch waits for the
 GPU, if a block does not compile whole, or if `unbroken plan` is more than 10% from the simulated peak.
+
+It runs as rank 0 of any number, and Inductor compiles each graph as far as fusing and ordering its kernels. MFU counts
+causal attention at half, and no recomputation. FlashAttention-3 and DDP on several ranks cannot be simulated.
+`--json benchmarks/modelled.json` renews the figures that the tests and the GPU check compare with.
 """
 
 import argparse

@@ -88,7 +88,7 @@ class KilledJob:
         return self
 
     def start(self):
-        """Run the launcher once, and return whether the run has finished. It must leave no process or temporary file."""
+        """Run the launcher once, and return whether the run has finished. It must leave nothing behind."""
         planned = len(self.kills_left())
         launcher = FORKS.Process(target=_launch, args=(self.home, self.run.config(), self._ranks, self._spares))
         launcher.start()
