@@ -58,6 +58,20 @@ def test_a_tuned_base_stops(shop, kind, settings, ending):
     assert json.loads((export / "generation_config.json").read_text())["eos_token_id"] == [2, 4]
 
 
+@pytest.mark.parametrize(("eos", "cosine", "is_untrained"), [(4, 0.99, False), (4, 1.0, True), (2, 0.99, True)])
+def test_a_chat_model_whose_stop_has_moved_little_needs_only_an_adapter(shop, eos, cosine, is_untrained):
+    model = tiny.model("qwen3", eos_token_id=eos)
+    with torch.no_grad():
+        model.lm_head.weight[3:6] = 0
+        model.lm_head.weight[3:6, 0] = torch.tensor([1, cosine, 1])
+        model.lm_head.weight[4, 1] = (1 - cosine**2) ** 0.5
+    model.save_pretrained(shop.folder / "base")
+    tiny.tokenizer().save_pretrained(shop.folder / "base")
+    config = shop.run().config(LORA | {"model.path": shop.folder / "base", "data.train": shop.data("chats", ROWS)})
+    start = gather_inputs(config, weights=True).sources.starting_model(config)
+    assert start.cannot_learn_to_stop() == is_untrained
+
+
 def test_a_new_eos_joins_the_ids_that_were_there(shop):
     model = tiny.save_model("qwen3", shop.folder / "base", eos_token_id=[2, 5])
     settings = {"model.path": model, "model.eos_token": "<|done|>", "model.special_tokens": ["<|mark|>"]}

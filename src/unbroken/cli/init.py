@@ -16,5 +16,5 @@ def init(
         print("\n".join(f"{name:<20}{summary}" for name, summary in recipes().items()))
         return
     file = write_recipe(recipe, Path())
-    advice = "Now run" if file.stem == "demo" else "Name your data in it, then run"
+    advice = "Now run" if file.stem == "demo" else "Set data.train in it to your data, then run"
     print(f"Wrote {file} and {SCHEMA}. {advice}: unbroken train {file}")

@@ -164,7 +164,8 @@ class StartingModel:
         if not (self.conversations and self.config.lora and self.stops.after_text) or self.vocabulary.has_new_tokens:
             return False
         ids = self.tokenizer.convert_tokens_to_ids([self.stops.after_text])
-        return has_untrained_rows(self.architecture.skeleton(), self.base_weights(), self.tokenizer, ids)
+        is_a_stop = self.stops.after_text in self.saved_stops
+        return has_untrained_rows(self.architecture.skeleton(), self.base_weights(), self.tokenizer, ids, is_a_stop)
 
     def skeleton(self) -> PreTrainedModel:
         """The model as it trains, with `requires_grad` set."""

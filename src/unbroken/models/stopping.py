@@ -10,6 +10,8 @@ from unbroken.shards import TensorSource
 
 # Rows that no gradient has told apart are this alike, while those of trained tokens seldom pass 0.9.
 _UNTRAINED_FROM = 0.98
+# Tuning for chat can move a row very little: SmolLM2-Instruct stops well at 0.99.
+_UNTRAINED_STOP_FROM = 0.999
 _MOST_ROWS_COMPARED = 2048
 
 
@@ -24,12 +26,13 @@ def saved_eos_ids(folder: Path, config: PreTrainedConfig) -> list[int]:
 
 
 def has_untrained_rows(
-    model: PreTrainedModel, weights: TensorSource, tokenizer: PreTrainedTokenizerBase, ids: list[int]
+    model: PreTrainedModel, weights: TensorSource, tokenizer: PreTrainedTokenizerBase, ids: list[int], are_stops: bool
 ) -> bool:
     """Return whether the head cannot tell one of these tokens from another added token.
 
     A base model's chat markers were never targets, so their rows have all moved alike. No adapter below the head can
-    then make one of them the likeliest.
+    then make one of them the likeliest. If the model was published to stop at them (`are_stops`), it takes more
+    to show that.
     """
     head = model.get_output_embeddings().weight
     name = next(name for name, parameter in model.named_parameters() if parameter is head)
@@ -40,4 +43,5 @@ def has_untrained_rows(
     directions = torch.nn.functional.normalize(vectors, dim=1)
     own = len(set(ids))
     alike = (directions @ directions.T).fill_diagonal_(0)[:own]
-    return bool((alike > _UNTRAINED_FROM).any() or (vectors[:own].norm(dim=1) == 0).any())
+    limit = _UNTRAINED_STOP_FROM if are_stops else _UNTRAINED_FROM
+    return bool((alike > limit).any() or (vectors[:own].norm(dim=1) == 0).any())

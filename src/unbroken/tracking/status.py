@@ -99,7 +99,7 @@ def _ending(last: dict[str, Line]) -> tuple[State, str]:
         return "dead", cause["message"]
     if "notice" in last:
         return "preempted", f"it was taken down after {reasons}{_cause(last['notice'])}"
-    return "dead", "its job has gone without a word"
+    return "dead", "its job was killed or lost. The same command continues it"
 
 
 def _cause(notice: Line) -> str:
