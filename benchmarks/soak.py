@@ -8,6 +8,7 @@ has several ranks gets a node for each, and a spare.
 import argparse
 import os
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -23,7 +24,7 @@ from measure import table
 
 from tests.support.combinations import Combination, covering
 from tests.support.kills import PHASES, VICTIMS, Kill, KilledJob
-from tests.support.runs import Workshop, assert_identical
+from tests.support.runs import Run, Workshop, assert_identical
 
 # A restart of a compiled run traces its graphs again, which takes as long as several other kills.
 COMPILED_SHARE = 0.05
@@ -55,12 +56,19 @@ def soak(folder: Path, combination: Combination, kills: list[Kill], spares: int 
     settings |= {"checkpoint.every_steps": 2, "eval.every_steps": 3}
     clean = KilledJob(shop.run("clean", settings), combination.ranks, seconds=3600).finish().run
     job = KilledJob(shop.run("killed", settings), combination.ranks, spares, seconds=3600).plan(kills).finish()
-    assert not job.kills_left(), "the run ended before its last kill"
-    assert_identical(job.run, clean)
-    assert job.run.curve("eval_loss") == clean.curve("eval_loss")
-    assert _files(job.run.folder) == _files(clean.folder)
+    _compare(job.run, clean)
+    while left := job.kills_left():  # a kill has come just after the export was published, so have it written again
+        assert left[0].phase == "export", "the run ended before its last kill"
+        shutil.rmtree(job.run.folder / "export")
+        _compare(job.finish().run, clean)
+
+
+def _compare(run: Run, clean: Run) -> None:
+    assert_identical(run, clean)
+    assert run.curve("eval_loss") == clean.curve("eval_loss")
+    assert _files(run.folder) == _files(clean.folder)
     (weights,) = (clean.folder / "export").glob("*.safetensors")
-    assert (job.run.folder / "export" / weights.name).read_bytes() == weights.read_bytes()
+    assert (run.folder / "export" / weights.name).read_bytes() == weights.read_bytes()
 
 
 def _files(run: Path) -> list[str]:
