@@ -58,7 +58,7 @@ def run(folder, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_its_commands_work(page, llama, tmp_path):
     for seed, name in enumerate(("chats", "new", "held_out")):
         turns = [(row["prompt"], row["completion"]) for row in tiny.completion_rows(12, seed)]
