@@ -1,6 +1,6 @@
 """Fine-tunes SmolLM2-135M-Instruct on real chats over a 4-bit base, beside TRL's QLoRA and our plain LoRA.
 
-The adapters have rank 16, and a step is four chats of up to 512 tokens, in fp32. Seconds are the mean of two turns.
+The adapters have rank 16, and a step is four chats of up to 512 tokens, in fp32. Seconds are the median of the turns.
 """
 
 import argparse
