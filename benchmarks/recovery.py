@@ -41,7 +41,7 @@ if __name__ == "__main__":
         small_jobs.build(folder)
         times = {"TRL's cold start, 1 process": [trl_cold_start(folder) for _ in range(ROUNDS)]}
         for engine in ("fsdp", "deepspeed"):
-            config = small_jobs.config(folder, "causal", engine)
+            config = small_jobs.config(folder, engine)
             report = drill(config, ["kill-in-a-step"] * ROUNDS, 2, 0, None, say=lambda line: None)
             times[f"unbroken after a SIGKILL, 2 {engine} ranks"] = [
                 result.recovery_seconds for result in report.results

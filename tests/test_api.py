@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ import unbroken
 from tests.support import tiny
 from tests.support.ranks import FORKS, TIMEOUT
 from tests.support.runs import ENGINES, assert_identical, assert_same_curve
+from tests.support.waiting import free_port
 from unbroken import Outcome, UserError
 from unbroken.launch.feed import Feed, append
 
@@ -212,8 +212,7 @@ print("scored", unbroken.evaluate(sys.argv[3])["eval_loss"])
 @pytest.mark.slow
 def test_under_torchrun_a_script_can_train_and_then_evaluate(shop):
     (shop.folder / "twice.py").write_text(TWICE)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
     arguments = [shop.folder / "twice.py", shop.file, shop.data("eval", shop.rows[:5]), shop.folder / "run"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

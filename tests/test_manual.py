@@ -11,6 +11,7 @@ import yaml
 
 from examples.tutorial import public_files
 from tests.support import tiny
+from tests.support.prepared import chat
 from tests.support.ranks import FORKS
 from unbroken import cli
 from unbroken.launch import entry
@@ -61,9 +62,8 @@ def run(folder, command):
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_its_commands_work(page, llama, tmp_path):
     for seed, name in enumerate(("chats", "new", "held_out")):
-        turns = [(row["prompt"], row["completion"]) for row in tiny.completion_rows(12, seed)]
-        chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": reply}] for ask, reply in turns]
-        tiny.write_rows(tmp_path / f"{name}.jsonl", [{"messages": chat} for chat in chats])
+        chats = [{"messages": chat(row["prompt"], row["completion"])} for row in tiny.completion_rows(12, seed)]
+        tiny.write_rows(tmp_path / f"{name}.jsonl", chats)
     tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pair_rows(12))
     job = {"run_dir": "runs/first", "model": {"path": str(llama)}, "data": {"train": "chats.jsonl", "cache": "cache"}}
     job |= {"train": {"batch_size": 2, "max_steps": 20}, "optimizer": {"schedule": "constant"}}

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from tests.launch.test_command_line import ENDLESS, assert_gone, training
 from tests.support.runs import assert_identical
-from tests.support.waiting import until
+from tests.support.waiting import free_port, until
 from unbroken.launch.rank import store_kept_to_loopback
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -112,8 +111,7 @@ def _snapshot_files(pid):
 
 
 def test_ranks_that_meet_on_loopback_have_a_store_that_listens_only_there(monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     for name, value in {"RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}.items():
         monkeypatch.setenv(name, str(value))
     with store_kept_to_loopback():
