@@ -14,7 +14,7 @@ from tests.support import tiny
 from tests.support.faults import before, on_each_storage_change, signal_in
 from tests.support.ranks import KILLED
 from tests.support.runs import assert_identical
-from unbroken import Outcome, RunFailed, UserError
+from unbroken import Outcome, RunFailed, UserError, stopwatch
 from unbroken.checkpoint import saver
 from unbroken.checkpoint.format import committed
 from unbroken.checkpoint.saver import Saver
@@ -226,6 +226,20 @@ def test_a_write_that_hangs_does_not_leave_the_run_unsaved_for_ever(shop):
     run = shop.run(settings={"checkpoint": {"every_minutes": 1e-9, "timeout_minutes": 0.005}, "train.max_steps": 10**5})
     with pytest.raises(RankError, match=r"outlasted checkpoint\.timeout_minutes"):
         run.train(patch=_hang_in_a_write)
+
+
+def _hang_in_a_write_beside_long_steps(world):
+    _hang_in_a_write(world)
+    stopwatch._LONGEST_GAP = 0.02
+    saver._SECONDS_BETWEEN_READINGS = 0.005
+    before(saver.Saver, "timer_due", lambda *_: time.sleep(0.5))
+
+
+def test_the_time_in_long_steps_counts_towards_a_saves_timeout(shop):
+    run = shop.run(settings={"checkpoint": {"every_minutes": 1e-9, "timeout_minutes": 0.01}, "train.max_steps": 10**5})
+    with pytest.raises(RankError, match=r"outlasted checkpoint\.timeout_minutes"):
+        run.train(patch=_hang_in_a_write_beside_long_steps)
+    assert len(run.lines()) < 15  # at one gap for each step, it would take 30
 
 
 def test_a_checkpoint_that_cannot_be_read_is_named_and_left_in_place(shop):

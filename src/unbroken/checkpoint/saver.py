@@ -28,6 +28,7 @@ R = TypeVar("R")
 # How long a network file system may take to show one node what another has written.
 VISIBILITY_SECONDS = 90.0
 _ASSUMED_BYTES_PER_SECOND = 50e6
+_SECONDS_BETWEEN_READINGS = 0.25
 _SECONDS_TO_GET_READY = 120
 
 
@@ -66,7 +67,7 @@ class Saver:
         self._attempt = attempt
         self._hooks = hooks
         self._staging = Staging(self._own_share())
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="save")
+        self._threads = ThreadPoolExecutor(3, thread_name_prefix="save")
         self._in_flight: list[Future[None]] = []
         self._is_being_awaited = False
         self._starting = threading.Lock()
@@ -143,9 +144,15 @@ class Saver:
             if self._world.is_leader:
                 shapes = {shard.name: shard.shape for shard in self._holder.shards()}
                 self._in_flight.append(self._threads.submit(self._commit, folder, shapes, state, pinned))
+            self._threads.submit(self._keep_time, self._since_start, self._in_flight)
+
+    def _keep_time(self, stopwatch: Stopwatch, in_flight: list[Future[None]]) -> None:
+        """Read the stopwatch while the save lasts. Otherwise a long step would pass for a suspension."""
+        while futures.wait(in_flight, _SECONDS_BETWEEN_READINGS).not_done and not self._closed.is_set():
+            stopwatch.seconds()
 
     def _finish(self, work: Future[None], waiting: Callable[[], None] = lambda: None) -> None:
-        while futures.wait([work], min(0.25, max(0.0, self._seconds_left()))).not_done:
+        while futures.wait([work], min(_SECONDS_BETWEEN_READINGS, max(0.0, self._seconds_left()))).not_done:
             waiting()
             if self._seconds_left() <= 0:
                 message = f"Rank {self._world.rank}'s save to {self._root} has outlasted checkpoint.timeout_minutes."
