@@ -13,7 +13,7 @@ from unbroken.errors import RankError, some_of
 from unbroken.launch.crew import Crew, Member
 from unbroken.launch.member import serve
 from unbroken.launch.ray.cluster import follow_driver, last_line, node_name, on_node
-from unbroken.launch.ray.mailbox import Seat
+from unbroken.launch.ray.mailbox import WorkerSeat
 from unbroken.processes import die_with
 from unbroken.resilience.notices import Notices
 from unbroken.stopwatch import Stopwatch
@@ -32,10 +32,12 @@ class Agents:
         self._tasks: dict[str, Any] = {}
         self.crew = Crew(ray.util.get_node_ip_address())
 
-    def gather(self, seats: list[Seat], is_called_off: Callable[[], bool]) -> dict[Member, list[Seat]] | None:
+    def gather(
+        self, seats: list[WorkerSeat], is_called_off: Callable[[], bool]
+    ) -> dict[Member, list[WorkerSeat]] | None:
         """Return each node's agent with that node's seats, in the order of the ranks."""
         names = {node: node_name(node) for node in {seat.node for seat in seats}}
-        nodes: dict[str, list[Seat]] = {}
+        nodes: dict[str, list[WorkerSeat]] = {}
         for seat in seats:
             nodes.setdefault(names[seat.node], []).append(seat)
         self.crew.listen(0)
@@ -56,7 +58,7 @@ class Agents:
         members = self._members()
         return {members[name]: own for name, own in nodes.items()}
 
-    def would_strand_a_snapshot(self, seats: list[Seat]) -> bool:
+    def would_strand_a_snapshot(self, seats: list[WorkerSeat]) -> bool:
         """Whether the newest snapshot needs an agent that `gather` would dismiss."""
         from unbroken.checkpoint.snapshots import complete_snapshots
 
@@ -70,7 +72,7 @@ class Agents:
         newest_kept = [snapshot.step for snapshot in complete_snapshots(kept)[:1]]
         return newest != newest_kept
 
-    def missing_on(self, seats: list[Seat]) -> set[str]:
+    def missing_on(self, seats: list[WorkerSeat]) -> set[str]:
         """Return the nodes of these seats that have no agent."""
         self.crew.listen(0)
         return {node for node in {seat.node for seat in seats} if node_name(node) not in self._members()}
@@ -78,7 +80,7 @@ class Agents:
     def _members(self) -> dict[str, Member]:
         return {member.node: member for member in self.crew.living()}
 
-    def _start(self, name: str, seat: Seat) -> None:
+    def _start(self, name: str, seat: WorkerSeat) -> None:
         if earlier := self._tasks.get(name):  # its agent may be frozen, or call late
             ray.cancel(earlier, force=True)
         early = {key: value for key, value in seat.environment.items() if key in _READ_BY_IMPORTS}

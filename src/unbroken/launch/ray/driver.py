@@ -17,7 +17,7 @@ from unbroken.errors import RankError, UserError, some_of
 from unbroken.launch.crew import Failure, Member
 from unbroken.launch.ray.agents import Agents
 from unbroken.launch.ray.cluster import is_there, node_name
-from unbroken.launch.ray.mailbox import Seat, open_mailbox
+from unbroken.launch.ray.mailbox import WorkerSeat, open_mailbox
 from unbroken.launch.ray.reservation import Reservation, WorkerRange
 from unbroken.launch.restarts import restarting, try_to_save
 from unbroken.launch.suspects import LeftOut, NodeLost
@@ -48,7 +48,7 @@ class Driver:
         self._mailbox = open_mailbox()
         self._agents = Agents(config, notices.job_started)
         self._reservation: Reservation | None = None
-        self._seats: list[Seat] = []
+        self._seats: list[WorkerSeat] = []
         self._left_out = LeftOut(config.run_dir, node_name)
         self._lost: set[str] = set()
         self._told: set[str] = set()
@@ -194,7 +194,7 @@ class Driver:
     def _can_spare(self, nodes: set[str]) -> bool:
         return self._workers.capacity(self._left_out.nodes | nodes) >= self._workers.least
 
-    def _error(self, failure: Failure, members: dict[Member, list[Seat]], reservation: Reservation) -> Exception:
+    def _error(self, failure: Failure, members: dict[Member, list[WorkerSeat]], reservation: Reservation) -> Exception:
         """Return what to raise for a failure, and leave out the node that is behind it if that is due."""
         error = failure.error
         if isinstance(error, UserError):

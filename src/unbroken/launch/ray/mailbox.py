@@ -9,7 +9,7 @@ from unbroken.launch.ray.cluster import on_node
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSeat:
     """Where Ray Train has put one worker, and the `environment` of the rank that takes its place."""
 
     node: str
@@ -21,16 +21,16 @@ class Mailbox:
         self.reset()
 
     def reset(self) -> None:
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, WorkerSeat] = {}
         self._ranks = 0
         self._drains: list[str] = []
         self._is_released = False
 
-    def seated(self, rank: int, ranks: int, seat: Seat) -> None:
+    def seated(self, rank: int, ranks: int, seat: WorkerSeat) -> None:
         self._seats[rank] = seat
         self._ranks = ranks
 
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[WorkerSeat]:
         """Return the seats by rank, or none until all workers have one."""
         if len(self._seats) < self._ranks:
             return []

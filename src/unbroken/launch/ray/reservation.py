@@ -19,7 +19,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 
 from unbroken.errors import RankError, UserError
 from unbroken.launch.ray.cluster import last_line
-from unbroken.launch.ray.mailbox import Seat
+from unbroken.launch.ray.mailbox import WorkerSeat
 from unbroken.launch.ray.worker import hold_a_seat
 from unbroken.launch.suspects import NodeLost
 
@@ -87,7 +87,7 @@ class Reservation:
         self._ending: Future[None] = Future()
         threading.Thread(target=self._fit, args=(name, scaling, run_dir), name="fit", daemon=True).start()
 
-    def seats(self) -> list[Seat]:
+    def seats(self) -> list[WorkerSeat]:
         return ray.get(self._mailbox.seats.remote())
 
     def drains(self) -> list[str]:
