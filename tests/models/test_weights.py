@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -47,11 +48,15 @@ def test_saved_weights_are_read_by_range_and_written_back_alike(kind, tmp_path, 
     assert TensorFiles(tmp_path).shapes == TensorFiles(tmp_path / "saved").shapes
 
 
-def test_pickled_weights_load_too(tmp_path):
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_weights_load_too_and_are_not_unpickled_for_each_read(tmp_path, monkeypatch, zipped):
     model = tiny.model("llama")
-    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    source = PretrainedWeights(Architecture(model.config).skeleton(), TensorFiles(tmp_path))
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    files = TensorFiles(tmp_path)
+    monkeypatch.setattr(torch, "load", load := Mock(wraps=torch.load))
+    source = PretrainedWeights(Architecture(model.config).skeleton(), files)
     assert all(torch.equal(in_thirds(source, name, p), p) for name, p in model.named_parameters())
+    assert load.call_count == 1
 
 
 def test_weights_that_the_config_wrongly_ties_are_refused(tmp_path):

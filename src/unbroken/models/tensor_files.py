@@ -70,13 +70,15 @@ class TensorFiles:
         """Return those elements just as they are stored, up to the tensor's end."""
         file, shape = self._homes[name]
         stop = math.prod(shape) if stop is None else min(stop, math.prod(shape))
-        if file.suffix != ".safetensors":
-            return _state_dict(file)[name].flatten()[start:stop].clone()
+        is_pickled = file.suffix != ".safetensors"
         if file not in self._opened:
-            self._opened = {file: safe_open(file, "pt")}
+            self._opened = {}  # a file that cannot be mapped is in memory whole, so it goes before the next comes
+            self._opened[file] = _state_dict(file) if is_pickled else safe_open(file, "pt")
             self._bytes_since_opening = 0
         tensors = self._opened[file]
-        if shape:
+        if is_pickled:
+            values = tensors[name].flatten()[start:stop].clone()
+        elif shape:
             values = rows_covering(lambda first, last: tensors.get_slice(name)[first:last], shape, start, stop).clone()
         else:
             values = tensors.get_tensor(name).view(1).clone()
