@@ -1,5 +1,8 @@
 """The variable-length kernels, stood in for by their documentation, and the check that each must pass at start-up."""
 
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 
@@ -95,6 +98,44 @@ def flash():
         library.impl("_flash_attention_forward", stand_in.forward, "CPU")
         library.impl("_flash_attention_backward", stand_in.backward, "CPU")
         yield stand_in
+
+
+# The arguments of FlashAttention-3's operators that we pass, by their names and defaults in its hopper/flash_api.cpp.
+FLASH_3_OPTIONS = (
+    "Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, int? max_seqlen_q=None, int? max_seqlen_k=None, "
+    "float? softmax_scale=None, bool is_causal=False, int window_size_left=-1, int window_size_right=-1, "
+    "float softcap=0.0"
+)
+FLASH_3_FORWARD = f"fwd(Tensor q, Tensor k, Tensor v, *, {FLASH_3_OPTIONS}, int num_splits=0) -> (Tensor, Tensor)"
+FLASH_3_BACKWARD = (
+    "bwd(Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, Tensor softmax_lse, Tensor(a!) dq, Tensor(b!) dk, "
+    f"Tensor(c!) dv, *, {FLASH_3_OPTIONS}, bool deterministic=False) -> ()"
+)
+
+
+def _flash_3_settings(
+    cu_seqlens_q, cu_seqlens_k, softmax_scale, is_causal=False, window_size_left=-1, window_size_right=-1, **others
+):
+    window = (window_size_left, window_size_right)
+    return cu_seqlens_q, cu_seqlens_k, softmax_scale, is_causal, *window, others.get("softcap", 0.0)
+
+
+def _flash_3_forward(q, k, v, **options):
+    return with_logsumexp(q, k, v, *_flash_3_settings(**options))
+
+
+def _flash_3_backward(grad, q, k, v, _, sums, *gradients, **options):
+    computed = _differentiated(grad, (q, k, v), *_flash_3_settings(**options), 0.0, 0, sums)
+    for gradient, values in zip(gradients, computed, strict=True):
+        gradient.copy_(values)
+
+
+def test_flash_attention_3_gives_the_plain_values_and_gradients(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", ModuleType("flash_attn_interface"))
+    with torch.library._scoped_library("flash_attn_3", "DEF") as library:
+        library.impl(library.define(FLASH_3_FORWARD), _flash_3_forward, "CPU")
+        library.impl(library.define(FLASH_3_BACKWARD), _flash_3_backward, "CPU")
+        assert attention_reason(FLASH_3, CPU, torch.float32) is None
 
 
 def probe(kind, dtype=torch.float32, **changes):

@@ -2,7 +2,7 @@
 
 Queries, keys, values and outputs are [total, heads, size]. Keys and values may have fewer heads than queries.
 
-The tests call the flash kernels through torch's own schemas, with a stand-in written from their documentation.
+The tests call the flash kernels by their schemas' names, with stand-ins written from their documentation.
 """
 
 from collections.abc import Iterator
