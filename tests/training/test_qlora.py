@@ -155,6 +155,9 @@ def test_a_second_stage_goes_on_from_the_adapter_since_rounding_the_merge_would_
     for name, path in {"run": trained.folder, "export": unbroken.export(str(trained.folder), merge=True)}.items():
         with pytest.raises(UserError, match=r"would undo most of that training.*model\.adapter"):
             shop.run(name, QLORA | {"model.path": path}).train()
+    assert not (shop.folder / "run/starting_model").exists()
+    with pytest.raises(UserError, match=r"run_dir=NEW model\.path=\S+ model\.quantize=null"):
+        trained.train(changes={"model.lora.r": 7})
     settings = {"model.adapter": trained.folder, "model.quantize": "nf4", "optimizer.lr": 0, "train.max_steps": 1}
     second = shop.run("second", settings | {"data.eval": trained.settings["data.eval"]}).train()
     assert second.curve("eval_loss") == pytest.approx(trained.curve("eval_loss")[-1:], rel=1e-6)

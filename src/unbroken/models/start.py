@@ -243,11 +243,7 @@ class StartingModel:
         if self.has_only_buffers:
             return
         if self.config.quantize and (self.folder / MERGED_INTO_NF4).exists():
-            raise UserError(
-                f"model.quantize: {self.config.path} is a 4-bit base with an adapter merged in, and rounding it again "
-                "would undo most of that training. Name its base in model.path and its adapter or run in "
-                "model.adapter, with model.lora=null; or set model.quantize=null."
-            )
+            raise rounding_again(self.config.path)
         rows = self.saved_as.config.get_text_config().vocab_size
         self.base_weights().check()
         self.weights()
@@ -303,3 +299,12 @@ class StartingModel:
             copy_custom_code(model, self.folder, folder.path)
             self.write_generation_config(folder)
             self.write_tokenizer(folder)
+
+
+def rounding_again(path: str) -> UserError:
+    """Return the error for quantizing a model that was trained by QLoRA and then merged."""
+    return UserError(
+        f"model.quantize: {path} is a 4-bit base with an adapter merged in, and rounding it again "
+        "would undo most of that training. Name its base in model.path and its adapter or run in "
+        "model.adapter, with model.lora=null; or set model.quantize=null."
+    )

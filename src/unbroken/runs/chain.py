@@ -26,6 +26,7 @@ from unbroken.data.read.find import Pins
 from unbroken.distributed import World
 from unbroken.errors import UserError, some_of, without_secrets
 from unbroken.models.files import ModelFiles, on_this_node
+from unbroken.models.start import rounding_again
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.in_memory import STORED_INPUT
 from unbroken.runs.run_dir import RunDir, pins_of
@@ -190,6 +191,8 @@ def _copied(copy: Location, weights: bool) -> ModelFiles:
 
 def _refuse_overwriting(model: ModelConfig, checkpoint: Checkpoint, place: Location) -> None:
     """Refuse settings that are left over from the other run, and would undo or repeat what it learnt."""
+    if model.quantize and saved_config(checkpoint).model.quantize:
+        raise rounding_again(model.path)
     its_adapter = model.adapter and (
         model.adapter == checkpoint.manifest.config["model"].get("adapter")
         or is_within(Location.of(model.adapter), place)

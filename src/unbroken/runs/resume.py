@@ -62,15 +62,22 @@ def refuse_changes(
         raise UserError(
             f"Cannot {verb} {config.run_dir}: an earlier release prepared its chats, and unless they have changed, "
             "it chose other targets, some of which may have been wrong. Name the data.cache that still holds that "
-            f"data, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
+            f"data, or {_how_to_start_anew(checkpoint, config)}"
         )
     if changes:
         has_other_data = now and earlier[TRAIN] != now[TRAIN]
         adding = f"To add data, {_HOW_TO_ADD} and set data.add_sources. " if has_other_data else ""
         raise UserError(
             f"Cannot {verb} {config.run_dir} from step {checkpoint.manifest.step}: {'; '.join(changes)}. {adding}"
-            f"Undo the change, or start a new run from these weights: run_dir=NEW model.path={checkpoint.folder}"
+            f"Undo the change, or {_how_to_start_anew(checkpoint, config)}"
         )
+
+
+def _how_to_start_anew(checkpoint: Checkpoint, config: Config) -> str:
+    overrides = f"run_dir=NEW model.path={checkpoint.folder}"
+    if config.model.quantize and saved_config(checkpoint).model.quantize:
+        overrides += " model.quantize=null"  # its adapter is merged in, and must not be rounded away
+    return f"start a new run from these weights: {overrides}"
 
 
 def refuse_other_data(
