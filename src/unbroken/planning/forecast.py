@@ -103,6 +103,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     start.check_trainable()
     corpus = None if caveat else spec.inputs.corpora(config)[TRAIN]
     steps, length, repeats = _extent(config, corpus)
+    examples = repeats * len(corpus) if corpus else steps and steps * config.batch_size
 
     dtype = gpu_precision(config.train, cluster.gpu.has_bf16)
     mode = reference_mode(config, start, repeats)
@@ -136,7 +137,7 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
         proposal=propose(_options(spec, configured, corpus, gpu_bytes, for_a_token)),
         longest_backward=own.tokens * for_a_token * (2 + own.settings.recomputed_blocks / max(1, size.blocks)) / 3,
         steps=steps,
-        tokens=steps and steps * config.batch_size * length,
+        tokens=examples and examples * length,
         caveat=caveat,
         step_seconds=step_seconds,
         checkpoint_bytes=checkpoint_bytes,

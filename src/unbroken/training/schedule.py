@@ -52,9 +52,13 @@ def spans(start: int, stop: int, size: int, skips: Skips) -> Iterator[tuple[int,
 def passes(config: Config, corpus: Corpus, blend: Blend | None, plan: Plan) -> str:
     """How often the run will have been through each source at its end, in words."""
     if not blend:
-        return f"{plan.stop / len(corpus):.3g} passes over the data"
+        return f"{_passes(plan.stop / len(corpus))} over the data"
     each = zip(config.data.sources()[TRAIN], blend.drawn_before(plan.stop), corpus.sizes, strict=True)
-    return ", ".join(f"{drawn / size:.3g} passes over {source}" for source, drawn, size in each)
+    return ", ".join(f"{_passes(drawn / size)} over {source}" for source, drawn, size in each)
+
+
+def _passes(count: float) -> str:
+    return "1 pass" if count == 1 else f"{count:.3g} passes"
 
 
 def warmup_steps(config: OptimizerConfig, steps: int) -> int:
