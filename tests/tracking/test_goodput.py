@@ -38,6 +38,26 @@ def test_every_second_is_accounted_for():
     }
 
 
+def test_a_run_that_is_made_longer_did_not_wait_while_it_was_finished():
+    finished = [
+        {"time": 0, "event": "start", "began": 0},
+        {"time": 100, "event": "export", "step": 9, "seconds": 10, "useful_seconds": 90},
+        {"time": 100, "event": "end", "outcome": "finished"},
+    ]
+    going_on = [
+        {"time": 9000, "event": "start", "began": 9000},
+        {"time": 9050, "event": "save", "step": 12, "useful_seconds": 140},
+    ]
+    finished_again = [
+        {"time": 9050, "event": "end", "outcome": "interrupted"},
+        {"time": 9080, "event": "start", "began": 9080},
+        {"time": 9100, "event": "export", "step": 13, "seconds": 10, "useful_seconds": 150},
+    ]
+    assert Summary.of(finished + going_on).goodput()["wall_seconds"] == 150
+    times = Summary.of(finished + going_on + finished_again).goodput()
+    assert (times["wall_seconds"], times["waiting_seconds"], times["goodput"]) == (200, 30, 0.75)
+
+
 def _die_in_step_6(world):
     before(Saver, "busy", lambda self: self.wait())  # so that step 3 is committed by then
     before(Stepper, "step", lambda self, batches, step, *rest: step == 6 and os._exit(KILLED))

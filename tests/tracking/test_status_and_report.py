@@ -78,6 +78,17 @@ def test_the_timeline_places_a_killed_attempts_last_steps():
     }
 
 
+def test_the_timeline_is_blank_while_a_run_lies_finished():
+    events = [
+        {"time": 101, "event": "start", "began": 100},
+        {"time": 150, "event": "end", "outcome": "finished"},
+        {"time": 901, "event": "start", "began": 900},
+        {"time": 920, "event": "end", "outcome": "interrupted"},
+        {"time": 951, "event": "start", "began": 950},
+    ]
+    assert timeline(events) == {"waiting": [(0, 50), (800, 51)]}
+
+
 def test_a_report_overlays_runs_needs_no_network_and_keeps_text_as_text(shop):
     odd = "<img src=x onerror=alert(1)><!--<script>"
     first = shop.run(odd, {"data.holdout": 0.2}).train(stop_at=2).train()

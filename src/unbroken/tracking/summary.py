@@ -20,6 +20,11 @@ _SAVES_REMEMBERED = 16
 _ATTEMPTS_REMEMBERED = 16
 
 
+def finishes(event: Line) -> bool:
+    """Whether the run waits for nothing after this event. It may still be made longer."""
+    return event["event"] == "end" and event.get("outcome") in ("finished", "aborted")
+
+
 @dataclass
 class Summary:
     """The events so far, added up.
@@ -31,7 +36,8 @@ class Summary:
         last_ever: The last event of each kind.
         settings: The last choice of micro-batch size and recomputed blocks, for each layout.
         saved_steps: The first step that has had a checkpoint and the last few, less those that a rollback has undone.
-        seconds: Each part of the goodput, and the times at which the run `began` and last spoke.
+        seconds: Each part of the goodput, the times at which the run `began`, last spoke and `finished`, and how long
+            it lay `idle` before it was made longer.
         seconds_at_export: The same when `exported_step` was first exported. Exporting again is no part of its cost.
     """
 
@@ -91,7 +97,7 @@ class Summary:
         parts["useful_seconds"] = max(0.0, parts["useful_seconds"] - inherited)
         wall = 0.0
         if "began" in seconds:
-            wall = seconds["ended"] - seconds["began"]
+            wall = seconds["ended"] - seconds["began"] - seconds.get("idle", 0.0)
         share = parts["useful_seconds"] / wall if wall else 0.0
         waiting = max(0.0, wall - sum(parts.values()))
         return {"goodput": share, "wall_seconds": wall, **parts, "waiting_seconds": waiting}
@@ -100,11 +106,18 @@ class Summary:
         seconds = self.seconds
         if event["event"] == "start":
             seconds.setdefault("began", event["began"])
+            if "finished" in seconds:
+                idle = event["began"] - seconds.pop("finished")
+                seconds["idle"] = seconds.get("idle", 0.0) + max(0.0, idle)
+        if finishes(event):
+            seconds["finished"] = event["time"]
         seconds["ended"] = max(seconds.get("ended", 0.0), event["time"])
         if "useful_seconds" in event:
             seconds["useful_seconds"] = event["useful_seconds"]
         if part := _PARTS.get(event["event"]):
             seconds[part] = seconds.get(part, 0.0) + event["seconds"]
+        if event["event"] == "save" and event["step"] > (self.exported_step or 0):
+            self.seconds_at_export = None
         if event["event"] == "export" and event["step"] != self.exported_step:
             self.exported_step = event["step"]
             self.seconds_at_export = dict(seconds)

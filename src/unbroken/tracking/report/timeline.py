@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from unbroken.tracking.journal import Line
+from unbroken.tracking.summary import finishes
 
 # In the order of painting: each may lie over those before it.
 ACTIVITIES = ("waiting", "training", "replayed", "start-up", "evaluation", "save stall", "export")
@@ -39,5 +40,18 @@ def timeline(events: list[Line]) -> dict[str, list[tuple[float, float]]]:
             useful = event["useful_seconds"]
     if training_from is not None:
         found["training"].append((training_from, heard_at))
-    found["waiting"].append((origin, events[-1]["time"]))
+    found["waiting"] = _unfinished(events)
     return {name: [(start - origin, end - start) for start, end in found[name]] for name in ACTIVITIES if found[name]}
+
+
+def _unfinished(events: list[Line]) -> list[tuple[float, float]]:
+    """The stretches in which the run had work left."""
+    stretches = []
+    since = None
+    for event in events:
+        if event["event"] == "start" and since is None:
+            since = event["began"]
+        if since is not None and (finishes(event) or event is events[-1]):
+            stretches.append((since, event["time"]))
+            since = None
+    return stretches
