@@ -7,6 +7,7 @@
 #SBATCH --job-name=finetune
 #SBATCH --nodes=1
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #
 # Warn this script five minutes before the limit, which must be enough for a step and a save.

@@ -5,6 +5,7 @@
 #SBATCH --job-name=prepare
 #SBATCH --array=0-7
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append

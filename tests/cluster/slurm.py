@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -46,8 +47,31 @@ PrivateData=nodes
 class Slurm:
     def __init__(self, folder, unpacked):
         self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
+        self._daemons = {}
+        self._node_options = []
         if unpacked:
             self.environment["PATH"] = f"{unpacked}/bin:{os.environ['PATH']}"
+            self._node_options = ["-d", f"{unpacked}/bin/slurmstepd"]
+
+    def start(self, name, *command):
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
+        self._daemons[name] = psutil.Popen(command, env=self.environment, **quiet)
+
+    def start_node(self, node):
+        self.start(node, "slurmd", "-D", *self._node_options, "-N", node)
+
+    def kill(self, name):
+        daemon = self._daemons.pop(name)
+        daemon.kill()
+        daemon.wait()
+
+    def shut_down(self):
+        for name in list(reversed(self._daemons)):
+            self.kill(name)
+
+    def wait_until_idle(self):
+        states = partial(self.call, "sinfo", "--noheader", "--partition=wide", "--format=%D %t")
+        until(lambda: states().strip() == "3 idle", 30, states)
 
     def call(self, *command, cwd=ROOT):
         result = subprocess.run([*map(str, command)], env=self.environment, cwd=cwd, capture_output=True, text=True)
@@ -71,15 +95,24 @@ class Slurm:
         return "PREEMPTED" if self.version >= "24.05" else "COMPLETED"
 
     def lose_node(self, job, node):
-        """Kill all that the job runs on a node, and have Slurm find the node down."""
+        """Kill a node's slurmd and all that the job runs there, and have Slurm find the node down.
+
+        A dead node reports nothing, so its slurmstepds go first, and no process sees another die.
+        """
         tasks = [process for process in psutil.process_iter() if _place(process) == (job.number, node)]
         assert tasks
-        for process in tasks:
+        reporters = {parent for task in tasks if (parent := task.parent()) and "slurmstepd" in parent.name()}
+        for process in [*reporters, *tasks]:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        for process in [*reporters, *tasks]:
             with suppress(psutil.NoSuchProcess):  # it died with its parent
                 process.kill()
+        self.kill(node)
         self.call("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
 
     def restore_node(self, node):
+        self.start_node(node)
         self.call("scontrol", "update", f"NodeName={node}", "State=RESUME")
 
     def clear(self):
@@ -87,6 +120,7 @@ class Slurm:
         until(lambda: not self.call("squeue", "--noheader"))
         for node in set(self.call("sinfo", "--noheader", "--Node", "--states=down", "--format=%N").split()):
             self.restore_node(node)
+        self.wait_until_idle()  # or a job with a range of nodes could start on fewer
 
 
 def _place(process):
@@ -141,35 +175,26 @@ def slurm_cluster(folder: Path, version="installed"):
     unpacked = unpacked_slurm(version)
     config = CONFIG.format(folder=folder)
     cgroups = "cgroup/v1"  # v2 would ask the host's systemd about our pids
-    node_options = ["-D"]
     if unpacked:
         config += f"PluginDir={unpacked}/plugins\n"
         cgroups = "disabled"
-        node_options += ["-d", f"{unpacked}/bin/slurmstepd"]
     (folder / "slurm.conf").write_text(config)
     (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")  # counted, never used
     (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
-    slurm, daemons = Slurm(folder, unpacked), []
-
-    def start(*command):
-        daemons.append(
-            psutil.Popen(command, env=slurm.environment, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT)
-        )
-
+    slurm = Slurm(folder, unpacked)
     try:
         files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
-        start("munged", "--foreground", "--force", *(f"--{name}={folder}/munge.{end}" for name, end in files.items()))
+        options = [f"--{name}={folder}/munge.{end}" for name, end in files.items()]
+        slurm.start("munge", "munged", "--foreground", "--force", *options)
         until((folder / "munge.sock").exists)
-        start("slurmctld", "-D")
+        slurm.start("controller", "slurmctld", "-D")
         for node in ("n1", "n2", "n3"):
-            start("slurmd", *node_options, "-N", node)
-        until(lambda: slurm.call("sinfo", "--noheader", "--partition=wide", "--format=%D %t").strip() == "3 idle", 30)
+            slurm.start_node(node)
+        slurm.wait_until_idle()
         assert not unpacked or slurm.version.startswith(unpacked.name.removeprefix("slurm-"))
         yield slurm
         slurm.clear()
     finally:
-        for daemon in daemons[::-1]:
-            daemon.kill()
-            daemon.wait()
+        slurm.shut_down()

@@ -58,6 +58,7 @@ def test_a_run_goes_on_without_a_node_that_falls_silent(slurm, shop, clean):
     assert_same_curve(run.lines(), clean.lines())
 
 
+@pytest.mark.thorough
 def test_below_its_minimum_the_job_saves_the_snapshot_and_is_requeued(slurm, shop, clean):
     run, job = shop.run(), start(slurm, shop, "--partition=wide", "--nodes=2")
     slurm.lose_node(job, "n2")
@@ -66,6 +67,16 @@ def test_below_its_minimum_the_job_saves_the_snapshot_and_is_requeued(slurm, sho
     assert run.events("save")[0]["source"] == "peer"
     (restore,) = run.events("restore")
     assert restore["lost_steps"] <= 1
+    assert_identical(run, clean)
+
+
+def test_a_job_that_loses_the_node_of_its_script_is_requeued(slurm, shop, clean):
+    run, job = shop.run(), start(slurm, shop, "--partition=wide", "--nodes=2", "--spares=1")
+    slurm.lose_node(job, job["BatchHost"])
+    job.until(lambda: job["Restarts"] == "1")
+    slurm.restore_node("n1")
+    (shop.folder / "hurry").touch()
+    assert job.end() == ("COMPLETED", 1), job.log()
     assert_identical(run, clean)
 
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 
 from tests.cluster.slurm import RECENT, Job, slurm_cluster, training
@@ -122,6 +123,15 @@ def test_gres_alone_starts_a_rank_for_each_gpu_where_nodes_are_private(slurm, sh
     assert job.end() == ("COMPLETED", 0), job.log()
     assert "permission denied" in job.log()
     assert_identical(shop.run(), clean)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("options", "gpus"), [([], "0,1"), (["--gres=gpu:1"], "0"), (["--gpus=1"], "0")], ids=str)
+def test_an_exclusive_job_starts_a_rank_for_each_gpu_that_its_step_has(slurm, shop, options, gpus):
+    job = slurm.sbatch(shop.folder, *options, "slurm/finetune.sbatch", shop.file)
+    job.until(lambda: shop.run().events("start"))
+    ranks = [psutil.Process(pid) for _, pid in shop.run().events("start")[0]["processes"]]
+    assert [rank.environ()["SLURM_STEP_GPUS"] for rank in ranks] == [gpus] * len(gpus.split(","))
 
 
 @pytest.mark.thorough

@@ -114,6 +114,12 @@ def test_gres_reserves_a_task_for_each_gpu_unless_the_user_has(shop, arguments, 
     assert re.findall(r"#SBATCH (--ntasks.*|--exclusive)", script) == reserved
 
 
+@pytest.mark.parametrize(("option", "nodes"), [("--ntasks-per-node=4", "2"), ("--exclusive", "2-4")])
+def test_a_reservation_that_the_user_has_made_is_not_made_again(shop, option, nodes):
+    script = batch_script(str(shop.file), [option], nodes, "8", None, 300)
+    assert re.findall(r"#SBATCH (--ntasks.*|--exclusive)", script) == [option]
+
+
 def test_a_containers_options_go_to_srun_and_its_paths_are_not_looked_for_here(shop):
     options = ["--container-image", "lab/train:1", "--container-mounts=/a b:/a b", "--no-container-mount-home"]
     options += ["--srun-options=--mpi=none", "--python=/opt/env/bin/python -u", "model.path=/in/the/image"]

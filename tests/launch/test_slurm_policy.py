@@ -7,12 +7,14 @@ import pytest
 
 from unbroken import UserError
 from unbroken.launch.slurm import control
+from unbroken.launch.slurm.guard import remedy
 from unbroken.launch.slurm.job import BatchJob, Standing, command_to_keep_ended, standing, why_not_requeue
 from unbroken.launch.slurm.step import Layout, StepOptions, gpus_in, own_environment
 
 JOB = {"JobId": "7", "JobState": "RUNNING", "Reason": "None", "Requeue": "1", "Restarts": "0", "EndTime": "100"}
 JOB |= {"PreemptTime": "None", "NtasksPerN:B:S:C": "0:0:*:*", "CPUs/Task": "1"}
 ENDING = {"JobState": "COMPLETING"}
+EIGHT_GPUS = {"TresPerNode": "gres/gpu:8"}
 NO_REQUEUE = ["scontrol", "update", "JobId=7", "Requeue=0"]
 
 
@@ -57,16 +59,35 @@ def test_a_job_whose_run_has_ended_is_kept_from_starting_again(changes, restarts
 
 
 @pytest.mark.parametrize(
+    ("changes", "nodes", "command"),
+    [
+        ({}, ["n1", "n2"], None),
+        ({}, ["n2"], ["scontrol", "requeue", "7"]),
+        ({"Requeue": "0"}, ["n2"], ["scancel", "7"]),
+        (ENDING, ["n2"], None),
+        ({"Restarts": "1"}, ["n2"], None),  # the other guard has seen to it
+    ],
+    ids=str,
+)
+def test_a_job_that_runs_on_without_the_node_of_its_script_is_ended(changes, nodes, command):
+    assert remedy(JOB | {"BatchHost": "n1"} | changes, 0, nodes) == command
+
+
+@pytest.mark.parametrize(
     ("changes", "variables", "ranks", "extra"),
     [
         ({}, {}, 2, []),
-        ({}, {"GPUS_ON_NODE": "8"}, 16, []),
-        ({"TresPerNode": "gres/gpu:h100:4"}, {"GPUS_PER_NODE": "h100:4", "GPUS_ON_NODE": "8"}, 8, []),
-        ({"NtasksPerN:B:S:C": "2:0:*:*", "CPUs/Task": "8"}, {"GPUS_ON_NODE": "8"}, 4, ["--cpus-per-task=8"]),
+        (EIGHT_GPUS, {"GPUS_ON_NODE": "8"}, 16, []),
+        ({"TresPerJob": "gres/gpu:16"}, {"GPUS_ON_NODE": "8"}, 16, []),
+        # An exclusive job has more GPUs than it asked for.
+        ({"TresPerNode": "gres/gpu:h100:4"}, {"GPUS_ON_NODE": "8"}, 8, []),
+        ({"TresPerJob": "gres/gpu:4"}, {"GPUS_ON_NODE": "8"}, 4, []),
+        ({"TresPerTask": "cpu=1"}, {"GPUS_ON_NODE": "8"}, 16, ["--gpus-per-node=8"]),
+        (EIGHT_GPUS | {"NtasksPerN:B:S:C": "2:0:*:*", "CPUs/Task": "8"}, {}, 4, ["--cpus-per-task=8"]),
         ({"TresPerTask": "cpu=1,gres/gpu=1"}, {"GPUS_ON_NODE": "8"}, 16, ["--gpu-bind=none"]),
         # --gres alone, with one task's CPUs.
-        ({}, {"GPUS_ON_NODE": "8", "JOB_CPUS_PER_NODE": "1(x2)"}, 16, ["--overcommit"]),
-        ({"CPUs/Task": "32"}, {"GPUS_ON_NODE": "8", "JOB_CPUS_PER_NODE": "64,32"}, 16, ["--cpus-per-task=4"]),
+        (EIGHT_GPUS, {"JOB_CPUS_PER_NODE": "1(x2)"}, 16, ["--overcommit"]),
+        (EIGHT_GPUS | {"CPUs/Task": "32"}, {"JOB_CPUS_PER_NODE": "64,32"}, 16, ["--cpus-per-task=4"]),
         # What another job asked for.
         ({}, {"NTASKS_PER_NODE": "8", "GPUS_PER_NODE": "8", "CPUS_PER_TASK": "12"}, 2, []),
     ],
@@ -76,7 +97,7 @@ def test_the_ranks_fit_what_the_job_was_given(changes, variables, ranks, extra):
     variables = {"JOB_NUM_NODES": "2", "JOB_CPUS_PER_NODE": "64(x2)"} | variables
     layout = Layout.of(JOB | changes, {f"SLURM_{name}": value for name, value in variables.items()})
     assert layout.ranks == ranks
-    assert layout.srun_options()[9:] == extra
+    assert layout.srun_options()[10:] == extra
 
 
 @pytest.mark.parametrize(

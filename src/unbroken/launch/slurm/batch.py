@@ -11,6 +11,7 @@ from unbroken.launch.budget import FailureBudget
 from unbroken.launch.slurm import task
 from unbroken.launch.slurm.control import kill_wait
 from unbroken.launch.slurm.growth import Growth
+from unbroken.launch.slurm.guard import guarded
 from unbroken.launch.slurm.job import BatchJob, Standing, standing, why_not_requeue
 from unbroken.launch.slurm.running import Step, StepResult
 from unbroken.launch.slurm.step import Layout, NodeOptions, StepOptions, own_environment
@@ -52,8 +53,10 @@ def run_batch(
             f"Submit with --ntasks-per-node={layout.ranks_per_node} and --cpus-per-task, or with --exclusive."
         )
     agent = [*options.interpreter(), "-m", "unbroken", "slurm-agent", "--", config_file, *overrides]
-    step = Step(["srun", *layout.srun_options(), *options.srun, *agent], config, notices, layout, training)
-    return batch.supervise(step, Growth(job, config, training.most, nodes.grow_after))
+    command = ["srun", *layout.srun_options(), *options.srun, *agent]
+    step = Step(command, config, notices, layout, training, job.request["BatchHost"])
+    with guarded(job, layout.nodes):
+        return batch.supervise(step, Growth(job, config, training.most, nodes.grow_after))
 
 
 class Batch:

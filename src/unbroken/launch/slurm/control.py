@@ -61,12 +61,17 @@ def kill_wait() -> int:
     return int(setting[1])
 
 
+def hostnames(nodes: str) -> list[str]:
+    """Expand a list such as gpu[01-08]."""
+    return ask("scontrol", "show", "hostnames", nodes).split()
+
+
 def first_address(nodes: str) -> str:
     """Return where the first of a list such as gpu[01-08] listens.
 
     A node's name need not resolve, so names are used only where `PrivateData=nodes` hides the addresses.
     """
-    name = ask("scontrol", "show", "hostnames", nodes).split()[0]
+    name = hostnames(nodes)[0]
     try:
         return fields(ask("scontrol", "show", "node", name)).get("NodeAddr", name)
     except Denied:
@@ -76,6 +81,6 @@ def first_address(nodes: str) -> str:
 
 
 def idle_nodes(partition: str) -> int:
-    """Count a partition's nodes that are idle, and neither drained, reserved nor out of reach."""
+    """Count a partition's nodes that are idle, and neither drained, reserved nor out of reach. `~` is powered down."""
     states = ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%t")
-    return states.split().count("idle")
+    return sum(state in ("idle", "idle~") for state in states.split())

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from unbroken.config import Config
 from unbroken.errors import RunFailed, UserError, some_of
 from unbroken.launch.crew import Crew, Failure, Member
+from unbroken.launch.slurm import task
 from unbroken.launch.slurm.step import NodeRange
 from unbroken.launch.suspects import LeftOut, NodeLost
 from unbroken.resilience.notices import Notices
@@ -30,7 +31,7 @@ class Roster:
         nodes: How many nodes train. Any beyond the most are spares.
         agents: How many agents the step has, in all and on each node.
         job: The job's name, and how often it has been requeued.
-        first_address: Where this script listens, and rank 0 too while it is on the job's first node.
+        first_address: Where this script listens, and rank 0 too while it is on the script's node.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class Roster:
 
     def _environments(self, members: list[Member]) -> dict[Member, list[dict[str, str]]]:
         leader = members[0]
-        is_here = leader.place["task"] < self._per_node
+        is_here = leader.node == task.node()
         shared = {
             "MASTER_ADDR": self._first_address if is_here else leader.link.peer,
             "MASTER_PORT": os.environ.get("MASTER_PORT") or str(leader.port),

@@ -24,6 +24,9 @@ from unbroken.tracking.console import printable, warn
 
 # After that srun is only waiting for a node that has gone.
 _SECONDS_TO_LEAVE = 5.0
+# From 24.11 on, a site may have Slurm kill a whole step for one process that runs out of memory.
+_OUTLIVE_A_RANK_OUT_OF_MEMORY = {"SLURM_OOM_KILL_STEP": "0"}
+_SRUNS_CODE_FOR_OUT_OF_MEMORY = 253
 
 
 @dataclass(frozen=True)
@@ -41,15 +44,19 @@ class StepResult:
 
 
 class Step:
-    def __init__(self, command: list[str], config: Config, notices: Notices, layout: Layout, nodes: NodeRange) -> None:
+    """Starts `command` from the batch script, which runs on the node that Slurm calls `host`."""
+
+    def __init__(
+        self, command: list[str], config: Config, notices: Notices, layout: Layout, nodes: NodeRange, host: str
+    ) -> None:
         job = task.job()
         assert job is not None
         self._config = config
         self._notices = notices
         self._job = job
-        address = os.environ.get("MASTER_ADDR") or first_address(os.environ["SLURM_JOB_NODELIST"])
+        address = os.environ.get("MASTER_ADDR") or first_address(host)
         self._roster = Roster(config, notices, nodes, (layout.ranks, layout.ranks_per_node), job, address)
-        environment = os.environ | self._roster.crew.environment
+        environment = os.environ | _OUTLIVE_A_RANK_OUT_OF_MEMORY | self._roster.crew.environment
         self._srun = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
         self._told = False
         self._result: Future[StepResult] = Future()
@@ -103,7 +110,12 @@ class Step:
             code = 128 - code
         if code is None or code == Outcome.INTERRUPTED.exit_code or (self._told and code == 128 + signal.SIGUSR1):
             return StepResult(Outcome.INTERRUPTED.exit_code, is_final=False)
-        how = f"was killed by signal {code - 128}" if code > 128 else f"failed with exit code {code}"
+        if code == _SRUNS_CODE_FOR_OUT_OF_MEMORY:
+            how = "ran out of the job's memory, which --mem sets"
+        elif code > 128:
+            how = f"was killed by signal {code - 128}"
+        else:
+            how = f"failed with exit code {code}"
         return StepResult(code, is_final=code in (0, 2), failure=f"A task {how}.")
 
     def _dismiss(self) -> None:

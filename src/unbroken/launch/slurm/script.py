@@ -77,7 +77,9 @@ def batch_script(
         options.append([f"--gpus-per-node={gpus}"])
     if tasks := _tasks_to_reserve(gpus, passed):
         # A count of tasks would hold Slurm to the least number of nodes, so a range takes its CPUs as whole nodes.
-        options.append(["--exclusive" if "-" in nodes else f"--ntasks-per-node={tasks}"])
+        reservation = ["--exclusive" if "-" in nodes else f"--ntasks-per-node={tasks}"]
+        if _option_name(reservation) not in map(_option_name, passed):
+            options.append(reservation)
     if limit:
         options.append([f"--time={limit}"])
     options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--no-kill"], ["--open-mode=append"], *passed]

@@ -82,29 +82,38 @@ class NodeRange:
 
 @dataclass(frozen=True)
 class Layout:
-    """How many ranks a job starts, and what there is for them. `cpus_per_node` is that of the smallest node."""
+    """How many ranks a job starts, and what there is for them.
+
+    Attributes:
+        cpus_per_node: That of the smallest node.
+        unasked_gpus: A node's GPUs, if the job has them only for being exclusive. A step must then ask for them.
+    """
 
     nodes: int
     ranks_per_node: int
     cpus_per_node: int
     cpus_per_task: int
     binds_gpus: bool
+    unasked_gpus: int = 0
 
     @classmethod
     def of(cls, request: Record, environment: Mapping[str, str]) -> Self:
         """Work the layout out from the job's record, and from those variables that Slurm sets afresh for each job."""
+        nodes = int(environment["SLURM_JOB_NUM_NODES"])
         ranks_per_node = int(request["NtasksPerN:B:S:C"].partition(":")[0])
-        if not ranks_per_node and "SLURM_GPUS_PER_NODE" in environment:
-            ranks_per_node = gpus_in(request.get("TresPerNode", ""))
-        if not ranks_per_node:
-            ranks_per_node = int(environment.get("SLURM_GPUS_ON_NODE", 1))
+        gpus_on_node = int(environment.get("SLURM_GPUS_ON_NODE", 0))
+        # An exclusive job has all of a node's GPUs, but its steps get only as many as it asked for.
+        asked_per_node = gpus_in(request.get("TresPerNode", "")) or gpus_in(request.get("TresPerJob", "")) // nodes
+        ranks_per_node = ranks_per_node or asked_per_node or gpus_on_node or 1
+        asks_for_gpus = any(gpus_in(value) for name, value in request.items() if name.startswith("TresPer"))
         groups = environment["SLURM_JOB_CPUS_PER_NODE"].split(",")  # as in 64(x2),32
         return cls(
-            nodes=int(environment["SLURM_JOB_NUM_NODES"]),
+            nodes=nodes,
             ranks_per_node=ranks_per_node,
             cpus_per_node=min(int(group.partition("(")[0]) for group in groups),
             cpus_per_task=int(request["CPUs/Task"]),
             binds_gpus=gpus_in(request.get("TresPerTask", "")) > 0 or "SLURM_NTASKS_PER_GPU" in environment,
+            unasked_gpus=0 if asks_for_gpus else gpus_on_node,
         )
 
     @property
@@ -118,13 +127,15 @@ class Layout:
     def srun_options(self) -> list[str]:
         options = [f"--nodes={self.nodes}", f"--ntasks={self.ranks}", f"--ntasks-per-node={self.ranks_per_node}"]
         options += ["--distribution=block", "--label", "--export=ALL"]
-        options += ["--kill-on-bad-exit=0", "--wait=0", "--no-kill"]  # the agents that are left go on
+        options += ["--kill-on-bad-exit=0", "--wait=0", "--no-kill", "--mpi=none"]  # the agents that are left go on
         # A job that asks for GPUs but no tasks is given one task's CPUs, which its ranks then share.
         if self.lacks_cpus:
             options.append("--overcommit")
         elif self.cpus_per_task > 1:
             share = self.cpus_per_node // self.ranks_per_node
             options.append(f"--cpus-per-task={min(self.cpus_per_task, share)}")
+        if self.unasked_gpus:
+            options.append(f"--gpus-per-node={self.unasked_gpus}")
         if self.binds_gpus:
             options.append("--gpu-bind=none")  # NCCL needs to see a rank's neighbours' GPUs
         return options
