@@ -71,22 +71,25 @@ def synthesise(folder: Path, windows: bool) -> None:
     """A real table and manifest, over shards that are all links to one."""
     import numpy as np
 
+    from unbroken.data.checksums import of_blocks
     from unbroken.data.dataset import FORMAT_VERSION, MANIFEST, SHARDS, TABLE
     from unbroken.data.example import INDEX, STORED, TARGET
     from unbroken.data.stats import DatasetStats
+    from unbroken.storage import seal
 
     shards, entries = -(-TRILLION // SHARD_TOKENS), SHARD_TOKENS // ROW_TOKENS
     folder.mkdir()
     (np.arange(SHARD_TOKENS, dtype=STORED) % 8192 | TARGET).tofile(folder / "tokens")
     np.array([(n * ROW_TOKENS, ROW_TOKENS, ROW_TOKENS, 0, n) for n in range(entries)], INDEX).tofile(folder / "index")
+    np.concatenate([of_blocks((folder / name).read_bytes()) for name in ("tokens", "index")]).tofile(folder / "crc32")
     np.array([(0, number, SHARD_TOKENS, entries) for number in range(shards)], TABLE).tofile(folder / SHARDS)
     for number in range(shards):
-        for ending in ("tokens", "index"):
+        for ending in ("tokens", "index", "crc32"):
             os.symlink(ending, folder / f"shard-00000-{number:05d}.{ending}")
     stats = DatasetStats()
     stats.counts.update(tokens=shards * SHARD_TOKENS, entries=shards * entries)
     fields = {"windows": windows, "max_length": 4096, "opening": [], "closing": [], "digest": 0}
-    (folder / MANIFEST).write_text(json.dumps({"version": FORMAT_VERSION, "census": vars(stats), **fields}))
+    (folder / MANIFEST).write_bytes(seal({"version": FORMAT_VERSION, "census": vars(stats), **fields}))
 
 
 def first_batch(folder: str, share: float) -> dict:
