@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from itertools import groupby
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
             for number, case in enumerate(cases):
                 if number not in kept:
                     case.add_marker(pytest.mark.thorough)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each run's collections would walk all that the tests have imported
 
 
 @pytest.fixture

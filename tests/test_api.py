@@ -192,7 +192,7 @@ def test_a_mapping_reads_as_its_file_does(shop):
     assert unbroken.load_config({"run_dir": "a", "checkpoint": {"keep_best": "eval_loss"}}).data.evaluates
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 def test_the_example_runs(tmp_path):
     example = Path(__file__).parents[1] / "examples/in_memory.py"

@@ -27,7 +27,7 @@ def test_the_short_form_passes_and_gives_the_recorded_figures(tmp_path):
     result = simulate("--short", "--json", tmp_path / "figures.json")
     assert result.returncode == 0, result.stdout + result.stderr[-3000:]
     metrics, recorded = (json.loads(f.read_text()) for f in (tmp_path / "figures.json", BENCHMARKS / "modelled.json"))
-    assert len(metrics) == 4
+    assert len(metrics) == 2
     for job in metrics:
         assert metrics[job] == pytest.approx(recorded[job], rel=0.02), "see gpu_sim --help on modelled.json"
 

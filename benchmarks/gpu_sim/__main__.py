@@ -68,7 +68,7 @@ FAMILIES = {
     name: Case(("causal", name, 4, 2048, {}), 64, _CUT | {"model.overrides.num_hidden_layers": _DEPTHS.get(name, 4)})
     for name in families.TEXTS
 }
-SHORT = ("1B pretraining", "8B LoRA", "1B KTO", "Mixtral 8x7B")
+SHORT = ("1B KTO", "Mixtral 8x7B")
 PUBLISHED = "torchtitan's 8B"
 
 

@@ -50,6 +50,7 @@ def test_a_kill_in_an_upload_and_an_outage_lose_nothing_committed(bucket, shop, 
     assert not any(SECRET.encode() in file.read_bytes() for file in run.dir.root.files())
 
 
+@pytest.mark.thorough
 def test_a_run_begun_under_slurm_with_fsdp_finishes_under_ray_with_zero3(bucket, shop, clean, tmp_path_factory):
     run = shop.run(bucket.url())
     places = [f"run_dir={run.folder}", f"data.cache={bucket.url()}"]

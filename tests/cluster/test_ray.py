@@ -103,6 +103,7 @@ def test_an_agent_runs_all_the_ranks_of_its_node_however_many_that_is(ray, shop,
     assert_same_curve(run.lines(), clean.lines())
 
 
+@pytest.mark.thorough
 def test_a_lost_node_restarts_the_run_on_the_other_from_the_copy_that_it_holds(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=1:2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
@@ -166,6 +167,7 @@ def test_the_driver_saves_the_nodes_snapshot_when_it_is_stopped_and_the_ranks_ar
     assert_identical(shop.run(settings=SETTINGS).train(ranks=2), clean)
 
 
+@pytest.mark.thorough
 def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):
     job = ray.submit(shop.file, "--ray=2", entry=("unbroken", "prepare"))
     assert job.end() == "succeeded", job.log()
@@ -182,7 +184,7 @@ def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):
         ("run_dir={private}/run", "cannot see what rank 0 writes"),
     ],
 )
-@pytest.mark.sample(1)
+@pytest.mark.thorough
 def test_a_wrong_config_fails_once_with_advice(ray, shop, override, message):
     job = ray.submit(shop.file, "--workers=2", override.format(private=ray.private))
     assert job.end() == "failed"

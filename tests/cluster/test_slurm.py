@@ -96,6 +96,7 @@ def test_a_job_array_prepares_the_bytes_that_one_process_does(slurm, shop):
     assert prepared_bytes(shop.folder / "cache") == prepared_bytes(shop.folder / "alone") != {}
 
 
+@pytest.mark.thorough
 def test_a_task_of_an_array_requeues_itself_alone_and_may_ask_for_tasks_by_gpu(slurm, shop, clean):
     script = shop.folder / "sweep.sbatch"
     script.write_text(

@@ -68,7 +68,7 @@ def _forbid_recompiling_after_the_first_step(world):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_blocks_give_the_same_run(shop, oracle):
     changes = {"train.compile": True, "train.activation_checkpointing": True}
     run = shop.run(settings=IN_ORDER).train("fsdp", 2, changes, patch=_forbid_recompiling_after_the_first_step)

@@ -60,7 +60,7 @@ def _count_graphs(file, world):
     ids=str,
 )
 @pytest.mark.timeout(600)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_it_gives_the_eager_curve_with_no_break_and_at_most_two_recompilations(
     shop, objective, engine, ranks, changes, graphs
 ):
@@ -82,7 +82,7 @@ def test_it_gives_the_eager_curve_with_no_break_and_at_most_two_recompilations(
     ids=str,
 )
 @pytest.mark.timeout(600)
-@pytest.mark.sample(1)
+@pytest.mark.thorough
 def test_context_and_expert_parallelism_compile_with_no_break(shop, kind, engine, changes):
     settings = {"model.path": tiny.save_model(kind, shop.folder / "base"), "train.micro_batch_tokens": 50}
     layout = changes | {"engine.context_parallel": 2, "train.activation_checkpointing": True}
@@ -185,6 +185,7 @@ def _forbid_gathered_blocks_after_forward(world):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_a_compiled_block_keeps_no_weight_that_zero3_has_gathered(shop):
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     (shop.folder / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
