@@ -14,6 +14,7 @@ TOKENS_PER_SECOND = 5762
 JOB = ("causal", "8B", 2, 8192, {})
 RANKS = 8
 CHANGES = {"train.compile": False, "train.activation_checkpointing": "selective", "train.micro_batch_tokens": 16384}
+CHANGES |= {"train.offload_activations": False}
 # Those cards have HBM2e, at 2.4 TB/s where the usual H100's data sheet has 3.35.
 _MEMORY_SHARE = 2.4 / 3.35
 
