@@ -51,7 +51,9 @@ def remedy(record: Record, restarts: int, nodes: list[str]) -> list[str] | None:
 
 
 def _watch() -> None:
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    job = task.job()
+    assert job is not None
+    _, restarts = job
     time.sleep(task.place()["task"] * _SECONDS_BETWEEN_LOOKS / _GUARDS)  # so that they take turns
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
