@@ -7,7 +7,7 @@ ISOLATED := unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; e
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-thorough test-cluster soak lint public-files bench sweep age ray-recovery gpu-sim gpu-check docs
+.PHONY: setup demo test test-slow test-thorough test-cluster soak lint public-files bench sweep age ray-recovery nodes gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -41,6 +41,10 @@ age: setup
 # Needs root and iproute2, as test-cluster does.
 ray-recovery: setup
 	PYTHONPATH=. $(ISOLATED) $(BIN)/python benchmarks/ray_recovery.py
+
+# Likewise, and MinIO. ARGS is losses or scale.
+nodes: setup
+	PYTHONPATH=. $(ISOLATED) $(BIN)/python benchmarks/nodes.py $(ARGS)
 
 # Training steps on fake CUDA tensors. It needs g++ and a CPU build of torch.
 gpu-sim: setup

@@ -74,7 +74,7 @@ def synthesise(folder: Path, windows: bool) -> None:
     from unbroken.data.example import INDEX, STORED, TARGET
     from unbroken.data.load.dataset import FORMAT_VERSION, MANIFEST, SHARDS, TABLE, of_blocks
     from unbroken.data.stats import DatasetStats
-    from unbroken.storage import seal
+    from unbroken.storage import checksummed_json
 
     shards, entries = -(-TRILLION // SHARD_TOKENS), SHARD_TOKENS // ROW_TOKENS
     folder.mkdir()
@@ -88,14 +88,15 @@ def synthesise(folder: Path, windows: bool) -> None:
     stats = DatasetStats()
     stats.counts.update(tokens=shards * SHARD_TOKENS, entries=shards * entries)
     fields = {"windows": windows, "max_length": 4096, "opening": [], "closing": [], "digest": 0}
-    (folder / MANIFEST).write_bytes(seal({"version": FORMAT_VERSION, "census": vars(stats), **fields}))
+    (folder / MANIFEST).write_bytes(checksummed_json({"version": FORMAT_VERSION, "census": vars(stats), **fields}))
 
 
 def first_batch(folder: str, share: float) -> dict:
     """One rank of 8, which deals a global batch of 1,024 examples and reads and packs its own."""
-    from unbroken.data.load.batches import Batches, Budget
+    from unbroken.data.load.batches import Batches
     from unbroken.data.load.corpus import Corpus
     from unbroken.data.load.dataset import Dataset
+    from unbroken.data.load.dealing import Budget
     from unbroken.data.load.order import Order
     from unbroken.data.load.pack import next_tokens
     from unbroken.storage import Location

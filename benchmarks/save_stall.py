@@ -22,7 +22,7 @@ from unbroken.checkpoint.saver import Saver
 from unbroken.config.schema import CheckpointConfig, EngineConfig, OptimizerConfig
 from unbroken.distributed import join, share_cores
 from unbroken.engines import Setup, start_engine
-from unbroken.launch.rank import keep_to_loopback
+from unbroken.launch.rendezvous import keep_to_loopback
 from unbroken.models.build.files import locate, read_config
 from unbroken.models.build.meta_model import Architecture
 from unbroken.models.scorer import Scorer

@@ -18,7 +18,7 @@ def measure(model: str, nodes: int) -> dict:
     from unbroken.checkpoint.snapshotter import Snapshotter
     from unbroken.config.schema import EngineConfig, OptimizerConfig
     from unbroken.engines import Setup, start_engine
-    from unbroken.launch.rank import world_here
+    from unbroken.launch.rendezvous import world_here
     from unbroken.models.build.files import read_config
     from unbroken.models.build.meta_model import Architecture
     from unbroken.models.scorer import Scorer

@@ -33,7 +33,9 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from unbroken import Config
 from unbroken.checkpoint.memory import NodeMemory
-from unbroken.launch.rank import keep_to_loopback, run_rank
+from unbroken.distributed import join
+from unbroken.launch.entry import run_rank
+from unbroken.launch.rendezvous import keep_to_loopback
 from unbroken.resilience.notices import Notices
 from unbroken.training import checkpoints
 from unbroken.training.checkpoints import AgentHandle, Snapshots
@@ -141,7 +143,7 @@ def train(config: Config, rank: int, local_rank: int, agent: AgentHandle) -> Non
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the table alone goes to stdout
     checkpoints.Snapshots = TakingTurns
     store = dist.FileStore(f"{config.run_dir}.store", -1)
-    run_rank(config, Notices(), store, rank, RANKS, local_rank, agent=agent)
+    run_rank(config, Notices(), join(rank, RANKS, local_rank, store), agent=agent)
 
 
 def run(folder: Path, size: str, layout: str, gbps: float) -> list[Turn]:

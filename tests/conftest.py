@@ -12,6 +12,7 @@ from tests.support.runs import Workshop
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the promise's bounds are stated for fp32 on a CPU
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["SLURM_CONF"] = os.devnull  # or sinfo would look for a real cluster
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
 

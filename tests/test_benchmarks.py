@@ -141,7 +141,7 @@ def check(tmp_path):
 def test_the_gpu_check_runs_its_three_parts_in_turn(check):
     code = check.start("--only=DPO", "--only=8B", "--only=collectives", "--set=tracking.peak_tflops=1").finish()
     assert code == 0, [check.results(part) for part in (1, 2, 3)]
-    assert check.results(1).count("| passed |") == 5
+    assert check.results(1).count("| passed |") == 6
     assert "| DPO | compiled under FSDP2 on one rank | passed |" in check.results(2)
     assert "compiled_blocks" in check.results(2)
     assert "| gloo on one rank | passed |" in check.results(2)
@@ -155,7 +155,7 @@ def test_the_gpu_check_runs_its_three_parts_in_turn(check):
 @pytest.mark.thorough
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
-    ("part", "row", "count"), [(1, "| passed |", 25), (2, "| passed |", 38), (3, "| unbroken |", 6)]
+    ("part", "row", "count"), [(1, "| passed |", 32), (2, "| passed |", 38), (3, "| unbroken |", 6)]
 )
 def test_each_part_of_the_gpu_check_runs_whole_without_the_larger_packages(check, part, row, count):
     check.in_every_process(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import unbroken
 from tests.support import tiny
 from tests.support.runs import Run, assert_identical, assert_same_curve
 from unbroken.data.load.dataset import Dataset
 from unbroken.data.prepare.write import read_origins
-from unbroken.storage import Location, seal, unseal
+from unbroken.storage import Location, checksummed_json, parse_checksummed
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
 # Two runs on a multimodal base that have changed their rate and added a source, with an excluded row and Muon or QLoRA.
@@ -80,16 +81,27 @@ def test_prepared_data_of_version_2_opens_with_its_rows(tokenizer):
 
 
 def test_the_public_interface_only_grows():
-    assert set(unbroken.__all__) >= {"Config", "Outcome", "RunFailed", "UserError", "load_config", "train"}
+    classes = {"Audit", "Config", "Outcome", "RunFailed", "UserError"}
+    functions = {"audit", "batch", "evaluate", "export", "fork", "load_config", "read_metrics", "report", "train"}
+    assert set(unbroken.__all__) >= classes | functions
+
+
+def test_deterministic_keeps_its_earlier_meaning_only_in_what_a_release_wrote(tmp_path):
+    written = yaml.safe_load((FIXTURE.with_name("rolled-back") / "run/config.yaml").read_text())
+    by_hand = written | {"train": {"micro_batch_tokens": 256}}
+    for settings, expected in ((written, "kernels"), (by_hand, True)):
+        settings["train"]["deterministic"] = True
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings))
+        assert unbroken.load_config(tmp_path / "config.yaml").train.deterministic == expected
 
 
 def test_a_stored_run_that_names_a_shape_as_the_first_release_did_goes_on(shop):
     settings = {"objective.name": "kto", "data.shape": "unpaired", "data.train": shop.data("rows", tiny.vote_rows(14))}
     run = shop.run(settings=settings).train(stop_at=2)
     manifest, config = run.dir.latest().folder / "manifest.json", run.folder / "config.yaml"
-    stored = unseal(manifest.read_bytes())
+    stored = parse_checksummed(manifest.read_bytes())
     stored["config"]["data"]["shape"] = "votes"
-    manifest.write_bytes(seal(stored))
+    manifest.write_bytes(checksummed_json(stored))
     config.write_text(config.read_text().replace("shape: unpaired", "shape: votes"))
     assert_identical(Run(config, run.folder, {}).train(), shop.run("clean", settings).train())
 
@@ -114,3 +126,6 @@ def test_a_run_that_has_rolled_back_and_stepped_down_goes_on_with_both_and_so_do
     assert_same_curve(run.lines(), json.loads(Path("expected.json").read_text()), ["position"])
     assert run.events("auto")[-1]["micro_batch_tokens"] == run.events("step_down")[-1]["micro_batch_tokens"] < 512
     assert_identical(Run(Path("fork/config.yaml"), Path("fork"), {}).train("auto"), run)
+    first, leaner = run.json("state.json")["tunings"]
+    assert (first["after_step"], first["settings"]["micro_batch_tokens"], first["is_a_step_down"]) == (0, 512, False)
+    assert (leaner["after_step"], leaner["settings"]["micro_batch_tokens"], leaner["is_a_step_down"]) == (6, 112, True)

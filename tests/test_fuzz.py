@@ -21,7 +21,7 @@ from unbroken.data.prepare.render import Renderer, Rendering
 from unbroken.data.prepare.source import RowReader, tokenise
 from unbroken.data.read.records import Record
 from unbroken.runs.progress import Progress
-from unbroken.storage import seal
+from unbroken.storage import checksummed_json
 
 SECONDS = 4
 ODD = [None, True, 0, -1, 1.5, 2**70, float("nan"), float("inf"), "", " ", "a", "\0", "\ud83d", "(", "../x", "[{", "{}"]
@@ -125,7 +125,7 @@ def test_manifests_whose_checksum_has_been_made_to_fit(shop):
     original["tensors"] = dict(list(original["tensors"].items())[:2])
 
     def is_damaged(document):
-        text = seal(document).decode()
+        text = checksummed_json(document).decode()
         with open((folder / "manifest.json").path, "w") as file:
             file.write(text)
         with suppress(UserError):

@@ -19,7 +19,7 @@ from unbroken.launch import entry
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a cluster, a store, the Hub or a live run, or run a whole example. Other tests cover them.
-ELSEWHERE = re.compile(r"s3://|--ray|--push|kto_per_language.yaml|^unbroken (ray|drill|save|stop|abort)|\bdemo\b")
+ELSEWHERE = re.compile(r"s3://|--ray|--push|kto_per_language.yaml|^unbroken (ray|node|drill|save|stop|abort)|\bdemo\b")
 
 
 def commands(page):

@@ -20,8 +20,8 @@ from tests.support.ranks import on_ranks
 from unbroken import Outcome, UserError, wire
 from unbroken.checkpoint.format import DamagedCheckpoint
 from unbroken.distributed import World
-from unbroken.errors import ClaimLost
-from unbroken.runs.claim import Claim
+from unbroken.errors import LeaseLost
+from unbroken.runs.lease import Lease
 from unbroken.runs.progress import Progress
 from unbroken.storage import Location
 from unbroken.training.run import RunSpec, from_rank_zero
@@ -45,11 +45,11 @@ def test_what_ranks_send_each_other_arrives_as_it_was(shop):
     assert (type(error), str(error)) == (DamagedCheckpoint, "It is cut short.")
 
 
-def test_a_location_keeps_its_guard_on_another_rank(tmp_path):
+def test_a_location_keeps_its_fence_on_another_rank(tmp_path):
     root = Location.of(tmp_path)
     (root / "claims/00000002-b.json").write_json({})
-    sent = wire.decode(wire.encode(root.guarded(Claim(root, root / "claims/00000001-a.json", None))))
-    with pytest.raises(ClaimLost):
+    sent = wire.decode(wire.encode(root.fenced(Lease(root, root / "claims/00000001-a.json", None))))
+    with pytest.raises(LeaseLost):
         (sent / "file").write_bytes(b"")
 
 

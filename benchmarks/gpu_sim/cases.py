@@ -43,6 +43,7 @@ _8B = ("causal", "8B", 8, 2048, {})
 _8B_LORA = synthetic.ON_ONE_GPU["8B LoRA"]
 _LORA = _8B_LORA[-1]
 _NF4 = {"model.quantize": "nf4"}
+_SAME_BITS = {"train.deterministic": True}
 _A6000 = Machine(GPUS["rtx-a6000"])
 CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B LoRA, FlashAttention-3": Case(_8B_LORA, machine=Machine(GPUS["h100"], flash_3=True)),
@@ -65,6 +66,10 @@ CASES = {name: Case(job) for name, job in synthetic.ON_ONE_GPU.items()} | {
     "8B QLoRA, RTX 4080": Case(("causal", "8B", 4, 2048, _LORA), 1, _NF4, Machine(GPUS["rtx-4080"])),
     "70B QLoRA, RTX A6000": Case(("causal", "70B", 2, 4096, _LORA), 2, _NF4, _A6000),
     "Qwen3 30B-A3B QLoRA, RTX A6000": Case(("causal", "qwen3_moe", 4, 2048, _LORA), 1, _NF4, _A6000),
+    "1B pretraining, same bits": Case(_1B, changes=_SAME_BITS),
+    "8B pretraining, same bits": Case(_8B, 8, _SAME_BITS),
+    "8B pretraining, 64 GPUs": Case(_8B, 64),
+    "8B pretraining, 64 GPUs, same bits": Case(_8B, 64, _SAME_BITS),
     "8B at 128k": Case(("causal", "8B", 1, 2**17, {}), 8, {"engine.context_parallel": 8}),
     "8B at 1M": Case(("causal", "8B", 1, 2**20, {}), 8, {"engine.context_parallel": 8}),
     "8B LoRA at 256k": Case(("causal", "8B", 1, 2**18, _LORA)),

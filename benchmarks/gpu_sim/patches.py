@@ -17,6 +17,7 @@ from gpu_sim.depth import UPDATE
 from gpu_sim.timeline import Host
 from gpu_sim.trace import Trace
 from unbroken.engines.optimizer import ShardedOptimizer
+from unbroken.engines.ordered import OrderedGradients
 from unbroken.models import recompute, transforms
 from unbroken.models.attention.kernels import FLASH_2
 from unbroken.models.build.meta_model import blocks
@@ -24,8 +25,10 @@ from unbroken.models.fast import head
 from unbroken.models.parallel import expert_parallel
 from unbroken.models.transforms import Kernels
 from unbroken.training import run as training_run
+from unbroken.training import same_bits
 from unbroken.training.hardware import Hardware
 from unbroken.training.placement import Placement
+from unbroken.training.step import TrainStep
 
 IN_TRANSIT = "in transit"
 
@@ -42,6 +45,7 @@ def install(trace: Trace, case: Case) -> Switches:
     _mark_blocks(trace)
     _label_fsdp(trace)
     _label_head_and_update(trace)
+    _label_same_bits(trace)
     if case.recomputes_as_torchtitan:
         _recompute_as_torchtitan()
     switches = Switches()
@@ -79,6 +83,8 @@ def _leave_out_values(trace: Trace, case: Case) -> None:
     expert_parallel.message_sizes = _even_messages(expert_parallel.message_sizes)
     Placement.restore = lambda self, engine, *_: engine.loaded(0)
     Placement._fill_frozen = lambda *_: None
+    training_run.probe_pack = lambda *_: None
+    same_bits.conditions_here = lambda *_: {}
     Placement.policy = trace.labelled("start-up", "weights")(Placement.policy)
     Placement.frozen = trace.labelled("start-up", "reference")(Placement.frozen)
 
@@ -163,6 +169,20 @@ def _label_head_and_update(trace: Trace) -> None:
 
     ShardedOptimizer.update = apply_without_skipping
     ShardedOptimizer.step = labelled_update
+
+
+def _label_same_bits(trace: Trace) -> None:
+    for name in ("_take", "_send", "_add_what_has_come"):
+        setattr(OrderedGradients, name, trace.labelled("ordered sums", IN_TRANSIT)(getattr(OrderedGradients, name)))
+    OrderedGradients._bucket = trace.labelled("start-up", "gradients")(OrderedGradients._bucket)
+    TrainStep._checksum_of_weights = trace.labelled("optimizer")(TrainStep._checksum_of_weights)
+    step_in_order = trace.labelled("optimizer")(ShardedOptimizer.step_in_order)
+
+    def in_its_own_segment(*arguments):
+        trace.begin(UPDATE)
+        return step_in_order(*arguments)
+
+    ShardedOptimizer.step_in_order = in_its_own_segment
 
 
 def _recompute_as_torchtitan() -> None:

@@ -157,6 +157,8 @@ class Simulator:
     @contextmanager
     def _build(self, settings: Build, layers: int) -> Iterator[Run]:
         keys = settings.keys()
+        if self.config.same_bits:
+            keys["train.micro_batch_tokens"] = self.auto.micro_batch_tokens
         if self.config.engine.name != "fsdp":
             keys = {key: value for key, value in keys.items() if not key.startswith("engine.")}
         if self.config.train.activation_checkpointing != "selective":
@@ -273,7 +275,7 @@ class Model:
         held = trace.memory.held()
         trace.start_over()
         taken = train_step.step(micro_batches, 1, 1e-4, 1.0, math.inf)
-        taken.accumulator.local()
+        taken.readings()
         syncs = trace.syncs_before_update
         tokens = taken.counts["tokens"]
         return _Traced(trace.finish(), held, len(micro_batches), max(trained), tokens, sum(flops), syncs)

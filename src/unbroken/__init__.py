@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unbroken.api import batch, evaluate, export, fork, read_metrics, report, train
+    from unbroken.api import audit, batch, evaluate, export, fork, read_metrics, report, train
     from unbroken.config import Config, load_config
     from unbroken.errors import RunFailed, UserError
-    from unbroken.runs.outcome import Outcome
+    from unbroken.runs.outcome import Audit, Outcome
 
 __all__ = [
+    "Audit",
     "Config",
     "Outcome",
     "RunFailed",
     "UserError",
+    "audit",
     "batch",
     "evaluate",
     "export",
@@ -31,6 +33,8 @@ _HOMES = {
     "RunFailed": "errors",
     "UserError": "errors",
     "Outcome": "runs.outcome",
+    "Audit": "runs.outcome",
+    "audit": "api",
     "train": "api",
     "evaluate": "api",
     "export": "api",

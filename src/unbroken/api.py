@@ -13,7 +13,7 @@ from unbroken.config import Config
 from unbroken.config.schema import ExportConfig
 from unbroken.errors import UserError
 from unbroken.resilience.notices import Notices
-from unbroken.runs.outcome import Outcome
+from unbroken.runs.outcome import Audit, Outcome
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -78,7 +78,7 @@ def evaluate(
         overrides: Config keys, as for `load_config`.
     """
     from unbroken.launch.entry import adopt_scheduler
-    from unbroken.launch.rank import world_here
+    from unbroken.launch.rendezvous import world_here
     from unbroken.runs.in_memory import store_rows
     from unbroken.storage import Location
     from unbroken.training.evaluate import evaluate_model
@@ -177,13 +177,29 @@ def examples_of(
 ) -> tuple[list["Shown"], int | None]:
     """Do the work of `batch`. Scoring under `srun` or `torchrun` is sharded."""
     from unbroken.launch.entry import adopt_scheduler
-    from unbroken.launch.rank import world_here
+    from unbroken.launch.rendezvous import world_here
     from unbroken.planning import batch as batches
 
     if not isinstance(step, int | None):
         raise UserError(f"step: got {step!r}, but it should be a whole number.")
     with world_here(adopt_scheduler()) if score else nullcontext() as world:
         return batches.examples_of(run, step, positions, world, trust_remote_code)
+
+
+def audit(run: str | Path, step: int | None = None, *, trust_remote_code: bool = False) -> Audit:
+    """Compute a step of a deterministic run again, as `unbroken audit` does. Under `srun` or `torchrun` it is sharded.
+
+    Args:
+        step: By default, the last. The steps since the checkpoint before it are computed and compared too.
+    """
+    from unbroken.launch.entry import adopt_scheduler
+    from unbroken.launch.rendezvous import world_here
+    from unbroken.training.audit import audit as replay
+
+    if not isinstance(step, int | None):
+        raise UserError(f"step: got {step!r}, but it should be a whole number.")
+    with world_here(adopt_scheduler()) as world:
+        return replay(str(run), step, world, trust_remote_code)
 
 
 def report(

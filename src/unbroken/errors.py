@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 # In a URL: what precedes the host, and the query, which is where a signed link keeps its signature.
-_USER_INFO = re.compile(r"(?<=://)(?:[^\s/@:]*:[^\s@]*(?<!/)@|[^\s/@:]+@)+")
+# Azure's schemes name a container there, as in abfs://container@account, which is no secret.
+_NOT_AZURE = r"(?<!abfs://)(?<!abfss://)(?<!wasb://)(?<!wasbs://)(?<!\baz://)"
+_USER_INFO = re.compile(rf"(?<=://)(?:[^\s/@:]*:[^\s@]*(?<!/)@|{_NOT_AZURE}[^\s/@:]+@)+")
 _QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\"=]*=[^\s'\"]*")
 _WHOLE_URL = re.compile(r"[\w+.:-]+://")
 _WHOLE_USER_INFO = re.compile(r"://[^/@:]*:(?!\d+/).*@")
@@ -37,11 +39,11 @@ class Offline(UserError):
     """Something must be fetched from the Hub, and its client is told to stay offline."""
 
 
-class ClaimLost(UserError):
+class LeaseLost(UserError):
     """Another job has taken the run over."""
 
     @classmethod
-    def of(cls, run: object) -> "ClaimLost":
+    def of(cls, run: object) -> "LeaseLost":
         return cls(
             f"Another job has taken over {run}, or it has been moved or deleted, so this one stops without saving."
         )
@@ -52,7 +54,7 @@ class RankError(Exception):
 
 
 class Unhealthy(Exception):
-    """This rank's machine has failed the check at the start."""
+    """This rank's machine has failed the check at the start, or has since been caught computing wrongly."""
 
 
 class Interrupted(Exception):

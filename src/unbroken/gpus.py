@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+GIB = 2**30
+
 # Bytes a second that a GPU sends in a collective within its node. NVLink sustains four fifths of its data sheet.
 # Over PCIe a ring passes through the host's bridges, and sustains well under half of a slot's rate.
 _NVLINK_5 = 720e9

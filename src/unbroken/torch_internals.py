@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
+
+from unbroken.swapping import swapped
 
 flash_attention = torch.ops.aten._flash_attention_forward
 flash_attention_backward = torch.ops.aten._flash_attention_backward
@@ -51,7 +52,7 @@ def autograd_inside_operator() -> Iterator[None]:
 
 def default_group_timeout(timeout: timedelta) -> AbstractContextManager[Any]:
     """Give this timeout to every process group that is made without one."""
-    return patch.object(dist.distributed_c10d, "_get_default_timeout", lambda _: timeout)
+    return swapped(dist.distributed_c10d, _get_default_timeout=lambda _: timeout)
 
 
 def set_allocator_settings(settings: str) -> None:

@@ -54,7 +54,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, re.Pattern):
         return ["pattern", value.pattern]
     if isinstance(value, Location):  # by its URL, so that no file system is built from another rank's options
-        return ["location", value.origin, value.path, _plain(value.guard)]
+        return ["location", value.origin, value.path, _plain(value.fence)]
     if not kind.__module__.startswith(_PACKAGE):  # such as another library's enum in a config, which is saved so too
         return _plain(to_jsonable_python(value))
     return ["own", kind.__module__, kind.__name__, _plain(_contents(value))]
@@ -88,8 +88,8 @@ def _built(plain: Any) -> Any:
             return Path(path)
         case ["pattern", pattern]:
             return re.compile(pattern)
-        case ["location", origin, path, guard]:
-            return dataclasses.replace(Location.of(origin), path=path, guard=_built(guard))
+        case ["location", origin, path, fence]:
+            return dataclasses.replace(Location.of(origin), path=path, fence=_built(fence))
         case ["own", module, name, contents]:
             return _instance(_own_class(module, name), _built(contents))
     raise ValueError(f"This is not a value from another rank: it begins with {plain[:1]}.")

@@ -82,9 +82,18 @@ def test_the_slurm_command_starts_a_rank_for_each_gpu_and_text_stays_text(slurm,
     answer = slurm.call("unbroken", "slurm", shop.file, *options, f"run_dir=run {odd}", cwd=home)
     number = answer.split()[-1]
     job = Job(slurm, number, home / f"slurm-{number}.out")
+    shop.file.write_text("edited: for the next experiment")
     assert job.end() == ("COMPLETED", 0), job.log()
     assert job["Comment"].rstrip() == odd
+    assert (job["NumCPUs"], job["MinMemoryNode"]) == ("2", "0")
     assert_identical(shop.run(f"{home.name}/run {odd}"), clean)
+
+
+def test_half_of_a_nodes_gpus_get_half_of_its_memory(slurm, shop):
+    script = slurm.call("unbroken", "slurm", shop.file, "--gpus-per-node=1", "--hold", "--dry-run")
+    (shop.folder / "job.sbatch").write_text(script)
+    job = slurm.sbatch(shop.folder, shop.folder / "job.sbatch")
+    assert (job["NumCPUs"], job["MinMemoryNode"]) == ("1", "4M")
 
 
 def test_a_job_array_prepares_the_bytes_that_one_process_does(slurm, shop):

@@ -104,3 +104,15 @@ def test_a_node_behind_repeated_crashes_is_left_out(slurm, shop, clean):
     assert "Node n1 is left out: 3 crashes within an hour began there." in job.log()
     assert "Going on with 2 ranks on n2, n3" in job.log()
     assert_identical(run, clean)
+
+
+@pytest.mark.thorough
+def test_a_requeued_job_does_not_get_its_faulty_node_back(slurm, shop):
+    run, job = shop.run(), start(slurm, shop, "--partition=wide", "--nodes=1", "--spares=1")
+    for attempt in (1, 2, 3):
+        training(job, run, attempt)
+        os.kill(run.events("start")[-1]["processes"][0][1], signal.SIGKILL)
+    training(job, run, 4)
+    os.kill(run.events("start")[-1]["processes"][0][1], signal.SIGTERM)
+    training(job, run, 5)
+    assert (job["Restarts"], job["ExcNodeList"], job["NodeList"]) == ("1", "n1", "n[2-3]")

@@ -8,7 +8,7 @@ from unbroken import Config, UserError, load_config
 from unbroken.config import dump_config, explain
 from unbroken.config.documents import bundled_configs
 from unbroken.config.explain import keys_of
-from unbroken.storage import seal, unseal
+from unbroken.storage import checksummed_json, parse_checksummed
 
 MINIMAL = "run_dir: out\nmodel:\n  path: m\ndata:\n  train: d.jsonl\n"
 
@@ -127,7 +127,7 @@ def test_infinity_in_a_key_of_no_fixed_type_is_saved_as_it_is(shop, key):
     config = load_config(shop.file, {key: {"upper": [0.0, float("inf")]}})
     (shop.folder / "saved.yaml").write_text(dump_config(config))
     assert load_config(shop.folder / "saved.yaml") == config
-    assert unseal(seal(config.public())) == config.public() == config.model_dump(mode="json")
+    assert parse_checksummed(checksummed_json(config.public())) == config.public() == config.model_dump(mode="json")
 
 
 def test_an_evaluation_set_loses_its_credentials_whatever_its_name():

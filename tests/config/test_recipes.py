@@ -13,7 +13,7 @@ from unbroken.config.describe import json_schema
 from unbroken.config.documents import bundled_configs, read_document
 from unbroken.gpus import GPUS
 from unbroken.planning.forecast import Cluster, forecast
-from unbroken.recipes import recipes, write_recipe
+from unbroken.recipes import LAUNCHERS, recipes, write_recipe
 
 
 def llama(width, inner, layers, heads, key_heads, vocabulary, tied):
@@ -61,7 +61,7 @@ def test_a_cluster_recipe_fits_the_hardware_that_it_names(tmp_path, name, tokeni
     assert planned.size.total / 1e9 == pytest.approx(int(billions[1] or billions[2]) if billions else 0.11, rel=0.1)
 
 
-@pytest.mark.parametrize("name", [name for name in recipes() if name != "demo"])
+@pytest.mark.parametrize("name", [name for name in recipes() if name not in ("demo", *LAUNCHERS)])
 def test_a_recipe_is_written_out_whole_and_fits_the_schema(tmp_path, name):
     file = write_recipe(name, tmp_path)
     assert load_config(file) == load_config(bundled_configs() / file.name)

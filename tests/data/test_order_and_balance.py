@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from unbroken.data.load import order
-from unbroken.data.load.batches import Budget, balance, prefetched
+from unbroken.data.load.batches import prefetched
+from unbroken.data.load.dealing import Budget, balance
 from unbroken.data.load.order import Order
 
 

@@ -13,7 +13,7 @@ from tests.launch.test_command_line import ENDLESS, assert_gone, training
 from tests.support.ranks import FORKS, TIMEOUT
 from tests.support.runs import assert_identical
 from tests.support.waiting import free_port, until
-from unbroken.launch.rank import world_here
+from unbroken.launch.rendezvous import world_here
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 

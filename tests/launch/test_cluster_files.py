@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import jsonschema
@@ -16,10 +17,13 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.runtime_env import RuntimeEnv
 
-from unbroken import RunFailed, UserError, load_config
+from unbroken import Outcome, RunFailed, UserError, load_config
+from unbroken.cli.plan import init
+from unbroken.launch.fixed_nodes import NodeRange
 from unbroken.launch.ray.reservation import worker_range
 from unbroken.launch.restarts import FailureBudget
 from unbroken.launch.slurm.script import batch_script, split_arguments
+from unbroken.storage import Location
 from unbroken.tracking.journal import FileJournal
 
 ROOT = Path(__file__).parents[2]
@@ -65,6 +69,35 @@ def test_the_rayjob_starts_on_the_least_workers_grows_to_the_most_and_is_tried_a
     assert job["backoffLimit"] > 0
 
 
+def test_the_kubernetes_job_is_valid_and_retries_what_is_worth_it():
+    job = shipped("kubernetes.yaml")
+    kubernetes_validate.validate(job, "1.31", strict=True)
+    rules = job["spec"]["podFailurePolicy"]["rules"]
+    assert rules[0] == {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    actions = {code: rule["action"] for rule in rules[1:] for code in rule["onExitCodes"]["values"]}
+    assert actions == {Outcome.INTERRUPTED.exit_code: "Ignore", 2: "FailJob"}
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert NodeRange.parse(container["args"][-1].removeprefix("--nodes=")).most == job["spec"]["parallelism"]
+
+
+def test_the_image_has_the_tested_torch_and_all_that_the_wheel_is_built_from():
+    text = (ROOT / "launchers/Dockerfile").read_text()
+    assert re.search(r"torch==\S+", text)[0] in (ROOT / "constraints.txt").read_text().split()
+    copied = {name for line in re.findall(r"^COPY (.*) \S+$", text, re.M) for name in line.split()}
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    assert copied >= {"src", *wheel["force-include"]}
+    assert all((ROOT / name).exists() for name in copied)
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "kubernetes.yaml", "skypilot.yaml"])
+def test_init_writes_a_launchers_file_and_replaces_none(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    init(name.lower().removesuffix(".yaml"))
+    assert (tmp_path / name).read_bytes() == (ROOT / "launchers" / name).read_bytes()
+    with pytest.raises(UserError, match="exists already"):
+        init(name)
+
+
 @pytest.mark.parametrize("count", ["0", "4:2", "2-4", "two", ":4"])
 def test_a_wrong_worker_count_is_refused(count):
     with pytest.raises(UserError, match="MIN:MAX"):
@@ -75,6 +108,7 @@ def test_failures_that_cannot_be_recorded_still_use_up_a_requeued_jobs_budget(sh
     run = shop.run().train(stop_at=1)
     FailureBudget.recalled(run.config(), "job", restarts=9, began=0).spend("A crash.")  # after nine preemptions
     monkeypatch.setattr(FileJournal, "_write", lambda self: os.write(-1, b""))
+    monkeypatch.setattr(Location, "write_bytes", lambda self, data: os.write(-1, data))
     with pytest.raises(RunFailed, match="Giving up"):
         FailureBudget.recalled(run.config(), "job", restarts=10, began=0).spend("A full disk.")
 
@@ -93,31 +127,10 @@ def test_a_dry_run_prints_a_script_whose_shell_keeps_text_as_text(shop):
     script = subprocess.run(command, capture_output=True, text=True, check=True, cwd=shop.folder).stdout
     assert "#SBATCH --nodes=2-8\n" in script
     assert "#SBATCH -A lab\n" in script
-    words = subprocess.check_output(["bash", "-c", script.replace("\nexec ", "\nprintf '%s\\0' ")], text=True)
-    assert words.split("\0")[-3:-1] == [str(shop.file), override]
+    frozen = subprocess.check_output(["bash", "-c", re.sub(r"\nexec .* <<", "\ncat <<", script)], text=True)
+    assert load_config(yaml.safe_load(frozen)).model_dump() == load_config(shop.file, [override]).model_dump()
+    assert "touch x" not in re.search(r"\nexec .*", script)[0]
     assert list(shop.folder.glob("*.sbatch")) == []
-
-
-@pytest.mark.parametrize(
-    ("arguments", "nodes", "reserved"),
-    [
-        (["--gres=gpu:8"], "2", ["--ntasks-per-node=8"]),
-        (["--gres", "nvme:1,gpu:h100:4"], "1", ["--ntasks-per-node=4"]),
-        (["--gres=gpu:8"], "2-4", ["--exclusive"]),
-        (["--gres=gpu:8", "--ntasks-per-node=4"], "1", ["--ntasks-per-node=4"]),
-        (["--gres=gpu:8", "--exclusive"], "1", ["--exclusive"]),
-        (["--gres=nvme:1"], "1", []),
-    ],
-)
-def test_gres_reserves_a_task_for_each_gpu_unless_the_user_has(shop, arguments, nodes, reserved):
-    script = batch_script(str(shop.file), arguments, nodes, None, None, 300)
-    assert re.findall(r"#SBATCH (--ntasks.*|--exclusive)", script) == reserved
-
-
-@pytest.mark.parametrize(("option", "nodes"), [("--ntasks-per-node=4", "2"), ("--exclusive", "2-4")])
-def test_a_reservation_that_the_user_has_made_is_not_made_again(shop, option, nodes):
-    script = batch_script(str(shop.file), [option], nodes, "8", None, 300)
-    assert re.findall(r"#SBATCH (--ntasks.*|--exclusive)", script) == [option]
 
 
 def test_a_containers_options_go_to_srun_and_its_paths_are_not_looked_for_here(shop):
@@ -126,7 +139,7 @@ def test_a_containers_options_go_to_srun_and_its_paths_are_not_looked_for_here(s
     command = [sys.executable, "-m", "unbroken", "slurm", shop.file, *options, "--dry-run"]
     script = subprocess.check_output(command, text=True, timeout=120)
     assert not re.search("#SBATCH .*(container|srun|python)", script)
-    words = shlex.split(script.splitlines()[-1])
+    words = shlex.split(re.search(r"\nexec .*", script)[0])
     srun, python = (word.partition("=")[2] for word in words[words.index("--min-nodes=1") + 1 : words.index("--")])
     assert shlex.split(srun) == ["--mpi=none", *options[:4]]
     assert python == "/opt/env/bin/python -u"
@@ -138,6 +151,11 @@ def test_a_containers_options_go_to_srun_and_its_paths_are_not_looked_for_here(s
         (["optimizer.lrr=1"], "1", None, "Did you mean optimizer.lr"),
         (["--exclusive", "sed=3"], "1", None, "Did you mean seed"),
         (["data.train=gone.jsonl"], "1", None, "no such file"),
+        (["optimizer.name=adamx"], "1", None, "optimizer.name"),
+        (["optimizer.name=no.such:Optimizer"], "1", None, "optimizer.name"),
+        (["objective.name=no.such:Objective"], "1", None, "objective.name"),
+        (["model.chat_template=chatmll"], "1", None, "model.chat_template"),
+        (["model.lora.rank=8"], "1", None, "model.lora"),
         (["--signal=USR1@60"], "1", None, "use --warning-seconds"),
         ([], "8-2", None, "--nodes"),
         ([], "2:4", None, "--nodes"),

@@ -197,6 +197,17 @@ def test_the_drill_passes_with_tokens_and_experts_divided(shop):
 
 
 @pytest.mark.timeout(900)
+def test_the_drill_catches_a_node_that_computes_wrongly(shop):
+    options = ["train.deterministic=true", "train.micro_batch_tokens=1", "--fault=wrong-result"]
+    result = call(*UNBROKEN, "drill", shop.file, *options, "--keep", shop.folder / "drill", seconds=800)
+    assert result.returncode == 0, result.stdout + result.stderr
+    faulty = shop.run("drill/faulty")
+    assert len(faulty.events("left_out")) == 1
+    assert faulty.events("wrong_result")
+    assert faulty.curve("digest") == shop.run("drill/clean").curve("digest")
+
+
+@pytest.mark.timeout(900)
 def test_the_drill_survives_every_fault(shop):
     options = ["train.micro_batch_tokens=1", "--keep", shop.folder / "drill"]
     result = call(*UNBROKEN, "drill", shop.file, *options, seconds=800)

@@ -17,7 +17,7 @@ from tests.support.ranks import on_ranks
 from unbroken.errors import RankError, Unhealthy
 from unbroken.launch import agent
 from unbroken.launch.agent_pool import Crash, FailedCheck
-from unbroken.launch.controller import RecentCrashes
+from unbroken.launch.controller import RecentCrashes, growing_pays
 from unbroken.launch.fixed_nodes import NodeRange
 from unbroken.launch.rpc import Connection, RpcServer
 from unbroken.launch.slurm import growth
@@ -47,7 +47,7 @@ def test_spares_are_held_back_only_as_far_as_the_minimum_allows(options, allocat
     [(1, 1, 2, True), (0.2, 1, 2, False), (5, 63, 64, False), (24, 63, 64, True)],
 )
 def test_growing_must_gain_twice_what_a_requeue_costs(hours_left, nodes, most, pays):
-    assert growth.pays(3600 * hours_left, nodes, most) == pays
+    assert growing_pays(3600 * hours_left, nodes, most, growth._SECONDS_FOR_A_REQUEUE) == pays
 
 
 @pytest.mark.parametrize(

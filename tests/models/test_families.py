@@ -16,8 +16,8 @@ from tests.support.oracles import in_batches, labelled, padded, plain_loop
 from tests.support.runs import assert_same_curve
 from unbroken.data.load.pack import pack
 from unbroken.models.build.meta_model import Architecture
-from unbroken.models.fast import support
 from unbroken.models.scorer import Scorer
+from unbroken.models.self_check import why_not_fast
 from unbroken.models.transforms import Recipe
 
 EVERY = pytest.mark.parametrize("family", families.TEXTS)
@@ -98,7 +98,7 @@ def test_an_adapter_loads_in_peft_on_the_declared_class_and_merges(shop, tokeniz
 @UNUSUAL
 @pytest.mark.sample(3)
 def test_the_start_up_check_admits_it_at_full_size(family):
-    assert support.unsupported_reason(Architecture(AutoConfig.for_model(family)), 4096) is None
+    assert why_not_fast(Architecture(AutoConfig.for_model(family)), 4096) is None
 
 
 def test_the_manual_lists_these_families():

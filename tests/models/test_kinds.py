@@ -21,9 +21,9 @@ from unbroken.data.load.pack import pack
 from unbroken.exporting.generate import GenerateOptions, generate
 from unbroken.models.build.files import read_config
 from unbroken.models.build.meta_model import Architecture
-from unbroken.models.fast import mixers, support
+from unbroken.models.fast import mixers
 from unbroken.models.scorer import Scorer
-from unbroken.models.self_check import Probe
+from unbroken.models.self_check import Probe, why_not_fast
 from unbroken.models.transforms import Kernels, Recipe
 from unbroken.runs import sources
 
@@ -196,7 +196,7 @@ def test_the_start_up_check_catches_a_leak_in_values_or_in_gradients(monkeypatch
             return one_by_one(forward, sequences, args, kwargs) + strength * detach(before)
 
         monkeypatch.setattr(mixers, "_one_by_one", run)
-        return support.unsupported_reason(Architecture(families.config("lfm2")), 64)
+        return why_not_fast(Architecture(families.config("lfm2")), 64)
 
     assert "gradients leak" in leaking(1e-5, lambda x: x - x.detach())
     assert "values leak" in leaking(0.1, torch.Tensor.detach)

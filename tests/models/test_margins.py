@@ -11,7 +11,10 @@ from unbroken.models import self_check
 from unbroken.models.attention import Layout, kernels
 from unbroken.models.attention.kernels import FLASH_2
 from unbroken.models.build.meta_model import Architecture
-from unbroken.models.self_check import TOLERANCES, Probe, attention_reason, disagreement, fill_at_random
+from unbroken.models.self_check import Probe
+from unbroken.models.self_check.compare import TOLERANCES, disagreement
+from unbroken.models.self_check.operators import attention_reason
+from unbroken.models.self_check.stand_ins import fill_at_random
 from unbroken.models.transforms import NO_KERNELS, Kernels
 
 CPU = torch.device("cpu")

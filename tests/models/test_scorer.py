@@ -9,9 +9,11 @@ from tests.support import tiny
 from unbroken.data.load.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.models import attention
 from unbroken.models.build.meta_model import Architecture, blocks
-from unbroken.models.fast import head, support
+from unbroken.models.fast import head
 from unbroken.models.fast.head import LogitTransform
 from unbroken.models.scorer import Scorer
+from unbroken.models.self_check import why_not_fast
+from unbroken.models.self_check.stand_ins import shrunk
 from unbroken.models.transforms import Recipe
 
 
@@ -60,7 +62,7 @@ def test_both_paths_give_the_models_own_values_and_gradients(kind, summed, monke
 
 @pytest.mark.parametrize("kind", [*tiny.CAUSAL, *tiny.MASKED])
 def test_the_self_check_admits_it(kind):
-    assert support.unsupported_reason(Architecture(tiny.config(kind), kind in tiny.MASKED), 64) is None
+    assert why_not_fast(Architecture(tiny.config(kind), kind in tiny.MASKED), 64) is None
 
 
 @pytest.mark.parametrize(
@@ -68,9 +70,9 @@ def test_the_self_check_admits_it(kind):
 )
 def test_the_self_check_shrinks_a_full_size_config(kind):
     config = AutoConfig.for_model(kind)
-    small = Architecture(support.shrunk(config, 4096), kind in tiny.MASKED)
+    small = Architecture(shrunk(config, 4096), kind in tiny.MASKED)
     assert sum(parameter.numel() for parameter in small.meta_model().parameters()) < 40e6
-    assert support.unsupported_reason(Architecture(config, kind in tiny.MASKED), 2048) is None
+    assert why_not_fast(Architecture(config, kind in tiny.MASKED), 2048) is None
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_the_self_check_shrinks_a_full_size_config(kind):
     [("gemma3n_text", {}), ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 2})],
 )
 def test_sizes_that_differ_between_layers_are_shrunk_too(kind, changes):
-    small = Architecture(support.shrunk(AutoConfig.for_model(kind, **changes), 4096))
+    small = Architecture(shrunk(AutoConfig.for_model(kind, **changes), 4096))
     assert sum(parameter.numel() for parameter in small.meta_model().parameters()) < 100e6
 
 
@@ -96,20 +98,18 @@ def test_sizes_that_differ_between_layers_are_shrunk_too(kind, changes):
     ],
 )
 def test_a_model_that_cannot_be_packed_is_told_why(kind, changes, reason):
-    assert reason in support.unsupported_reason(Architecture(tiny.config(kind, **changes)), 64)
+    assert reason in why_not_fast(Architecture(tiny.config(kind, **changes)), 64)
 
 
 def test_the_self_check_catches_a_logit_transform_that_it_does_not_know(monkeypatch):
     monkeypatch.setattr(LogitTransform, "of", lambda config: LogitTransform())
-    assert "values differ" in support.unsupported_reason(
-        Architecture(tiny.config("gemma2", final_logit_softcapping=30.0)), 64
-    )
+    assert "values differ" in why_not_fast(Architecture(tiny.config("gemma2", final_logit_softcapping=30.0)), 64)
 
 
 def test_the_self_check_catches_right_values_with_wrong_gradients(monkeypatch):
     by_span = attention.by_span
     monkeypatch.setattr(attention, "by_span", lambda q, k, v, *rest: by_span(q, k, v.detach(), *rest))
-    assert "gradients differ" in support.unsupported_reason(Architecture(tiny.config("llama")), 64)
+    assert "gradients of its parameters differ" in why_not_fast(Architecture(tiny.config("llama")), 64)
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -153,7 +153,7 @@ def test_the_last_feed_forward_layer_runs_at_the_targets_alone(kind):
 @pytest.mark.parametrize(("kind", "changes"), [("albert", {}), ("bert", {"chunk_size_feed_forward": 1})])
 def test_a_layer_that_is_run_again_or_in_chunks_keeps_the_fast_path(kind, changes):
     config = AutoConfig.for_model(kind, hidden_size=32, num_attention_heads=4, num_hidden_layers=3, **changes)
-    assert support.unsupported_reason(Architecture(config, masked=True), 64) is None
+    assert why_not_fast(Architecture(config, masked=True), 64) is None
 
 
 def test_recomputation_finds_its_own_targets_after_another_forward():

@@ -14,7 +14,9 @@ from unbroken.models.attention.kernels import FLASH_2, FLASH_3
 from unbroken.models.build.meta_model import Architecture
 from unbroken.models.fast import head
 from unbroken.models.scorer import Scorer
-from unbroken.models.self_check import TOLERANCES, Probe, attention_reason
+from unbroken.models.self_check import Probe
+from unbroken.models.self_check.compare import TOLERANCES
+from unbroken.models.self_check.operators import attention_reason
 from unbroken.models.transforms import NO_KERNELS, Kernels, Recipe
 
 CPU = torch.device("cpu")

@@ -27,7 +27,7 @@ from unbroken.models.weights import write
 from unbroken.objectives.causal import Causal
 from unbroken.resilience.notices import Notices
 from unbroken.runs.run_dir import RunDir
-from unbroken.storage import retries, seal
+from unbroken.storage import checksummed_json, retries
 from unbroken.tracking.journal import FileJournal
 from unbroken.training.step import TrainStep
 from unbroken.training.trainer import Trainer
@@ -146,7 +146,7 @@ def _notice_in_evaluation(kind, log, world):
         if next(batches) == 2:
             notices[0].warn("a spot notice") if kind == "warning" else notices[0].received.append("the time limit")
 
-    before(TrainStep, "_begin", lambda self, on_host: self.engine.scorer.training or scored())
+    before(TrainStep, "_begin", lambda self, *_: self.engine.scorer.training or scored())
 
 
 @pytest.fixture
@@ -306,7 +306,7 @@ def test_an_evaluation_or_scores_that_are_stored_count_as_work(shop):
         file.write_bytes(b"")
         seen.append(run_dir.stored_work())
     for batches in (1, 2):
-        run_dir.unfinished_evaluation.write_bytes(seal({"batches": batches}))
+        run_dir.unfinished_evaluation.write_bytes(checksummed_json({"batches": batches}))
         seen.append(run_dir.stored_work())
     assert [earlier == later for earlier, later in itertools.pairwise(seen)] == [True, False, False, False, False]
 

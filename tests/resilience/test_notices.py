@@ -11,10 +11,11 @@ import pytest
 from tests.support.faults import before
 from tests.support.runs import assert_identical
 from unbroken import Outcome, clock
-from unbroken.resilience.notices import CloudWatcher, Notices
+from unbroken.resilience import clouds
+from unbroken.resilience.clouds import CloudWatcher
+from unbroken.resilience.notices import Notices
 from unbroken.runs.control import Control
 from unbroken.storage import Location
-from unbroken.training import monitor
 from unbroken.training.step import TrainStep
 
 
@@ -32,6 +33,10 @@ class Metadata(BaseHTTPRequestHandler):
             self.answer(code, json.dumps({"action": "terminate", "time": "2030-01-01T08:22:00Z"}))
         elif path == "/computeMetadata/v1/instance/preempted" and self.headers["Metadata-Flavor"] == "Google":
             self.answer(200, "TRUE" if doomed else "FALSE")
+        elif path.endswith("/rebalance"):
+            self.answer(404, "")
+        elif path.endswith("/maintenance-event"):
+            self.answer(200, "NONE")
         elif self.headers["Metadata"] != "true" or "api-version=" not in query:
             self.answer(400, "")
         elif path == "/metadata/instance/compute/name":
@@ -80,7 +85,7 @@ def _poll_during_step_3(world):
         before(TrainStep, "step", lambda self, batches, step, *rest: step == 3 and poll())
         return threading.Lock()
 
-    monitor.repeating = start_polling
+    clouds.repeating = start_polling
 
 
 def test_a_clouds_notice_commits_and_training_goes_on(shop, metadata):

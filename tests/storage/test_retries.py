@@ -217,9 +217,9 @@ def test_a_rename_whose_answer_is_lost_counts_as_done(tmp_path, monkeypatch):
         if lost:
             raise lost.pop()
 
-    (tmp_path / "draft").mkdir()
+    (tmp_path / "staging").mkdir()
     monkeypatch.setattr(os, "rename", unanswered)
-    Location.of(tmp_path / "draft").rename(Location.of(tmp_path / "export"))
+    Location.of(tmp_path / "staging").rename(Location.of(tmp_path / "export"))
     assert [folder.name for folder in tmp_path.iterdir()] == ["export"]
     with pytest.raises(FileNotFoundError):
-        Location.of(tmp_path / "draft").rename(Location.of(tmp_path / "export"))
+        Location.of(tmp_path / "staging").rename(Location.of(tmp_path / "export"))

@@ -90,10 +90,10 @@ def test_a_folder_is_replaced_only_once_its_successor_is_whole(bucket):
     final = Location.of(bucket.url()) / "export"
 
     def write(weights, fails):
-        with writing_folder(final) as draft:
-            with draft.open(weights) as file:
+        with writing_folder(final) as staging:
+            with staging.open(weights) as file:
                 file.write(b"weights")
-            (draft.path / "config.json").write_text(weights)
+            (staging.path / "config.json").write_text(weights)
             assert not fails
 
     write("old", fails=False)

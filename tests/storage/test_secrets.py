@@ -17,6 +17,8 @@ from unbroken.errors import without_secrets
         ("see https://token@host/a.", "see https://***@host/a."),
         ("'https://host/a.jsonl?X-Amz-Signature=abc&b=c' is gone", "'https://host/a.jsonl?***' is gone"),
         ("hf://datasets/a/b@main/part-?.jsonl", "hf://datasets/a/b@main/part-?.jsonl"),
+        ("abfs://container@account.dfs.core.windows.net/run", "abfs://container@account.dfs.core.windows.net/run"),
+        ("abfs://container:key@account/run", "abfs://***@account/run"),
         ("mail me@example.com: why?a=b", "mail me@example.com: why?a=b"),
     ],
 )

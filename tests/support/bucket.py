@@ -20,10 +20,10 @@ SECRET = "not-a-real-secret-7f3a"
 
 
 class Bucket:
-    def __init__(self, port):
-        self._port, self._listener = port, socket.create_server(("127.0.0.1", 0))
+    def __init__(self, port, address):
+        self._port, self._listener = port, socket.create_server((address, 0))
         self.environment = {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._listener.getsockname()[1]}",
+            "AWS_ENDPOINT_URL": f"http://{address}:{self._listener.getsockname()[1]}",
             "AWS_ACCESS_KEY_ID": "tests",
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -80,10 +80,10 @@ def _set_environment(environment, world):
 
 
 @contextmanager
-def s3_server(minio_folder=None):
-    """moto's, unless there is a folder for MinIO to keep its objects in."""
+def s3_server(minio_folder=None, address="127.0.0.1"):
+    """moto's, unless there is a folder for MinIO to keep its objects in. Another `address` is for a namespace."""
     port = free_port()
-    bucket = Bucket(port)
+    bucket = Bucket(port, address)
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     environment = os.environ | bucket.environment
     if minio_folder:

@@ -27,7 +27,7 @@ from unbroken import Outcome
 from unbroken.checkpoint import saver
 from unbroken.checkpoint.snapshotter import Snapshotter
 from unbroken.exporting import publish
-from unbroken.launch import entry, member
+from unbroken.launch import entry, remote_agent
 from unbroken.launch.fixed_nodes import FixedNodes, NodeRange, TooFewNodes
 from unbroken.resilience.notices import Notices
 from unbroken.training.step import TrainStep
@@ -65,7 +65,7 @@ class KilledJob:
 
     def __init__(self, run, ranks, spares=None, seconds=240):
         self.run = run
-        self._ranks = ranks
+        self.ranks = ranks
         self._spares = spares
         self._seconds = seconds
         self.home = Path(f"{run.folder}-job")
@@ -88,7 +88,7 @@ class KilledJob:
     def start(self):
         """Run the launcher once, and return whether the run has finished. It must leave nothing behind."""
         planned = len(self.kills_left())
-        launcher = FORKS.Process(target=_launch, args=(self.home, self.run.config(), self._ranks, self._spares))
+        launcher = FORKS.Process(target=_launch, args=(self.home, self.run.config(), self.ranks, self._spares))
         launcher.start()
         launcher.join(self._seconds)
         code = launcher.exitcode
@@ -114,7 +114,7 @@ def _launch(home, config, ranks, spares):
     log = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for console in (1, 2):
         os.dup2(log, console)
-    entry.start_method = member.start_method = lambda: "fork"  # torch is imported, but has done nothing
+    entry.start_method = remote_agent.start_method = lambda: "fork"  # torch is imported, but has done nothing
     _Trap(home / "kills").set()
     notices = Notices().listen()
     try:
@@ -147,7 +147,7 @@ def _on_nodes(config, notices, ranks, spares):
 
 def _serve(config, addresses, task):
     os.environ.update(addresses.get())
-    member.serve(config, Notices().listen(), f"node{task}", {"task": task, "local_rank": 0})
+    remote_agent.serve(config, Notices().listen(), f"node{task}", {"task": task, "local_rank": 0})
 
 
 class _Trap:

@@ -146,3 +146,16 @@ def assert_identical(run, expected):
     assert run.curve("step") == expected.curve("step")
     assert run.curve("loss") == expected.curve("loss")
     torch.testing.assert_close(run.state(), expected.state(), rtol=0, atol=0)
+
+
+def assert_same_bits(run, expected):
+    """The third row of the promise: every metric that is no measurement, and every bit of the state."""
+    measured = ("step_seconds", "data_wait_seconds", "tokens_per_second", "tflops", "peak_memory_gib", "system/")
+    ours, theirs = (
+        [{name: value for name, value in line.items() if not name.startswith(measured)} for line in each.lines()]
+        for each in (run, expected)
+    )
+    assert ours == theirs
+    assert len(run.curve("digest")) == len(ours) > 0
+    bits = [{key: values.view(torch.int32) for key, values in each.state().items()} for each in (run, expected)]
+    torch.testing.assert_close(*bits, rtol=0, atol=0)

@@ -22,7 +22,7 @@ from tests.support.ranks import on_ranks
 from unbroken import Outcome, RunFailed, api, load_config, read_metrics
 from unbroken.planning.preview import prepare_share
 from unbroken.resilience.notices import Notices
-from unbroken.runs import claim
+from unbroken.runs import lease
 from unbroken.runs.run_dir import RunDir
 from unbroken.storage import Location, retries
 from unbroken.training.attempt import run_attempt
@@ -178,7 +178,7 @@ class _Half:
 
 def _run_phases(world, config, root, environment, phases, fault, numbers):
     os.environ.update(environment)
-    retries.PATIENCE_SECONDS, retries._BACKOFF, claim.LEASE_SECONDS = 0, lambda _: 0, 0.01
+    retries.PATIENCE_SECONDS, retries._BACKOFF, lease.LEASE_SECONDS = 0, lambda _: 0, 0.01
     result, run_dir = Result(), RunDir.of(config.run_dir)
     injector = _Injector(fault, numbers, result)
     injector.into_the_disk(root) if run_dir.root.is_local else injector.into_s3()

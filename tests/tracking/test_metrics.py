@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from unbroken.errors import ClaimLost
+from unbroken.errors import LeaseLost
 from unbroken.storage import Location
 from unbroken.tracking import journal
 from unbroken.tracking.metrics import Metrics
@@ -17,12 +17,12 @@ def test_each_step_is_read_once_whatever_was_replayed_or_a_stale_writer_adds(tmp
     monkeypatch.setattr(journal, "SEGMENT_BYTES", 150)
     rng, run, expected, writers = random.Random(seed), Location.of(f"{scheme}://{tmp_path}"), [], []
 
-    def check_claim(attempt):
+    def check_lease(attempt):
         if attempt < len(writers) - 1 and scheme == "file":  # on a store even a write that slips through is harmless
-            raise ClaimLost
+            raise LeaseLost
 
     for attempt in range(8):
-        writers.append(Metrics(run.guarded(partial(check_claim, attempt))))
+        writers.append(Metrics(run.fenced(partial(check_lease, attempt))))
         del expected[rng.randint(0, len(expected)) :]
         writers[-1].rewind(len(expected), {"amended": attempt})
         expected[-1:] = [line | {"amended": attempt} for line in expected[-1:]]
@@ -32,7 +32,7 @@ def test_each_step_is_read_once_whatever_was_replayed_or_a_stale_writer_adds(tmp
             for stale in writers[:-1]:
                 stale.append({"step": 100, "step_seconds": 1.0})
             for writer in writers:
-                with suppress(ClaimLost):
+                with suppress(LeaseLost):
                     writer.sync()
         if attempt == 4:
             writers[-1].merge()

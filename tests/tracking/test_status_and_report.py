@@ -13,7 +13,7 @@ from tests.support.faults import before
 from tests.support.ranks import KILLED
 from unbroken import UserError
 from unbroken.cli.app import app
-from unbroken.runs.claim import owning
+from unbroken.runs.lease import owning
 from unbroken.tracking.curves import MOST_POINTS, curves
 from unbroken.tracking.report import timeline
 from unbroken.training.step import TrainStep

@@ -103,6 +103,32 @@ def test_each_tracker_has_one_run_through_a_kill_with_the_replayed_steps(shop):
     assert (len({name for name, _ in rows}), [step for _, step in rows]) == (1, [1, 2, 3, 3, 4, 5, 6])
 
 
+def _lose_wandbs_helper(folder, world):
+    """As a scheduler does, which signals every process of a job."""
+    _privately(folder, None, world)
+    os.environ["WANDB_TAGS"] = "from,outside"
+
+    def strike(self, batches, step, *rest):
+        if step == 2:
+            until(lambda: list(folder.glob("run/wandb/offline-run-*/*.wandb")))
+            for process in [child for tracker in _trackers() for child in [*tracker.children(True), tracker]]:
+                process.kill()
+
+    before(TrainStep, "step", strike)
+
+
+@pytest.mark.slow
+def test_wandb_is_sent_what_a_preemption_has_lost_and_keeps_the_environments_tags(shop):
+    run = shop.run(settings={"tracking.wandb.mode": "offline"})
+    run.train(stop_at=3, patch=partial(_lose_wandbs_helper, shop.folder))
+    run.train(stop_at=5, patch=partial(_lose_wandbs_helper, shop.folder))
+    run.train(patch=partial(_lose_wandbs_helper, shop.folder))
+    second, third = ([*wandb_records(file)] for file in sorted(run.folder.glob("wandb/offline-run-*/*.wandb"))[-2:])
+    history = [as_dict(record.history.item) for record in second + third if record.HasField("history")]
+    assert [float(line["loss"]) for line in history if "loss" in line] == run.curve("loss")
+    assert next(list(record.run.tags) for record in third if record.HasField("run")) == ["from", "outside"]
+
+
 def _break_the_tracker(number, world):
     trackers.SECONDS_TO_FINISH = 1
 

@@ -25,7 +25,7 @@ from unbroken.training import autotune, out_of_memory
 from unbroken.training import run as training_run
 from unbroken.training.autotune import Autotuner, Settings
 from unbroken.training.checkpoints import AgentHandle
-from unbroken.training.hardware import Hardware, adapters_gbps, compiles, gpu_precision, kernel_settings
+from unbroken.training.hardware import Hardware, adapters_gbps, compiles, gpu_precision, torch_settings
 from unbroken.training.placement import Placement
 from unbroken.training.step import TrainStep
 from unbroken.training.time_model import Work, Workload
@@ -370,6 +370,6 @@ def test_the_allocators_segments_grow_unless_the_user_has_chosen(monkeypatch, va
     monkeypatch.setattr(torch_internals, "set_allocator_settings", lambda text: calls.append(setter(text) or text))
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    with kernel_settings(TrainConfig()):
+    with torch_settings():
         assert calls == during
     assert calls[1:] == [text.replace("True", "False") for text in during]

@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import Run, assert_identical
 from tests.test_compatibility import SECOND
 from unbroken import UserError, load_config
-from unbroken.training import preflight
+from unbroken.training import auto_rate
 
 OPEN = {"optimizer.lr": "auto", "optimizer.warmup_steps": None, "train.max_steps": 40}
 LORA = {"model.lora": {}}
@@ -17,7 +17,7 @@ SCRATCH = {"model.init": "scratch"}
 
 def settled(parameters, changes):
     config = load_config({"run_dir": "run", "model": {"path": "model"}, "data": {"train": "rows"}}, changes)
-    return preflight.with_a_rate(config, parameters).optimizer
+    return auto_rate.with_a_rate(config, parameters).optimizer
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_an_optimizer_on_another_scale_needs_a_number():
 
 
 def _with_other_defaults(world):
-    preflight._FINE_TUNING["causal"] = 1.0
-    preflight.WARMUP_RATIO = 0.5
+    auto_rate._FINE_TUNING["causal"] = 1.0
+    auto_rate.WARMUP_RATIO = 0.5
 
 
 def test_it_is_settled_at_the_first_start_and_stored(shop):

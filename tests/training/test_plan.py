@@ -109,6 +109,13 @@ def test_it_shows_what_auto_takes_and_what_the_settings_beside_that_would_cost(s
     assert re.search(r"^  engine.shard_size=8 .* \+\d+%$", result.stdout, re.M)
 
 
+@pytest.mark.parametrize(("gpus", "verdict"), [(8, "so no GPU is idle"), (6, "so 6 GPUs are idle for 33% of it")])
+def test_it_gives_a_deterministic_runs_idle_share(shop, gpus, verdict):
+    overrides = ["train.deterministic=true", "train.micro_batch_tokens=1", "train.batch_size=8"]
+    result = CliRunner().invoke(app, ["plan", str(shop.file), *overrides, f"--gpus={gpus}"])
+    assert f"about 8 micro-batches, {verdict}" in " ".join(result.stdout.split()), result.output
+
+
 def test_the_advised_interval_beats_others(shop):
     cluster = Cluster(8, GPUS["h100"], 12, 1e9, 300)
     best = forecast(shop.run().config(), cluster).saving

@@ -25,8 +25,8 @@ from unbroken.config import Config
 from unbroken.config.explain import sections_in
 from unbroken.config.section import OnResume, declared
 from unbroken.resilience.notices import Notices
-from unbroken.runs.claim import owning, recent_owner
 from unbroken.runs.inputs import gather_inputs
+from unbroken.runs.lease import owning, recent_owner
 from unbroken.storage import Location
 from unbroken.tracking.events import Summary
 from unbroken.training.step import TrainStep
@@ -105,16 +105,15 @@ FREE = {
     "run_dir": None,
     "model": {"trust_remote_code": True},
     "data": {"workers": 1, "add_sources": True, "cache": "other"},
-    "train": {"activation_checkpointing": True, "tile_tokens": None, "offload_activations": False},
+    "train": {"activation_checkpointing": True, "offload_activations": False},
     "checkpoint": {"every_steps": 1, "every_minutes": 1e-6, "snapshot_every_steps": 1, "keep": 1, "retries": 0}
     | {"keep_every_steps": 2, "keep_every_epoch": True, "retry_seconds": 1, "timeout_minutes": 5},
     "eval": {"baseline": False, "prompts": ["the"], "max_new_tokens": 2},
-    "resilience": {"max_restarts": 0, "hang_seconds": None, "time_limit_minutes": 99},
+    "resilience": {"max_restarts": 0, "hang_seconds": None, "time_limit_minutes": 99, "recheck": 1},
 }
 # They are the layout, under which the promise is the same curve; or they act outside the steps.
 OTHERWISE_TESTED = ("engine.", "tracking.", "export.", "library.", "history.", "rollbacks.", "step_downs.")
-OTHERWISE_TESTED += ("model.fast_path", "train.micro_batch_tokens", "train.compile", "train.deterministic")
-OTHERWISE_TESTED += ("objective.reference_mode", "resilience.cloud")
+OTHERWISE_TESTED += ("resilience.cloud",)
 
 
 def free_keys(section, prefix=""):

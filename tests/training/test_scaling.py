@@ -18,7 +18,7 @@ from unbroken.models.weights import tensor_files, write
 from unbroken.models.weights.base import ScratchWeights
 from unbroken.models.weights.pretrained import PretrainedWeights
 from unbroken.models.weights.tensor_files import TensorFiles
-from unbroken.storage import Draft
+from unbroken.storage import StagingFolder
 from unbroken.training.attempt import Attempt
 from unbroken.training.step import TrainStep
 
@@ -103,7 +103,7 @@ def test_a_range_of_fused_experts_reads_only_its_own_and_opens_the_file_once(tmp
 
 def _note_weight_files(folder, world):
     write.MAX_FILE_BYTES = 20000
-    before(Draft, "open", lambda self, name: name.startswith("model-") and _note(folder, world, name))
+    before(StagingFolder, "open", lambda self, name: name.startswith("model-") and _note(folder, world, name))
 
 
 def test_the_ranks_divide_the_exports_files(shop):

@@ -84,6 +84,16 @@ def test_exports_of_each_objective_give_the_trained_models_logits_in_a_clean_pro
     torch.testing.assert_close(json.loads(result.stdout), expected, rtol=1e-4, atol=1e-4)
 
 
+def test_an_export_needs_no_event_log(shop):
+    run = shop.run(settings={"train.precision": "bf16"}).train(stop_at=2)
+    (run.folder / "abort").touch()
+    run.train(patch=bool)
+    (run.folder / "events.jsonl").unlink()
+    call("export", run.folder, "--output", shop.folder / "out")
+    assert "aborted at step 2" in (shop.folder / "out/README.md").read_text()
+    assert {tensor.dtype for tensor in load_file(shop.folder / "out/model.safetensors").values()} == {torch.bfloat16}
+
+
 def test_the_best_checkpoint_a_dtype_and_the_card(shop):
     settings = {"data.holdout": 0.2, "eval.every_steps": 1, "checkpoint.keep_best": "eval_loss", "optimizer.lr": 0.2}
     run = shop.run("a `run`", settings).train(stop_at=5)

@@ -50,7 +50,9 @@ def _forbid_waits(world):
     """From a step's first micro-batch to its optimizer."""
     mode = Waits()
     before(
-        step.TrainStep, "_seed_dropout", lambda self, number, micro_batch: not number or micro_batch or mode.__enter__()
+        step.TrainStep,
+        "_forward_and_backward",
+        lambda self, each, whole, *_: each is not whole.micro_batches[0] or mode.__enter__(),
     )
 
     def check(*_, **__):

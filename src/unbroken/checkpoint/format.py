@@ -11,10 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, field_valida
 
 from unbroken.errors import RunFailed, UserError, summarise
 from unbroken.migrations import with_current_names
-from unbroken.storage import Location, in_parallel, move_folder, run_failure, seal, unseal
-
-# What a checkpoint's folder holds. docs/formats.md describes it for readers in other tools.
-
+from unbroken.storage import Location, checksummed_json, in_parallel, move_folder, parse_checksummed, run_failure
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -96,6 +93,7 @@ class RunState(BaseModel):
         building: The version of the rules by which the config became a model.
         batch_size: The examples in a step, which `train.batch_tokens` alone does not say for rows.
         useful_seconds: The time spent in the steps up to this one.
+        precision: What its last step was computed in, which `train.precision: auto` leaves to the device.
     """
 
     step: int
@@ -113,6 +111,7 @@ class RunState(BaseModel):
     building: int = 1
     batch_size: int | None = None
     useful_seconds: float | None = None
+    precision: str | None = None
 
     @field_validator("config")
     @classmethod
@@ -164,7 +163,7 @@ def newest_first(root: Location) -> Iterator[Location]:
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return seal(manifest.model_dump())
+    return checksummed_json(manifest.model_dump())
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -174,7 +173,7 @@ def read_manifest(folder: Location) -> Manifest:
         version = dict(json.loads(data)).get("version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UserError(f"{folder} has format version {version}. Upgrade unbroken to open it.")
-        return Manifest.model_validate(unseal(data))
+        return Manifest.model_validate(parse_checksummed(data))
     except (ValueError, TypeError, RecursionError, FileNotFoundError) as error:
         raise DamagedCheckpoint.at(file, summarise(error)) from error
     except OSError as error:

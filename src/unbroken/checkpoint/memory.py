@@ -1,8 +1,8 @@
 """Memory that outlives the ranks, in which they keep snapshots. Nothing here imports torch.
 
 An agent holds files that have no name, so the kernel frees them with its last process, however that ends. A rank opens
-them through /proc. Each is a slot for one rank's part of a snapshot: its checkpoint file, then a sealed `Part`, and
-then that record's length. The length comes last and is cleared first, so a slot is either whole or empty.
+them through /proc. Each is a slot for one rank's part of a snapshot: its checkpoint file, then a `Part` with a
+checksum, and then that record's length. The length comes last and is cleared first, so a slot is whole or empty.
 """
 
 import mmap
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pydantic import BaseModel
 
 from unbroken.checkpoint.format import Receipt, RunState
-from unbroken.storage import Location, seal, unseal
+from unbroken.storage import Location, checksummed_json, parse_checksummed
 
 _LENGTH = struct.Struct("<Q")
 _BYTES_IN_A_WRITE = 1 << 24
@@ -35,7 +35,7 @@ class Part(BaseModel):
 
 @dataclass(frozen=True)
 class Held:
-    """A slot that is not empty, and its sealed `Part`. `is_copy` says that a rank on another node took it."""
+    """A slot that is not empty, and its `Part`. `is_copy` says that a rank on another node took it."""
 
     slot: str
     record: str
@@ -141,12 +141,12 @@ def allocated_bytes(slot: str) -> int:
 
 
 def encode_record(part: Part) -> bytes:
-    return seal(part.model_dump())
+    return checksummed_json(part.model_dump())
 
 
 def parse_record(record: str) -> Part | None:
     try:
-        return Part.model_validate(unseal(record.encode()))
+        return Part.model_validate(parse_checksummed(record.encode()))
     except ValueError:
         return None
 

@@ -32,7 +32,7 @@ from unbroken.checkpoint.write import (
 from unbroken.clock import Stopwatch
 from unbroken.config.schema import CheckpointConfig
 from unbroken.distributed import World
-from unbroken.errors import ClaimLost, RankError, RunFailed, UserError, some_of, summarise
+from unbroken.errors import LeaseLost, RankError, RunFailed, UserError, some_of, summarise
 from unbroken.shards import Shard
 from unbroken.storage import Location, run_failure
 
@@ -135,9 +135,8 @@ class Saver:
         A save that streams is always waited for. `pinned` names steps whose checkpoints must stay.
         """
         self.wait()
-        self._world.on_rank_zero(
-            self._owner.may_commit
-        )  # other nodes' shards are not guarded, and would make a deleted folder again
+        # Other nodes' shards are not fenced, and would make a deleted folder again.
+        self._world.on_rank_zero(self._owner.may_commit)
         needs_staging = background or self._staging.gpu is not None
         if needs_staging and not self._streams and not self._has_agreed_to_stage:
             self._await_staging()
@@ -157,7 +156,7 @@ class Saver:
     def save_alone(self, state: RunState, pinned: set[int], waiting: Callable[[], None]) -> None:
         """Do this rank's part of a save with no collective, on any thread. `waiting` is called until it is done."""
         if not self._root.parent.exists():
-            raise ClaimLost.of(self._root.parent)
+            raise LeaseLost.of(self._root.parent)
         for work in self._in_flight:
             self._finish(work, waiting)
         if self._staging.gpu:
@@ -298,7 +297,7 @@ class Saver:
         self.seconds = time.monotonic() - started
         self._owner.committed(state.step, self.seconds)
         try:
-            prune(self._root.guarded(self._owner.may_commit), manifest, self._config.keep, pinned)
+            prune(self._root.fenced(self._owner.may_commit), manifest, self._config.keep, pinned)
         except OSError as error:
             self._owner.failed(f"Cannot delete old checkpoints: {summarise(error)}. The next save will try again.")
 

@@ -43,7 +43,7 @@ from unbroken.checkpoint.write import (
     shortage,
 )
 from unbroken.distributed import World
-from unbroken.errors import ClaimLost, summarise
+from unbroken.errors import LeaseLost, summarise
 from unbroken.shards import Shard
 from unbroken.storage import without_retries
 
@@ -411,7 +411,7 @@ class Snapshotter:
         try:
             with without_retries():
                 self._flush()
-        except (OSError, ClaimLost) as error:  # saves report an outage, and the loop a lost claim
+        except (OSError, LeaseLost) as error:  # saves report an outage, and the loop a lost lease
             log.debug("The snapshot of step %s is left incomplete: %s", self.step, summarise(error))
             return b""
         world = self._world

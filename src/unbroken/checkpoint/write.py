@@ -28,6 +28,7 @@ from unbroken.checkpoint.format import (
     piece_key,
 )
 from unbroken.distributed import World
+from unbroken.gpus import GIB
 from unbroken.shards import WEIGHT, Shard, owners
 from unbroken.storage import Location, in_parallel
 from unbroken.tensorfile import encode_header, raw_bytes
@@ -41,7 +42,6 @@ log = logging.getLogger(__name__)
 # What a buffer may take of the memory that is free at the start. The rest is for the data, the export, and on a CPU
 # the activations.
 MEMORY_SHARE = 0.5
-_GIB = 2**30
 
 
 def shortage(rank_bytes: int, node_bytes: int, share: float = 1.0, held_bytes: int = 0) -> str | None:
@@ -112,7 +112,7 @@ def _unreclaimable(group: Path) -> int:
 
 
 def _size(count: float) -> str:
-    return f"{count / _GIB:,.2f} GiB"
+    return f"{count / GIB:,.2f} GiB"
 
 
 # The host memory that a save writes from.
@@ -269,7 +269,7 @@ def commit(
     texts = in_parallel(lambda rank: _receipt(folder, attempt, rank).read_bytes(), range(ranks))
     manifest = manifest_of(state, shapes, [Receipt.model_validate_json(text) for text in texts])
     # Asked again just before it appears. A job that takes over from then on sweeps the unpublished file away.
-    with (folder / MANIFEST).guarded(may_commit).writing() as file:
+    with (folder / MANIFEST).fenced(may_commit).writing() as file:
         file.write(encode_manifest(manifest))
     return manifest
 

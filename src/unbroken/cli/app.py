@@ -16,7 +16,7 @@ from unbroken.cli.runs import batch, fork, report, status
 from unbroken.errors import RankError, RunFailed, Unhealthy, UserError, describe
 from unbroken.resilience.notices import Notices, ignore_notices
 
-_COMMANDS_THAT_TRAIN = ("train", "slurm-job", "slurm-agent", "ray")
+_COMMANDS_THAT_TRAIN = ("train", "slurm-job", "slurm-agent", "ray", "node")
 
 app = typer.Typer(
     help="Train Hugging Face models on clusters that can be taken away at any moment.",
@@ -73,11 +73,21 @@ command: Callable[..., None]
 for command in (init, prepare, plan):
     app.command()(command)
 app.command(context_settings={"ignore_unknown_options": True})(clusters.slurm)
-for command in (clusters.slurm_job, clusters.ray, status, report, runs.save, runs.stop, runs.abort, runs.verify):
+for command in (
+    clusters.slurm_job,
+    clusters.ray,
+    clusters.node,
+    status,
+    report,
+    runs.save,
+    runs.stop,
+    runs.abort,
+    runs.verify,
+):
     app.command()(command)
 app.command(hidden=True)(clusters.slurm_agent)
 app.command("eval")(models.evaluate)
-for command in (models.export, models.generate, fork, batch, drill):
+for command in (models.export, models.generate, fork, batch, runs.audit, drill):
     app.command()(command)
 
 

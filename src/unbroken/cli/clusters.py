@@ -8,9 +8,6 @@ import typer
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.resilience.notices import Notices, ignore_notices
 
-# The commands that run a config on a cluster.
-
-
 SrunOptions = Annotated[str, typer.Option(envvar="UNBROKEN_SRUN_OPTIONS", help="More options for srun, in one string.")]
 Python = Annotated[str, typer.Option(envvar="UNBROKEN_PYTHON", help="The command that runs Python for each rank.")]
 Spares = Annotated[int, typer.Option(min=0, envvar="UNBROKEN_SPARES", help="Nodes that wait to replace lost ones.")]
@@ -71,17 +68,43 @@ def slurm_job(
     raise typer.Exit(code)
 
 
-def slurm_agent(config: ConfigFile, overrides: Overrides = None) -> None:
+def slurm_agent() -> None:
     """What `slurm-job` starts for each rank."""
     notices = Notices().listen()
-    from unbroken.config import load_config
-    from unbroken.launch.member import serve
-    from unbroken.launch.slurm import task
+    from unbroken.launch.remote_agent import serve
+    from unbroken.launch.slurm import handover, task
 
     try:
-        serve(load_config(config, overrides or ()), notices, task.node(), task.place())
+        serve(handover.take_over(), notices, task.node(), task.place())
     finally:
         ignore_notices()
+
+
+def node(
+    config: ConfigFile,
+    nodes: Annotated[str, typer.Option(help="A number, or MIN-MAX. Nodes beyond the most wait as spares.")],
+    overrides: Overrides = None,
+    address: Annotated[
+        str | None, typer.Option(help="Where the other nodes reach this one. Default: its default route's address.")
+    ] = None,
+    nproc: Annotated[int | None, typer.Option(min=1, help="Ranks on this node. Default: every GPU, or 1.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65534, help="For a firewall: listen here and on the next.")] = 0,
+) -> None:
+    """Run this on every machine, in any order, with one UNBROKEN_SECRET. They meet through the run directory.
+
+    Exits as `train` does when the run ends, and 75 if this machine alone has been told to leave.
+    """
+    notices = Notices().listen()
+    from unbroken.config import load_config
+    from unbroken.launch.fixed_nodes import NodeRange
+    from unbroken.launch.node.command import NodeOptions, run_node
+
+    try:
+        options = NodeOptions(NodeRange.parse(nodes), address, nproc, port)
+        code = run_node(load_config(config, overrides or ()), options, notices)
+    finally:
+        ignore_notices()
+    raise typer.Exit(code)
 
 
 def ray(
@@ -127,7 +150,7 @@ def drill(
     """Run a short copy of the job twice, clean and under faults, and compare. Exits 1 if they disagree.
 
     The faults are notice, closed-console, kill-in-a-step, kill-in-a-save, stopped-rank, corrupted-shard,
-    storage-outage, damaged-data, lost-node and another-rank-count.
+    storage-outage, damaged-data, lost-node, another-rank-count and, in a deterministic run, wrong-result.
     """
     from unbroken.config import load_config
     from unbroken.launch import drill as drills
@@ -135,8 +158,10 @@ def drill(
 
     settings = load_config(config, overrides or ())
     gpus = count_gpus()
-    faults = fault or [name for name in drills.FAULTS if gpus != 1 or name != "another-rank-count"]
-    report = drills.drill(settings, faults, nproc or gpus or 2, seed, keep, lambda line: print(line, flush=True))
+    ranks = nproc or gpus or 2
+    applies = {"another-rank-count": gpus != 1, "wrong-result": settings.same_bits and ranks > 1}
+    faults = fault or [name for name in drills.FAULTS if applies.get(name, True)]
+    report = drills.drill(settings, faults, ranks, seed, keep, lambda line: print(line, flush=True))
     print(f"\n{'Fault':<20}{'After step':>11}{'Steps lost':>12}{'Recovery':>10}")
     for result in report.results:
         if result.lost_steps is None:

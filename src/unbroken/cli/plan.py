@@ -8,7 +8,7 @@ import typer
 
 from unbroken.cli.arguments import ConfigFile, Overrides
 from unbroken.errors import UserError
-from unbroken.gpus import GPUS
+from unbroken.gpus import GIB, GPUS
 
 if TYPE_CHECKING:
     from unbroken.config import Config
@@ -21,11 +21,14 @@ if TYPE_CHECKING:
 def init(
     recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Leave it out to list them.")] = None,
 ) -> None:
-    """Write a commented RECIPE.yaml to start from, and a schema for editors. `demo` needs no download."""
-    from unbroken.recipes import SCHEMA, recipes, write_recipe
+    """Write a commented RECIPE.yaml to start from, and a schema for editors; or a launcher's file."""
+    from unbroken.recipes import LAUNCHERS, SCHEMA, recipes, write_launcher, write_recipe
 
     if recipe is None:
         print("\n".join(f"{name:<20}{summary}" for name, summary in recipes().items()))
+        return
+    if (name := recipe.lower().removesuffix(".yaml")) in LAUNCHERS:
+        print(f"Wrote {write_launcher(name, Path())}. Its first lines say how to use it.")
         return
     file = write_recipe(recipe, Path())
     advice = "Now run" if file.stem == "demo" else "Set data.train in it to your data, then run"
@@ -33,9 +36,6 @@ def init(
 
 
 # `unbroken plan`.
-
-
-_GIB = 2**30
 
 
 def plan(
@@ -64,11 +64,11 @@ def plan(
     result = forecast(settings, cluster)
     parts = [_memory(result, cluster, gpu), _choice(result), _layout(result, settings), _time(result, cluster)]
     print(printable("\n\n".join("\n".join(lines) for lines in parts)))
-    raise typer.Exit(int(sum(result.memory[result.engine].values()) > cluster.gpu.memory_gib * _GIB))
+    raise typer.Exit(int(sum(result.memory[result.engine].values()) > cluster.gpu.memory_gib * GIB))
 
 
 def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
-    from unbroken.training.sizing import describe
+    from unbroken.training.stored_tuning import describe
 
     settings = result.settings[result.engine]
     columns = (*result.memory[result.engine], "total", "tokens", "recomputed")
@@ -84,10 +84,10 @@ def _memory(result: "Forecast", cluster: "Cluster", gpu: str) -> list[str]:
     ]
     for engine, parts in result.memory.items():
         total = sum(parts.values())
-        verdict = "fits" if total <= cluster.gpu.memory_gib * _GIB else "does not fit"
+        verdict = "fits" if total <= cluster.gpu.memory_gib * GIB else "does not fit"
         if engine in result.offloaded:
-            verdict += f", with {result.offloaded[engine] / _GIB:,.1f} GiB more on the host"
-        metrics = "".join(f"{size / _GIB:>12.1f}" for size in (*parts.values(), total))
+            verdict += f", with {result.offloaded[engine] / GIB:,.1f} GiB more on the host"
+        metrics = "".join(f"{size / GIB:>12.1f}" for size in (*parts.values(), total))
         chosen = result.settings[engine]
         if chosen.offloads and verdict.startswith("fits"):
             verdict += ", offloading activations"
@@ -117,7 +117,7 @@ def _choice(result: "Forecast") -> list[str]:
         lines.append(f"{'Instead, with the best of the rest':<38}{'GiB':>8}{'recomputed':>12}{'step time':>14}")
     for each in result.alternatives:
         verdict = f"{each.relative_time - 1:+.0%}" if each.fits else "does not fit"
-        lines.append(f"  {each.setting:<36}{each.bytes / _GIB:>8.1f}{each.settings.recomputed_blocks:>12}{verdict:>14}")
+        lines.append(f"  {each.setting:<36}{each.bytes / GIB:>8.1f}{each.settings.recomputed_blocks:>12}{verdict:>14}")
     return lines
 
 
@@ -125,9 +125,11 @@ def _layout(result: "Forecast", config: "Config") -> list[str]:
     proposal = result.proposal
     longest_backward = result.seconds.longest_backward
     lines = list(result.departures)
+    if config.train.deterministic is True:
+        lines.append(_determinism(result, config))
     if result.activations_on_host:
         lines.append(
-            f"Activations take {result.activations_on_host / _GIB:,.1f} GiB of pinned host memory for each rank."
+            f"Activations take {result.activations_on_host / GIB:,.1f} GiB of pinned host memory for each rank."
         )
     if 2 * longest_backward > (config.resilience.hang_seconds or math.inf):
         lines.append(
@@ -135,6 +137,21 @@ def _layout(result: "Forecast", config: "Config") -> list[str]:
             f"Set resilience.hang_seconds={3 * longest_backward:.0f}."
         )
     return [*lines, f"Proposed layout: engine.context_parallel={proposal.context_parallel}. {proposal.reason}"]
+
+
+def _determinism(result: "Forecast", config: "Config") -> str:
+    if reason := config.why_not_same_bits:
+        return f"The bits stay the same only on one layout: {reason}."
+    workload = result.autotuner.workload
+    ranks = result.autotuner.memory.ranks
+    count = round((workload.rounds or 1) * ranks * (1 - workload.idle))
+    text = f"The bits are the same on any number of GPUs. A step has about {count:,} micro-batch{'es' * (count > 1)}"
+    if not workload.idle:
+        return f"{text}, so no GPU is idle."
+    return (
+        f"{text}, so {ranks} GPUs are idle for {workload.idle:.0%} of it, or check each other's results. "
+        "A lower train.micro_batch_tokens gives more."
+    )
 
 
 def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
@@ -151,14 +168,14 @@ def _time(result: "Forecast", cluster: "Cluster") -> list[str]:
         in_place.append(
             f"Where the job outlives those kills, a snapshot every {_duration(snapshots.interval)} gives "
             f"{snapshots.goodput:.1%}. It costs {snapshots.cost:.1%} of the steps' time, and "
-            f"{snapshots.host_bytes / _GIB:,.1f} GiB more host memory on each rank."
+            f"{snapshots.host_bytes / GIB:,.1f} GiB more host memory on each rank."
         )
     configured = saving.goodput_as_configured
     return [
         *lines,
         f"{pace}.",
-        f"A checkpoint is {result.checkpoint_bytes / _GIB:,.1f} GiB. It stalls training for {_duration(saving.stall)}, "
-        f"takes {_duration(saving.write)} to write, and needs {result.checkpoint_bytes / cluster.gpus / _GIB:,.1f} GiB "
+        f"A checkpoint is {result.checkpoint_bytes / GIB:,.1f} GiB. It stalls training for {_duration(saving.stall)}, "
+        f"takes {_duration(saving.write)} to write, and needs {result.checkpoint_bytes / cluster.gpus / GIB:,.1f} GiB "
         "of host memory on each rank.",
         f"With {cluster.preemptions_per_day:g} kills a day and no notice, checkpoint.every_minutes="
         f"{max(0.1, saving.interval / 60):.1f} gives the best goodput: {saving.goodput:.1%}. "

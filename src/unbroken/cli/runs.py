@@ -17,7 +17,7 @@ import typer
 from unbroken.cli.arguments import Overrides, Run
 from unbroken.cli.models import Trust
 from unbroken.cli.prepare import plain_console, print_parts
-from unbroken.errors import RunFailed, UserError, some_of
+from unbroken.errors import RankError, RunFailed, UserError, some_of, summarise
 
 if TYPE_CHECKING:
     from unbroken.tracking.status import Status
@@ -223,6 +223,27 @@ def batch(
             console.print(printable(facts), style="dim")
             print_parts(console, example.parts)
     leave(0)
+
+
+def audit(
+    run: Run,
+    step: Annotated[int | None, typer.Option(help="From 1, as in the metrics. Default: the last.")] = None,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Compute a step of a deterministic run again, from the checkpoint before it. Exits 1 if any bit differs."""
+    from unbroken import api
+    from unbroken.launch import is_rank_zero, leave
+    from unbroken.tracking.console import printable, show_log
+
+    import_module("unbroken.training.audit")  # first, so that transformers' progress bars can be turned off
+    show_log(is_rank_zero=is_rank_zero())
+    try:
+        result = api.audit(run, step, trust_remote_code=trust_remote_code)
+    except (OSError, RunFailed, RankError) as error:  # their usual exit code would say that the bits differ
+        raise UserError(f"The audit did not finish: {summarise(error)}") from error
+    if is_rank_zero():
+        print(printable(str(result)))
+    leave(int(not result.matches))
 
 
 def _range(positions: str | None) -> tuple[int, int] | None:

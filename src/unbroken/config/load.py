@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from unbroken.config.documents import dump_yaml, flatten, parse_yaml, read_document
 from unbroken.config.explain import explain
 from unbroken.config.schema import Config
-from unbroken.errors import StorageError, UserError, summarise, without_secrets
+from unbroken.errors import WRONG_PATH, UserError, summarise, without_secrets
 from unbroken.migrations import with_current_names
 
 # Stands in for a required key that a mapping leaves to the arguments of `unbroken.train`.
@@ -88,16 +88,13 @@ def _read_from_a_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _read_from_a_store(url: str) -> dict[str, Any]:
     """Read a config such as a fork's own. It cannot extend another."""
-    import fsspec
+    from unbroken.storage import Location  # which takes a while to import
 
     name = without_secrets(url)
     try:
-        store, path = fsspec.url_to_fs(url)
-        content = store.cat_file(path)
-    except (FileNotFoundError, PermissionError, ValueError, ImportError) as error:
-        raise UserError(f"Cannot read {name}: {without_secrets(summarise(error))}.") from error
-    except Exception as error:  # each store's client has its own classes
-        raise StorageError(f"Cannot reach {name}: {without_secrets(summarise(error))}.") from error
+        content = Location.of(url).read_bytes()
+    except WRONG_PATH as error:
+        raise UserError(f"Cannot read {name}: {summarise(error)}.") from error
     settings = parse_yaml(content, name)
     if not isinstance(settings, dict):
         raise UserError(f"{name}: expected settings as `key: value`, and found none.")

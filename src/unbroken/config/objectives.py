@@ -4,7 +4,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, field_validator, model_validator
 
-from unbroken.config.section import ByContent, Count, Fraction, Free, Name, NonNegative, Positive, Refused, Section
+from unbroken.config.section import (
+    ByContent,
+    Count,
+    ForBits,
+    Fraction,
+    Name,
+    NonNegative,
+    Positive,
+    Refused,
+    Section,
+)
 
 _BUILT_IN = ("causal", "mlm", "dpo", "kto", "orpo", "simpo")
 
@@ -37,7 +47,7 @@ class ReferenceConfig(Section):
 
     reference: ByContent[Name | None] = None
     """dpo, kto: anything that `model.path` takes. Defaults to the starting model."""
-    reference_mode: Free[Literal["auto", "copy", "adapter_off", "precompute"]] = "auto"
+    reference_mode: ForBits[Literal["auto", "copy", "adapter_off", "precompute"]] = "auto"
     """dpo, kto: `copy`, `adapter_off` or `precompute`."""
     max_prompt_length: Refused[Count | None] = None
     """dpo, kto: keep only this many of a prompt's last tokens."""

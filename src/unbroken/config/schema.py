@@ -12,6 +12,7 @@ from unbroken.config.section import (
     Beta,
     ByContent,
     Count,
+    ForBits,
     Fraction,
     Free,
     Name,
@@ -157,7 +158,7 @@ class ModelConfig(Section):
     """Texts that each become one token, such as a template's markers."""
     trust_remote_code: Free[bool] = False
     """Run code from the model's repository."""
-    fast_path: Free[bool] = True
+    fast_path: ForBits[bool] = True
     """`false` forces the padded path."""
     weights: ByContent[Name | None] = None
     """Warm-start weights: safetensors, a folder of them, or a `.pt` state dict."""
@@ -196,7 +197,7 @@ class TrainConfig(Section):
     """Instead of `batch_size`. For plain text it is a multiple of `data.max_length`. For rows, the first start fixes
     the batch size that gives this many tokens on average.
     """
-    micro_batch_tokens: Free[Count | Literal["auto"]] = "auto"
+    micro_batch_tokens: ForBits[Count | Literal["auto"]] = "auto"
     """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
     512 on a CPU, or up to 4,096 for a mixture of experts. On a GPU it is
     [the fastest that fits](engines.md#what-auto-chooses), up to 32,768.
@@ -211,18 +212,22 @@ class TrainConfig(Section):
     """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` recomputes
     only [as many blocks as memory needs](engines.md#what-auto-chooses).
     """
-    tile_tokens: Free[Count | Literal["auto"] | None] = "auto"
+    tile_tokens: ForBits[Count | Literal["auto"] | None] = "auto"
     """Run the feed-forward layers on [tiles](layouts.md#long-sequences-on-few-gpus) of so many tokens, and again in
     backward; null for never. `auto` does so when a long example would not fit otherwise.
     """
     offload_activations: Free[bool | Literal["auto"]] = "auto"
     """Keep the inputs of recomputed blocks in host memory. `auto` does so when nothing else is left."""
-    compile: Free[bool | Literal["auto"]] = "auto"
+    compile: ForBits[bool | Literal["auto"]] = "auto"
     """[Compile](engines.md#kernels-and-compilation) each block and the head's softmax. `auto` is on for a GPU and off
     for a CPU, on the plain path, and with `selective` checkpointing.
     """
-    deterministic: Free[bool] = False
-    """Use only deterministic kernels. On a GPU they are slower, and a resumed run is bit-identical only with them."""
+    deterministic: Recorded[bool | Literal["kernels"]] = False
+    """`true` gives [the same bits on any number of ranks](same-bits.md). `kernels` only keeps a GPU from adding in a
+    varying order, so that a resume on the same layout is bit-identical.
+    """
+    threads: ForBits[Annotated[int, Field(gt=0, le=1024)]] = 1
+    """The threads of each rank, in a deterministic run on CPUs."""
     router_loss_over: Recorded[Literal["batch", "micro_batch"]] = "batch"
     """What the [balancing loss](models.md#experts) of a mixture of experts is taken over. `micro_batch` saves a
     forward pass for each micro-batch but the first, and makes the run depend on its layout.
@@ -368,6 +373,10 @@ class ResilienceConfig(Section):
     """Skipped steps in a row that cause a rollback."""
     max_rollbacks: Recorded[Natural] = 1
     """Rollbacks before a divergence stops the run."""
+    recheck: Free[Fraction | Literal["auto"]] = "auto"
+    """The share of a deterministic run's micro-batches that [a second rank computes too](same-bits.md#bad-devices).
+    `auto` is 0.02. Unless it is 0, ranks that would idle check more.
+    """
 
     @property
     def time_limit_seconds(self) -> float | None:
@@ -464,6 +473,22 @@ class Config(Section):
         config = self.model_copy()
         config._rows_in_a_batch = rows
         return config
+
+    @property
+    def same_bits(self) -> bool:
+        """Whether the run adds in an order that no layout changes."""
+        return self.train.deterministic is True and not self.why_not_same_bits
+
+    @property
+    def why_not_same_bits(self) -> str | None:
+        """Name the setting that leaves a deterministic run with only its deterministic kernels, if there is one."""
+        if self.engine.name == "deepspeed":
+            return "DeepSpeed adds the gradients in an order of its own"
+        if self.engine.context_parallel > 1:
+            return "context parallelism adds a micro-batch's gradient in parts"
+        if self.engine.name == "fsdp" and self.engine.divides_experts:
+            return "expert parallelism puts several micro-batches' tokens through an expert together"
+        return None
 
     @property
     def best_metric(self) -> str | None:

@@ -45,6 +45,7 @@ class OnResume(Enum):
     RECORDED = "recorded"
     REFUSED = "refused"
     BY_CONTENT = "by content"
+    FOR_BITS = "bits"
 
 
 T = TypeVar("T")
@@ -53,6 +54,8 @@ Recorded = Annotated[T, OnResume.RECORDED]
 Refused = Annotated[T, OnResume.REFUSED]
 # The key may change if what it leads to does not: a path's files, or the examples that a way of reading gives.
 ByContent = Annotated[T, OnResume.BY_CONTENT]
+# The key changes only how results are rounded. So it is recorded in a deterministic run, and free in any other.
+ForBits = Annotated[T, OnResume.FOR_BITS]
 
 
 def declared(field: FieldInfo) -> OnResume | None:

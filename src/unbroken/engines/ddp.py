@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from unbroken.engines.optimizer import ShardedOptimizer
+from unbroken.engines.ordered import OrderedGradients
 from unbroken.engines.protocol import Setup
 from unbroken.models.build.meta_model import materialise, move_buffers
 from unbroken.models.scorer import Scorer, Scores
@@ -62,6 +63,8 @@ class _WithSpare(nn.Module):
 
 
 class DdpEngine(Replicated):
+    ordered: OrderedGradients | None = None
+
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         super().__init__(scorer, setup)
         self._trained = {name: p for name, p in scorer.model.named_parameters() if p.requires_grad}
@@ -144,12 +147,22 @@ class UnshardedEngine(Unsharded):
         self._masters: dict[str, torch.Tensor] = dict(self._trained)
         self._has_copies = setup.dtype != torch.float32
         if self._has_copies:
+            self._masters = {name: torch.zeros_like(p, dtype=torch.float32) for name, p in self._trained.items()}
+        self._optimizer = ShardedOptimizer(self, self._weights(), setup)
+        self._buckets: GradientBuckets | None = None
+        self.ordered: OrderedGradients | None = None
+        if setup.same_bits:
+            sizes = {name: parameter.numel() for name, parameter in self._trained.items()}
+            self.ordered = OrderedGradients(self, self._weights(), sizes, setup)
             for name, parameter in self._trained.items():
-                self._masters[name] = torch.zeros_like(parameter, dtype=torch.float32)
+                self.ordered.watch(name, parameter)
+            return
+        if self._has_copies:
+            for name, parameter in self._trained.items():
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self._masters[name]))
         # Hooks run in the order of their registration, so a bucket hears of a gradient after it has been moved.
-        self._buckets = GradientBuckets(self._trained, self._masters) if self.replicas > 1 else None
-        self._optimizer = ShardedOptimizer(self, self._weights(), setup)
+        if self.replicas > 1:
+            self._buckets = GradientBuckets(self._trained, self._masters)
 
     def shards(self) -> list[Shard]:
         return self._optimizer.with_state(self._weights())
@@ -168,10 +181,11 @@ class UnshardedEngine(Unsharded):
             self._buckets.finish_backward()
 
     def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
-        gradients = [master.grad for master in self._masters.values()]
-        norm = self._optimizer.step(
-            self._weights(), gradients, lr, loss_scale, norm_limit, sum_over_shards=lambda _: None
-        )
+        if self.ordered:
+            norm = self._optimizer.step_in_order(self._weights(), self.ordered, lr, loss_scale, norm_limit)
+        else:
+            gradients = [master.grad for master in self._masters.values()]
+            norm = self._optimizer.step(self._weights(), gradients, lr, loss_scale, norm_limit, lambda _: None)
         if self._buckets:
             self._buckets.clear()
         else:

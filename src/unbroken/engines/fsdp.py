@@ -1,7 +1,7 @@
 """FSDP2: each parameter is cut along its first dimension, within groups of ranks that replicate each other."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from unbroken.engines.optimizer import ShardedOptimizer
+from unbroken.engines.ordered import OrderedGradients
 from unbroken.engines.protocol import Setup
 from unbroken.models.build.meta_model import blocks, materialise
 from unbroken.models.parallel.expert_parallel import ExpertShard, divided_layers
@@ -117,6 +118,7 @@ class FsdpEngine(Sharded):
         self._keeps_gradients = setup.config.keep_gathered is True
         if self._keeps_weights:
             self._root.set_reshard_after_forward(False)
+        self.ordered = self._order_gradients(setup) if setup.same_bits else None
 
     def shards(self) -> list[Shard]:
         return self._optimizer.with_state(self._weights())
@@ -140,6 +142,8 @@ class FsdpEngine(Sharded):
 
     def step(self, lr: float, loss_scale: float, norm_limit: float) -> float:
         self._drop_gathered_weights()
+        if self.ordered:
+            return self._optimizer.step_in_order(self._weights(), self.ordered, lr, loss_scale, norm_limit)
         gradients = [None if p.grad is None else _local(p.grad) for p in self._trained.values()]
         for name, gradient in zip(self._trained, gradients, strict=True):
             if name in self._slabs and gradient is not None:  # averaged over fewer ranks than `backward` made up for
@@ -159,6 +163,22 @@ class FsdpEngine(Sharded):
     def close(self) -> None:
         """Do nothing, since nothing outlives this engine."""
 
+    def _order_gradients(self, setup: Setup) -> OrderedGradients:
+        sizes = {
+            name: math.ceil(len(p) / self._mesh.shard) * math.prod(p.shape[1:]) for name, p in self._trained.items()
+        }
+        ordered = OrderedGradients(self, self._weights(), sizes, setup)
+        names = {parameter: name for name, parameter in self._trained.items()}
+        for group in (*blocks(self.scorer.model), self.scorer):
+            places = {}
+            for module in group.modules():
+                for attribute, parameter in module.named_parameters(recurse=False):
+                    if parameter in names:
+                        places[names.pop(parameter)] = (module, attribute)
+            # FSDP2's own hook comes first, and puts the gathered parameters into the modules.
+            group.register_forward_pre_hook(partial(_watch_gathered, ordered, places))
+        return ordered
+
     def _drop_gathered_weights(self) -> None:
         """Make the next forward gather again. FSDP2 would use a copy that it still holds, however stale."""
         if self._keeps_weights:
@@ -168,6 +188,11 @@ class FsdpEngine(Sharded):
 
     def _weights(self) -> list[Shard]:
         return [self._shard(name, parameter) for name, parameter in self._trained.items()]
+
+
+def _watch_gathered(ordered: OrderedGradients, places: dict[str, tuple[nn.Module, str]], *_: object) -> None:
+    for name, (module, attribute) in places.items():
+        ordered.watch(name, registered_parameter(module, attribute))
 
 
 @torch.no_grad()

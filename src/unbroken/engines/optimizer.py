@@ -7,8 +7,10 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from unbroken.engines.ordered import OrderedGradients
 from unbroken.engines.protocol import Frozen, Setup
 from unbroken.optim import update_rule
+from unbroken.optim.aligned import Aligned
 from unbroken.optim.groups import ParamGroup, param_groups
 from unbroken.optim.matrices import Peers, WholeMatrices
 from unbroken.optim.rule import ParameterGroup, UpdateRule
@@ -38,6 +40,10 @@ class ShardedOptimizer:
         self._device = setup.world.device
         rule = update_rule(setup.optimizer, weights[0].values.device)
         rest = rule.for_the_rest()
+        self._same_bits = setup.same_bits
+        if setup.same_bits and self._device.type == "cpu":
+            rest = Aligned(rest)
+            rule = rule if rule.needs_whole_matrices else rest
         shapes = {shard.name: shard.shape for shard in weights}
         self._treatments = param_groups(placed.scorer.model, shapes, setup.optimizer, setup.unused)
         self._rules = {name: rule if each.is_matrix else rest for name, each in self._treatments.items()}
@@ -79,12 +85,33 @@ class ShardedOptimizer:
         ]
         squares = _sum_of_squares([gradient for gradient in flat if gradient.numel()], self._device)
         sum_over_shards(squares)
-        norm = squares.sqrt() / loss_scale
+        return self._clip_and_update(weights, flat, squares.sqrt() / loss_scale, lr, loss_scale, norm_limit)
+
+    @torch.no_grad()
+    def step_in_order(
+        self, weights: list[Shard], ordered: OrderedGradients, lr: float, loss_scale: float, norm_limit: float
+    ) -> float:
+        """Do as `step` does, with a sum and a norm that no layout changes."""
+        gradients, scaled_norm = ordered.finish()
+        norm = torch.full((), scaled_norm / loss_scale, dtype=torch.float64, device=self._device).float()
+        result = self._clip_and_update(weights, gradients, norm, lr, loss_scale, norm_limit)
+        ordered.clear()
+        return result
+
+    def _clip_and_update(
+        self,
+        weights: list[Shard],
+        gradients: list[torch.Tensor],
+        norm: torch.Tensor,
+        lr: float,
+        loss_scale: float,
+        norm_limit: float,
+    ) -> float:
         excess = torch.ones_like(norm)
         if limit := self._config.max_grad_norm:
             excess = ((norm + 1e-6) / limit).clamp(min=1)
         skip = (~norm.isfinite() | (norm > norm_limit)).float()
-        self.update(weights, flat, lr, excess * loss_scale, skip)
+        self.update(weights, gradients, lr, excess * loss_scale, skip)
         return norm.item()
 
     @torch.no_grad()
@@ -108,6 +135,7 @@ class ShardedOptimizer:
                 lr=lr * each.param_group.lr_scale,
                 weight_decay=each.param_group.weight_decay,
                 matrices=each.matrices,
+                same_bits=self._same_bits,
             )
             if each.rule.fused:
                 each.rule.update(replace(group, grad_scale=grad_scale, skip=skip))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,9 @@ from unbroken.models.parallel.mesh import Mesh
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.shards import Shard
 
+if TYPE_CHECKING:
+    from unbroken.engines.ordered import OrderedGradients
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -22,7 +25,7 @@ class Setup:
     """What an engine is built from, besides the scorer. `dtype` is what it computes in; master weights are fp32.
 
     `unused` names the parameters that never get a gradient, and so must not decay. A key of `config` that is still
-    `auto` counts as the value that needs the least memory.
+    `auto` counts as the value that needs the least memory. With `same_bits`, no result may depend on the layout.
     """
 
     config: EngineConfig
@@ -31,6 +34,7 @@ class Setup:
     batch_size: int
     world: World
     unused: frozenset[str] = frozenset()
+    same_bits: bool = False
 
     @property
     def mesh(self) -> Mesh:
@@ -67,6 +71,9 @@ class Frozen(Protocol):
 
 class Engine(Frozen, Protocol):
     """A scorer and its optimizer. After filling the shards, call `loaded` before anything else."""
+
+    ordered: "OrderedGradients | None"
+    """In a run with the same bits on any ranks, its `backward` takes the place of the engine's."""
 
     def shards(self) -> list[Shard]:
         """This rank's ranges of what trains, in fp32: each parameter's weight and its optimizer state."""

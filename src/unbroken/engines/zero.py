@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import deepspeed
 import deepspeed.runtime.zero.muon.muon_optimizer  # `initialize` would spend seconds on it in every forked rank
@@ -20,10 +19,12 @@ from torch.distributed import ProcessGroup
 
 from unbroken.engines.ddp import whole
 from unbroken.engines.optimizer import ShardedOptimizer
+from unbroken.engines.ordered import OrderedGradients
 from unbroken.engines.protocol import Setup
 from unbroken.models.build.meta_model import blocks, materialise, move_buffers
 from unbroken.models.scorer import Scorer, Scores
 from unbroken.shards import WEIGHT, Shard
+from unbroken.swapping import swapped
 
 
 class _Place(NamedTuple):
@@ -38,6 +39,7 @@ class ZeroEngine:
     replica = 0
     replicas = 1
     replica_group: ProcessGroup | None = None
+    ordered: OrderedGradients | None = None
 
     def __init__(self, scorer: Scorer, setup: Setup, config: dict[str, Any]) -> None:
         self.scorer = scorer
@@ -121,7 +123,7 @@ class ZeroEngine:
             return not norm <= norm_limit or norm == math.inf
 
         # ZeRO has no hook between taking the norm and applying the step, other than this test of the norm.
-        with patch.object(sys.modules[type(self._zero).__module__], "is_invalid_grad_norm", must_skip):
+        with swapped(sys.modules[type(self._zero).__module__], is_invalid_grad_norm=must_skip):
             self._engine.step()
         return norm
 

@@ -22,7 +22,7 @@ from unbroken.models.nf4.formats import BASE_QUANTIZATION, describe
 from unbroken.models.weights import write
 from unbroken.runs.sources import Sources
 from unbroken.shards import WEIGHT, TensorSource
-from unbroken.storage import Draft, Location, writing_folder
+from unbroken.storage import Location, StagingFolder, writing_folder
 from unbroken.tracking.metrics import Metrics
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def export(
     def check_base() -> None:
         sources.check(config, checkpoint.manifest.identity)
 
-    def complete(folder: Draft, stack: ExitStack) -> None:
+    def complete(folder: StagingFolder, stack: ExitStack) -> None:
         for name, text in files.items():
             (folder.path / name).write_text(text, "utf-8", "backslashreplace")
         check_base()  # again, since it may have been replaced while it was read
@@ -90,7 +90,7 @@ def _write_adapter(
     start: StartingModel,
     weights: TensorSource,
     dtype: torch.dtype,
-    folder: Draft,
+    folder: StagingFolder,
     final: Location,
     world: World,
 ) -> None:

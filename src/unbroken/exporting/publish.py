@@ -17,6 +17,7 @@ from unbroken.exporting import hub
 from unbroken.exporting.folder import export, metrics_at, model_card
 from unbroken.exporting.registry import METADATA, AdapterRegistry
 from unbroken.runs.chain import checkpoint_at, kept_checkpoint, rebuild, saved_config
+from unbroken.runs.migrations import precision_from_events
 from unbroken.runs.run_dir import RunDir, keep_as_earlier
 from unbroken.runs.sources import Sources
 from unbroken.storage import Location, is_unfinished
@@ -28,7 +29,6 @@ def write_export(
     sources: Sources,
     config: Config,
     checkpoint: Checkpoint,
-    trained_in: torch.dtype,
     aborted: bool,
     final: Location,
     world: World,
@@ -36,7 +36,7 @@ def write_export(
     interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
     """Write the export with its card, and the library's version if the config has a library. Every rank calls this."""
-    dtype = DTYPES.get(config.export.dtype or "", trained_in)
+    dtype = DTYPES.get(config.export.dtype or "", DTYPES.get(_trained_in(checkpoint), torch.float32))
     metrics = world.on_rank_zero(lambda: metrics_at(checkpoint))
     origin = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), config.export.merge, aborted)
 
@@ -54,6 +54,11 @@ def write_export(
     if world.on_rank_zero(lambda: _make_way(final, origin, may_move)):
         write(final, config.export.merge, {hub.STAMP: origin}, world)
     world.on_rank_zero(register)
+
+
+def _trained_in(checkpoint: Checkpoint) -> str:
+    manifest = checkpoint.manifest
+    return manifest.precision or precision_from_events(RunDir(checkpoint.folder.parent.parent).events, manifest)
 
 
 def _make_way(final: Location, origin: str, may_move: bool) -> bool:
@@ -86,13 +91,9 @@ def export_run(run: str, which: str, settings: ExportConfig, output: str | None,
     if settings.push_to:
         hub.check_access(settings.push_to, settings.private, "--push")
     config, sources = rebuild(checkpoint, trust_remote_code, "RUN")
-    events = RunDir(root).events.read()
-    precision = next((event.get("dtype") for event in events[::-1] if event["event"] == "ready"), None)
-    endings = [event["outcome"] for event in events if event["event"] == "end" and event.get("step") == step]
     config = config.model_copy(update={"export": settings, "library": None})
-    trained_in = next((dtype for dtype in DTYPES.values() if str(dtype) == precision), torch.float32)
-    aborted = "aborted" in endings[-1:]
-    write_export(sources, config, checkpoint, trained_in, aborted, final, World.alone(), may_move=not output)
+    aborted = RunDir(root).results().get("aborted_at") == step
+    write_export(sources, config, checkpoint, aborted, final, World.alone(), may_move=not output)
     upload(settings, final, step)
     return final
 
@@ -104,7 +105,7 @@ def choose_checkpoint(run: str, which: str) -> Checkpoint:
         return latest
     run_dir = RunDir(latest.folder.parent.parent)
     if which == "best":
-        best = run_dir.best_step() or (latest.manifest.progress["best"] or [None])[0]
+        best = run_dir.results().get("best_step") or (latest.manifest.progress["best"] or [None])[0]
         if best is None:
             raise UserError(
                 "--checkpoint: this run has kept no best one. That takes checkpoint.keep_best or eval.patience."

@@ -12,7 +12,7 @@ import time
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -26,15 +26,16 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from unbroken.checkpoint import memory
 from unbroken.config import Config
-from unbroken.distributed import share_cores
+from unbroken.distributed import World, join, share_cores
 from unbroken.errors import RankError, RunFailed, StorageError, Unhealthy, UserError, describe, without_secrets
 from unbroken.launch.agent_pool import Crash, FailedCheck
-from unbroken.launch.rank import keep_to_loopback, run_here, run_rank
+from unbroken.launch.rendezvous import keep_to_loopback, world_here
 from unbroken.processes import die_with
+from unbroken.resilience.clouds import SECONDS_NEAR, watching_the_cloud
 from unbroken.resilience.notices import SIGNALS, Notices, ignore_notices
 from unbroken.resilience.repeat import repeating
 from unbroken.resilience.sentinel import LAST_RESORT
-from unbroken.resilience.watchdog import StepSign
+from unbroken.resilience.watchdog import StepHeartbeat
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.recorder import OnStep
 from unbroken.storage.retries import is_full
@@ -68,13 +69,14 @@ class StepQueue:
 
 
 # The process that outlives some ranks: it starts, warns and watches them, and holds their snapshots and spares.
-# It hears signals and the time limit itself, but not a cloud's spot notice, which only a rank polls for. It can save a
-# snapshot for stuck ranks only if the job outlasts the notice by the wait that their `StepSign` allows, and a save.
+# It hears signals, the time limit and a cloud's notices itself. It can save a snapshot for stuck ranks only if the
+# machine outlasts the notice by the wait that their heartbeat allows, and a save.
 
 
 StartMethod = Literal["fork", "spawn"]
 # What the ranks are to do, which is to `leave` or to `save` and go on, and why.
 Notice = tuple[str, str]
+RankMain = Callable[[Config, Notices, AbstractContextManager[World], OnStep | None, AgentHandle], Outcome]
 
 # The spares' imports would slow the ranks' own start.
 SECONDS_BEFORE_SPARES = 30.0
@@ -95,6 +97,7 @@ class _WorkerSpec:
         mail: The queue of notices other than the signals that the agent gets.
     """
 
+    main: RankMain
     config: Config
     job: tuple[str, int] | None
     times: tuple[float, float]
@@ -109,12 +112,16 @@ class Agent:
     """Runs ranks on this machine, as often as it is asked to. It is a context manager.
 
     Args:
+        main: What each rank's process calls.
         method: Forked ranks share this process's imports. Spawned ones make their own, so spares do that ahead.
         launch: The name of the command that has started this agent, if it has started others too.
     """
 
-    def __init__(self, config: Config, method: StartMethod, node: str, launch: str | None = None) -> None:
+    def __init__(
+        self, main: RankMain, config: Config, method: StartMethod, node: str, launch: str | None = None
+    ) -> None:
         self.memory = memory.NodeMemory(launch or uuid.uuid4().hex[:8], node)
+        self._main = main
         self._config = config
         self._method = method
         self._spares: _Processes | None = None
@@ -141,15 +148,17 @@ class Agent:
         environments: list[dict[str, str]],
         on_step: OnStep | None = None,
         each_tick: Callable[[], Notice | None] = lambda: None,
+        meanwhile: AbstractContextManager[object] | None = None,
     ) -> Outcome:
         """Start the ranks and wait for their outcome.
 
         Raises `RankError` if a rank crashed or hung, and otherwise whatever all ranks raised.
 
         Args:
-            environments: For each rank, RANK and the other variables that torch reads. The numbers have no gaps. If
-                they are empty, these ranks are all there are.
+            environments: For each rank, RANK and the other variables that torch reads. The numbers have no gaps.
+                Without RANK, these ranks are all there are.
             each_tick: Is called many times a second, and may return a notice. If it raises, the ranks are killed.
+            meanwhile: Is entered once the ranks have been forked, and left once they have ended.
         """
         notices.time_limit = self._config.resilience.time_limit_seconds  # a stuck rank would not see it
         ranks = len(environments)
@@ -161,15 +170,17 @@ class Agent:
             if queue:
                 stack.callback(queue.deliver)
             processes = self._take_spares(ranks)
+            stack.enter_context(meanwhile or nullcontext())
             stack.callback(processes.end)
             agent_handles = list(map(AgentHandle, self.memory.slots(ranks), signs))
             times = (notices.job_started, notices.attempt_started)
             steps_file = queue.file if queue else None
             order = _WorkerSpec(
-                self._config, notices.job, times, agent_handles, store, steps_file, Path(mail), environments
+                self._main, self._config, notices.job, times, agent_handles, store, steps_file, Path(mail), environments
             )
             processes.become(order)
             watch = _Watch(processes, order, signs, notices)
+            stack.enter_context(watching_the_cloud(self._config.resilience, partial(watch.tell, "save")))
             began = time.monotonic()
             while (result := watch.look()) is None:
                 if self._method == "spawn" and not self._spares and time.monotonic() - began > SECONDS_BEFORE_SPARES:
@@ -242,11 +253,12 @@ class _Watch:
         self._mail = order.mail
         self._first = int(order.environments[0].get("RANK", 0))
         self._pids = {self._first + number: pid for number, pid in processes.context.pids().items()}
-        self._signs = list(map(StepSign, signs))
+        self._signs = list(map(StepHeartbeat, signs))
         self._notices = notices
         self._limit = order.config.resilience.hang_seconds
         self._stopped_for = 0.0
         self._must_leave = False
+        self._warned_at = -math.inf
 
     def look(self) -> Outcome | Exception | None:
         """Return what the ranks have answered, or None while they run."""
@@ -260,7 +272,8 @@ class _Watch:
             return result.return_values[0]
         if self._notices.pending() and not self._must_leave:
             self._pass_on(self._notices.received[0])
-        if self._must_leave and any(sign.is_stuck() for sign in self._signs):
+        is_urgent = self._must_leave or time.monotonic() - self._warned_at < SECONDS_NEAR
+        if is_urgent and any(sign.is_stuck() for sign in self._signs):
             raise RankError("The ranks are stuck.")
         # A stopped process has no watchdog, and the others' may be off while they wait for it.
         stopped = [rank for rank, pid in self._pids.items() if _status(pid, os.WSTOPPED)]
@@ -273,6 +286,8 @@ class _Watch:
         append(self._mail, (kind, reason))
         if kind == "leave":
             self._must_leave = True
+        else:
+            self._warned_at = time.monotonic()
 
     def _pass_on(self, reason: str) -> None:
         if reason not in signal.Signals.__members__:
@@ -288,7 +303,9 @@ def _failure(rank: int, ended: os.waitid_result) -> RankError:
     if ended.si_code != os.CLD_EXITED:
         return _killed(rank, ended.si_status)
     if ended.si_status == _UNFIT:
-        return FailedCheck(f"Rank {rank} failed the check of its machine.")
+        failure = FailedCheck(f"Rank {rank} failed the check of its machine.")
+        failure.rank = rank
+        return failure
     if ended.si_status == _CRASHED:
         return Crash(f"Rank {rank} failed.")
     return RankError(f"Rank {rank} failed.")
@@ -318,6 +335,7 @@ def _nameless_file() -> Iterator[str]:
 
 def _import_ahead(config: Config) -> None:
     """Do once, before the first fork, what every rank of every restart would otherwise wait for."""
+    import_module("unbroken.training.attempt")
     if config.engine.name == "deepspeed" and find_spec("deepspeed"):
         import_module("unbroken.engines.zero")
     if config.model.lora or config.model.adapter:
@@ -328,6 +346,7 @@ def _import_ahead(config: Config) -> None:
 
 def _await_order(file: str, number: int, agent: int) -> Outcome | Exception:
     die_with(agent)
+    import_module("unbroken.training.attempt")
     get_checkpoint_conversion_mapping("legacy")
     while not (record := memory.read_record(file)):
         time.sleep(_TICK)
@@ -357,13 +376,15 @@ def _post(notices: Notices, notice: Notice) -> None:
 def _be_a_rank(order: _WorkerSpec, number: int, notices: Notices) -> Outcome:
     on_step = partial(append, order.steps) if order.steps else None
     handle = order.agent_handles[number]
-    if environment := order.environments[number]:
+    environment = order.environments[number]
+    if "RANK" in environment:
         os.environ.update(environment)
-        return run_here(order.config, notices, True, on_step, handle)
+        return order.main(order.config, notices, world_here(launched=True), on_step, handle)
     ranks = len(order.agent_handles)
     keep_to_loopback()
     share_cores(ranks)
-    return run_rank(order.config, notices, dist.FileStore(order.store, -1), number, ranks, number, on_step, handle)
+    joining = join(number, ranks, number, dist.FileStore(order.store, -1))
+    return order.main(order.config, notices, joining, on_step, handle)
 
 
 def _report_and_exit(error: Exception, rank: int) -> NoReturn:

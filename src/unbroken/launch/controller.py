@@ -1,6 +1,6 @@
 """The controller of a run on several nodes: it starts attempts, restarts them, and leaves bad nodes out.
 
-A back end subclasses `Controller`, and says only where its scheduler's nodes are. On each it runs `member.serve`,
+A back end subclasses `Controller`, and says only where its scheduler's nodes are. On each it runs `remote_agent.serve`,
 with `agents.environment`.
 """
 
@@ -11,7 +11,7 @@ from collections import defaultdict
 from unbroken import clock
 from unbroken.config import Config
 from unbroken.errors import RankError, UserError
-from unbroken.launch.agent_pool import AgentPool, Crash, FailedCheck, Failure, Member, NodeLost
+from unbroken.launch.agent_pool import AgentPool, Crash, FailedCheck, Failure, NodeLost, RemoteAgent
 from unbroken.launch.restarts import FailureBudget, restarting
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
@@ -19,13 +19,18 @@ from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.console import warn
 
 # For each agent that takes part, the environment of each of its ranks: RANK, MASTER_ADDR and the rest of torchrun's.
-Assignment = dict[Member, list[dict[str, str]]]
+Assignment = dict[RemoteAgent, list[dict[str, str]]]
 
 _CRASHES = 3
 _WITHIN_SECONDS = 3600
-# A claim goes to a later start of the same job at once, so starts within a job are numbered between its requeues.
+# A lease goes to a later start of the same job at once, so starts within a job are numbered between its requeues.
 _STARTS_IN_A_JOB = 1_000_000
 _GROWTH = "room for more workers"
+
+
+def growing_pays(seconds_left: float, nodes: int, more: int, cost_seconds: float) -> bool:
+    """Return whether the rest of the run would gain more than twice what it costs to go on with `more` nodes."""
+    return seconds_left * (1 - nodes / more) > 2 * cost_seconds
 
 
 class Controller(ABC):
@@ -36,6 +41,7 @@ class Controller(ABC):
 
     Attributes:
         excluded: The nodes that the run no longer trains on, by the names that their agents give.
+        faulty: Those of them that have failed a check or kept crashing, and were not just lost.
         told: Why the running ranks have been told to save or to leave.
     """
 
@@ -44,6 +50,7 @@ class Controller(ABC):
         self.notices = notices
         self.agents = agents
         self.excluded: set[str] = set()
+        self.faulty: set[str] = set()
         self.told: set[str] = set()
         self._job = job
         self._starts = 0
@@ -137,6 +144,7 @@ class Controller(ABC):
         if isinstance(error, RankError):
             node = failure.node
             if reason := self._crashes.reason_to_leave_out(node, error, time.monotonic(), self.can_spare(node)):
+                self.faulty.add(node)
                 self.exclude(node, reason)
                 self.release()
         return error
@@ -156,7 +164,7 @@ class RecentCrashes:
     def reason_to_leave_out(self, node: str, failure: RankError, now: float, can_be_spared: bool) -> str | None:
         """Take the first failure of an attempt. Crashes may be the job's fault, so they cost no node that it needs."""
         if isinstance(failure, FailedCheck):
-            return "it failed the check at the start"
+            return "it computes wrongly"
         if not isinstance(failure, Crash):
             return None
         recent = [then for then in self._crashes[node] if now - then < _WITHIN_SECONDS]

@@ -1,14 +1,16 @@
 """The controller's back end for a fixed set of nodes, as in a step of a Slurm job or a drill."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from unbroken.clock import Stopwatch
 from unbroken.config import Config
-from unbroken.errors import RunFailed, some_of
-from unbroken.launch.agent_pool import AgentPool, Failure, Member, NodeLost
+from unbroken.errors import RunFailed, UserError, some_of
+from unbroken.launch.agent_pool import AgentPool, Failure, NodeLost, RemoteAgent
 from unbroken.launch.controller import Assignment, Controller
 from unbroken.launch.rpc import LOOPBACK
 from unbroken.resilience.notices import Notices
@@ -21,6 +23,15 @@ _SECONDS_TO_ASSEMBLE = 600.0
 class NodeRange:
     least: int
     most: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        counts = (
+            [int(count) for count in text.split("-")] if re.fullmatch(r"[1-9]\d{0,8}(-[1-9]\d{0,8})?", text) else []
+        )
+        if not counts or counts[0] > counts[-1]:
+            raise UserError(f"--nodes: got {text!r}, but it should be a number, or a range such as 2-8.")
+        return cls(counts[0], counts[-1])
 
 
 class TooFewNodes(RunFailed):
@@ -70,22 +81,22 @@ class FixedNodes(Controller):
         if len(nodes) < self._nodes.least:
             raise TooFewNodes(f"The job has {len(nodes)} sound nodes left, and the run needs {self._nodes.least}.")
         nodes = nodes[: self._nodes.most]
-        members = [member for member in self._living() if member.node in nodes]
+        agents = [agent for agent in self._living() if agent.node in nodes]
         if self.nodes_in_use:
-            print(f"Going on with {len(members)} ranks on {some_of(nodes, 8)}", flush=True)
+            print(f"Going on with {len(agents)} ranks on {some_of(nodes, 8)}", flush=True)
         self.nodes_in_use = len(nodes)
 
-        first = members[0]
+        first = agents[0]
         address = self._address if first.node == self._own_node else first.link.peer
         shared = {
             "MASTER_ADDR": LOOPBACK if len(nodes) == 1 else address,
             "MASTER_PORT": os.environ.get("MASTER_PORT") or str(first.port),
-            "WORLD_SIZE": str(len(members)),
+            "WORLD_SIZE": str(len(agents)),
             "LOCAL_WORLD_SIZE": str(self._per_node),
         }
         return {
-            member: [shared | {"RANK": str(rank), "LOCAL_RANK": str(member.place["local_rank"])}]
-            for rank, member in enumerate(members)
+            agent: [shared | {"RANK": str(rank), "LOCAL_RANK": str(agent.place["local_rank"])}]
+            for rank, agent in enumerate(agents)
         }
 
     def lost_nodes(self, failure: Failure) -> NodeLost | None:
@@ -102,12 +113,12 @@ class FixedNodes(Controller):
     def watch(self) -> None:
         """The caller signals its agents, so a notice reaches the ranks even while this thread is held up."""
 
-    def _living(self) -> list[Member]:
-        return sorted(self.agents.living(), key=lambda member: member.place["task"])
+    def _living(self) -> list[RemoteAgent]:
+        return sorted(self.agents.living(), key=lambda agent: agent.place["task"])
 
     def _sound_nodes(self) -> list[str]:
         """Return the nodes that have all their agents, in the job's order."""
-        agents = Counter(member.node for member in self._living())
+        agents = Counter(agent.node for agent in self._living())
         complete = [node for node, count in agents.items() if count == self._per_node]
         return [node for node in complete if node not in self.excluded]
 

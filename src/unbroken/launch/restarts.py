@@ -12,7 +12,7 @@ from unbroken.launch.agent_pool import NodeLost
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.run_dir import RunDir
-from unbroken.storage import read_sealed, seal, without_retries
+from unbroken.storage import checksummed_json, read_checksummed, without_retries
 from unbroken.tracking.console import warn
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class FailureBudget:
     def recalled(cls, config: Config, job: str, restarts: int, began: float) -> "FailureBudget":
         """Read the budget back, for a job whose launcher does not outlive a restart."""
         try:
-            last = read_sealed(RunDir.of(config.run_dir).failures) or {}
+            last = read_checksummed(RunDir.of(config.run_dir).failures) or {}
         except OSError as error:
             log.warning("Cannot read the run's earlier failures: %s", summarise(error))
             last = {}
@@ -68,7 +68,7 @@ class FailureBudget:
         self.lost_a_node = lost_a_node
         try:
             saved_step = run_dir.newest_step()
-            report = read_sealed(run_dir.out_of_memory)
+            report = read_checksummed(run_dir.out_of_memory)
             if report and report["time"] >= self.began:
                 if not report["leaner"]:
                     raise UserError(report["message"])
@@ -83,15 +83,17 @@ class FailureBudget:
         self.saved_step = saved_step
         self.began = clock.now()
         record = {"job": self.job, "failures": self.failures, "saved_step": saved_step}
-        is_stored = run_dir.events.record(None, "failure", message=cause, gave_up=self.failures > allowed, **record)
-        if not (is_stored and self._store(run_dir, record)):
+        run_dir.events.record(None, "failure", message=cause, gave_up=self.failures > allowed, **record)
+        if not self._store(run_dir, record):
             self.failures = max(self.failures, self.unrecorded + 1)
         if self.failures > allowed:
             raise BudgetSpent(f"{cause} Giving up: resilience.max_restarts ({allowed}) brought no new checkpoint.")
 
     def _store(self, run_dir: RunDir, record: dict[str, str | int | None]) -> bool:
         try:
-            run_dir.failures.write_bytes(seal(record | {"time": self.began}))
+            if not run_dir.has_begun():  # the folder may be anyone's
+                return False
+            run_dir.failures.write_bytes(checksummed_json(record | {"time": self.began}))
         except OSError:
             return False
         return True
@@ -105,7 +107,7 @@ class FailureBudget:
         if self.stepped_down:
             return "with settings that need less memory"
         if self.lost_a_node:
-            return "on the nodes that are left"
+            return "on what is left"
         return f"restart {self.failures} of {self.config.resilience.max_restarts}"
 
 

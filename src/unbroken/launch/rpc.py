@@ -16,9 +16,14 @@ from unbroken.errors import RunFailed
 # The variables that tell an agent where the controller listens, and the secret of this start of the job.
 ADDRESS = "UNBROKEN_CONTROLLER_ADDRESS"
 SECRET = "UNBROKEN_CONTROLLER_SECRET"
+# Is set for ranks whose MASTER_ADDR is an address of rank 0's own machine, and not a name or a translation of one.
+ONLY_ON_MASTER_ADDR = "UNBROKEN_ONLY_ON_MASTER_ADDR"
 SECONDS_BETWEEN_BEATS = 1.0
 # Where the processes of a job on one node listen.
 LOOPBACK = "127.0.0.1"
+# Debian gives a machine's own name this address, though other machines know it by another.
+OWN_NAME_ADDRESS = "127.0.1.1"
+_KEEPALIVE = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 5}
 
 Message = dict[str, Any]
 
@@ -29,20 +34,28 @@ class Connection:
     def __init__(self, line: socket.socket) -> None:
         line.settimeout(None)
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel answers these, so they find a machine that has gone even while slow work excuses its silence.
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            line.setsockopt(socket.IPPROTO_TCP, option, value)
         self.peer: str = line.getpeername()[0]
         self._line = line
         self._connection = Framing(line.dup().detach())
         self._sending = threading.Lock()
 
     @classmethod
-    def to(cls, address: str, secret: str) -> Self:
+    def to(cls, address: str, secret: str, seconds: float = 60, source: str | None = None) -> Self:
+        """Call the controller from the address `source`, and wait so many seconds for it to answer."""
         host, _, port = address.rpartition(":")
         try:
-            link = cls(socket.create_connection((host, int(port)), timeout=60))
-        except OSError as error:
+            link = cls(socket.create_connection((host, int(port)), seconds, (source, 0) if source else None))
+            if not link.has_news(seconds):
+                link.hang_up()
+                raise TimeoutError("it does not answer")
+            answer_challenge(link._connection, secret.encode())
+            deliver_challenge(link._connection, secret.encode())
+        except (OSError, EOFError) as error:
             raise RunFailed(f"Cannot reach the launcher at {address} ({error}). Every node must be able to.") from error
-        answer_challenge(link._connection, secret.encode())
-        deliver_challenge(link._connection, secret.encode())
         return link
 
     def admits(self, secret: str) -> bool:
@@ -73,31 +86,45 @@ class Connection:
 
 
 class RpcServer:
-    """Listens at `host`, and calls `deliver` on other threads with each message of each agent, the last `gone`."""
+    """Listens at `host`, and calls `deliver` on other threads with each message of each agent, the last `gone`.
 
-    def __init__(self, host: str, secret: str, deliver: Callable[[Connection, Message], None]) -> None:
+    It answers a message that asks for an `echo` by itself, however busy its owner is.
+    """
+
+    def __init__(self, host: str, secret: str, deliver: Callable[[Connection, Message], None], port: int = 0) -> None:
         family, _, _, _, (address, *_) = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        # Debian gives a machine's own name this address, though other machines know it by another.
-        if ipaddress.ip_address(address) == ipaddress.ip_address("127.0.1.1"):
+        if ipaddress.ip_address(address) == ipaddress.ip_address(OWN_NAME_ADDRESS):
             address = ""
-        self._server = socket.create_server((str(address), 0), family=family, backlog=socket.SOMAXCONN)
+        self._server = socket.create_server((str(address), port), family=family, backlog=socket.SOMAXCONN)
         self._secret = secret
         self._deliver = deliver
+        self._links: set[Connection] = set()
+        self._is_closed = False
         self.address = f"{host}:{self._server.getsockname()[1]}"
         threading.Thread(target=self._accept, name="rpc server", daemon=True).start()
 
+    def close(self) -> None:
+        self._is_closed = True
+        with suppress(OSError):
+            self._server.shutdown(socket.SHUT_RDWR)  # which wakes the thread that accepts
+        self._server.close()
+        for link in list(self._links):
+            link.hang_up()
+
     def _accept(self) -> None:
-        while True:
+        while not self._is_closed:
             with suppress(OSError):  # a caller that has hung up already
                 link = Connection(self._server.accept()[0])
                 threading.Thread(target=self._serve, args=(link,), name="agent", daemon=True).start()
 
     def _serve(self, link: Connection) -> None:
-        if not link.admits(self._secret):
-            link.hang_up()
-            return
-        while True:
+        self._links.add(link)
+        is_open = not self._is_closed and link.admits(self._secret)
+        while is_open:
             message = link.receive()
+            if message.get("echo"):
+                link.send("echo")
             self._deliver(link, message)
-            if message["kind"] == "gone":
-                return
+            is_open = message["kind"] != "gone"
+        link.hang_up()
+        self._links.discard(link)

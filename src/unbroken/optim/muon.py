@@ -29,6 +29,9 @@ class Muon(UpdateRule):
 
     def update(self, group: ParameterGroup) -> None:
         assert group.matrices is not None
+        if group.same_bits:
+            self._update_with_the_same_bits(group)
+            return
         beta = self.config.momentum
         for gradient, momentum in zip(group.gradients, group.state["momentum"], strict=True):
             momentum.lerp_(gradient, 1 - beta)
@@ -36,6 +39,25 @@ class Muon(UpdateRule):
         group.matrices.replace(group.gradients, orthogonalise)
         for weight, direction in zip(group.weights, group.gradients, strict=True):
             weight.mul_(1 - group.lr * group.weight_decay).sub_(direction, alpha=group.lr)
+
+    def _update_with_the_same_bits(self, group: ParameterGroup) -> None:
+        """Round after each product and each sum. A CPU fuses the two in most of a range, but not at its end."""
+        assert group.matrices is not None
+        beta = self.config.momentum
+        for gradient, momentum in zip(group.gradients, group.state["momentum"], strict=True):
+            gradient.mul_(1 - beta)
+            momentum.mul_(beta).add_(gradient)
+            gradient.add_(momentum * beta)
+        group.matrices.replace(group.gradients, _orthogonalise_one_by_one)
+        for weight, direction in zip(group.weights, group.gradients, strict=True):
+            weight.mul_(1 - group.lr * group.weight_decay).sub_(direction.mul_(group.lr))
+
+
+def _orthogonalise_one_by_one(matrices: torch.Tensor) -> torch.Tensor:
+    """A batched product's kernel, and so its rounding, goes by the size of the batch and by where a matrix starts."""
+    for matrix in matrices.split(1):
+        matrix.copy_(orthogonalise(matrix.clone()))
+    return matrices
 
 
 def orthogonalise(matrices: torch.Tensor) -> torch.Tensor:

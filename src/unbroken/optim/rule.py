@@ -20,6 +20,7 @@ class ParameterGroup:
         grad_scale: A scalar that the gradients must first be divided by, or None.
         skip: A scalar that is 1 if nothing may change, or None. Only a rule that is `fused` gets these two.
         matrices: How the ranges join into matrices, for a rule that `needs_whole_matrices`.
+        same_bits: Whether such a rule's results must not depend on where ranges end, or on what else a rank holds.
     """
 
     weights: list[torch.Tensor]
@@ -31,6 +32,7 @@ class ParameterGroup:
     grad_scale: torch.Tensor | None = None
     skip: torch.Tensor | None = None
     matrices: WholeMatrices | None = None
+    same_bits: bool = False
 
 
 class UpdateRule(ABC):

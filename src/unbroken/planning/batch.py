@@ -31,7 +31,7 @@ from unbroken.runs.recovery import StartingPoint
 from unbroken.runs.resume import refuse_other_examples
 from unbroken.runs.run_dir import RunDir
 from unbroken.tracking.metrics import Metrics
-from unbroken.training.hardware import kernel_settings
+from unbroken.training.hardware import torch_settings
 from unbroken.training.monitor import Monitor
 from unbroken.training.run import build, from_rank_zero, resolve
 from unbroken.training.step import Evaluator
@@ -182,8 +182,8 @@ class RunBatches:
             _, sources = rebuild(checkpoint, self._trust, "RUN", scored_under=config)
             spec = from_rank_zero(world, config, partial(resolve, config, PrepareOptions(), True, sources))
         point = StartingPoint(checkpoint.folder, Progress(), [])
-        with kernel_settings(config.train), build(spec, world, point, Monitor(world), trains=False) as run:
-            evaluator = Evaluator(run.model, run.objective, run.reference, world, lambda: None, lambda *_: None)
+        with torch_settings(), build(spec, world, point, Monitor(world), trains=False) as run:
+            evaluator = Evaluator(run.model, run.objective, run.reference, world)
             draws = run.train_batches.paired([example.draw for example in examples])
             losses = [evaluator.loss_of(run.train_batches.share_of([draw])) for draw in draws]
         scored = [replace(example, loss=loss) for example, loss in zip(examples, losses, strict=True)]

@@ -14,7 +14,7 @@ from unbroken.data.load.order import Skips
 from unbroken.data.prepare.write import PrepareOptions
 from unbroken.engines import Mesh
 from unbroken.errors import Interrupted, UserError
-from unbroken.gpus import Gpu, usual_network_gbps
+from unbroken.gpus import GIB, Gpu, usual_network_gbps
 from unbroken.memory.model import ENGINES, Size
 from unbroken.models.build.meta_model import largest
 from unbroken.models.flops import active_parameters
@@ -111,7 +111,6 @@ def snapshotting(
 # What `plan` says of a layout: why `auto` takes its settings, and the context parallelism that it proposes.
 
 
-_GIB = 2**30
 # More context parallelism is proposed only where it is modelled to be this much faster.
 _WORTH_IT = 1.05
 _SWITCHES = ("engine.keep_gathered", "engine.replicate_frozen")
@@ -179,7 +178,7 @@ class Candidate:
 
     @property
     def gib(self) -> float:
-        return self.autotuner.bytes(self.settings) / _GIB
+        return self.autotuner.bytes(self.settings) / GIB
 
     @property
     def fits(self) -> bool:
@@ -313,6 +312,8 @@ def forecast(config: Config, cluster: Cluster) -> Forecast:
     start = spec.models()[0]
     start.check_trainable()
     corpus = None if caveat else spec.inputs.corpora(config)[TRAIN]
+    spec = spec.with_a_micro_batch_size(corpus, "cuda")
+    config = spec.config
     steps, length, repeats = _extent(config, corpus)
     examples = repeats * len(corpus) if corpus else steps and steps * config.batch_size
 
@@ -379,7 +380,8 @@ def _proposal(spec: RunSpec, own: Candidate, corpus: Corpus | None) -> Proposal:
     memory = own.autotuner.memory
     unsplittable = why_no_context_parallel(models, spec.plain_path_reason)
     text = models[0].architecture.config.get_text_config()
-    heads = 1 if unsplittable else largest(text, "num_attention_heads") or 1
+    keeps_its_bits = spec.config.same_bits and own.fits
+    heads = 1 if unsplittable or keeps_its_bits else largest(text, "num_attention_heads") or 1
 
     def candidate(context: int) -> Candidate:
         if context == memory.context_parallel:

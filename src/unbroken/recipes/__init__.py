@@ -8,12 +8,22 @@ from unbroken.config.documents import bundled_configs
 from unbroken.errors import UserError, did_you_mean
 
 SCHEMA = "unbroken.schema.json"
+# The files that start `unbroken node` somewhere, by the names that `init` takes.
+LAUNCHERS = {"dockerfile": "Dockerfile", "kubernetes": "kubernetes.yaml", "skypilot": "skypilot.yaml"}
 
 
 def recipes() -> dict[str, str]:
     """Return the first line of each recipe's comment, by the recipe's name."""
-    files = sorted(bundled_configs().glob("*.yaml"))
-    return {file.stem: file.read_text("utf-8").partition("\n")[0].removeprefix("# ") for file in files}
+    files = {file.stem: file for file in sorted(bundled_configs().glob("*.yaml"))}
+    files |= {name: _bundled_launcher(name) for name in LAUNCHERS}
+    return {name: file.read_text("utf-8").partition("\n")[0].removeprefix("# ") for name, file in files.items()}
+
+
+def write_launcher(name: str, folder: Path) -> Path:
+    file = folder / LAUNCHERS[name]
+    _refuse_to_replace(file)
+    file.write_bytes(_bundled_launcher(name).read_bytes())
+    return file
 
 
 def write_recipe(name: str, folder: Path) -> Path:
@@ -22,13 +32,9 @@ def write_recipe(name: str, folder: Path) -> Path:
     if name not in recipes():
         raise UserError(f"{name} is none of the recipes: {', '.join(recipes())}.{did_you_mean(name, recipes())}")
     file = folder / f"{name}.yaml"
-    outputs = [file]
+    _refuse_to_replace(file)
     if name == "demo":
-        outputs.append(folder / "demo")
-    for path in outputs:
-        if path.exists():
-            raise UserError(f"{path} exists already. Move it away, or run this in another folder.")
-    if name == "demo":
+        _refuse_to_replace(folder / "demo")
         from unbroken.recipes.demo import make_inputs
 
         make_inputs(folder / "demo")
@@ -36,3 +42,12 @@ def write_recipe(name: str, folder: Path) -> Path:
     (folder / SCHEMA).write_text(json.dumps(json_schema(), indent=2))
     file.write_text(f"# yaml-language-server: $schema={SCHEMA}\n{text}", "utf-8")
     return file
+
+
+def _bundled_launcher(name: str) -> Path:
+    return bundled_configs().with_name("launchers") / LAUNCHERS[name]
+
+
+def _refuse_to_replace(path: Path) -> None:
+    if path.exists():
+        raise UserError(f"{path} exists already. Move it away, or run this in another folder.")

@@ -212,7 +212,7 @@ _STEPS_OF_PATIENCE = 3
 _SIGN = struct.Struct("<qd")
 
 
-class StepSign:
+class StepHeartbeat:
     """A few bytes that a rank writes and its agent reads: which wait it is in, and how long that may take."""
 
     def __init__(self, path: str) -> None:

@@ -1,1 +1,1 @@
-"""A run as it is stored: its directory, its claim, its inputs, its records, and the rules for continuing it."""
+"""A run as it is stored: its directory, its lease, its inputs, its records, and the rules for continuing it."""

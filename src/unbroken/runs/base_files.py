@@ -22,7 +22,15 @@ from unbroken.models.build.meta_model import language_model, stored_buffers
 from unbroken.models.build.start import BUFFERS, StartingModel
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import BASE_KEYS, KeptBase, Sources
-from unbroken.storage import Draft, Location, download, read_sealed, seal, with_retries, writing_folder
+from unbroken.storage import (
+    Location,
+    StagingFolder,
+    checksummed_json,
+    download,
+    read_checksummed,
+    with_retries,
+    writing_folder,
+)
 from unbroken.tensorfile import encode_header, write_tensors
 
 log = logging.getLogger(__name__)
@@ -44,22 +52,24 @@ class BaseFiles:
         if start.adaptation or any(not p.requires_grad for p in _own_parameters(start)):
             (self._folder / _RECORD).remove()
             return
-        with writing_folder(self._folder) as draft:
+        with writing_folder(self._folder) as staging:
             vocabularies = set(start.tokenizer.vocab_files_names.values())
-            model = Draft(draft.subfolder("model").path)  # nothing streams to a store, since every file is hashed here
+            model = StagingFolder(
+                staging.subfolder("model").path
+            )  # nothing streams to a store, since every file is hashed here
             _copy_small_files(start.folder, model.path, vocabularies)
             _write_what_does_not_train(start, model)
             if start.tokenizer_folder != start.folder:
-                _copy_small_files(start.tokenizer_folder, draft.path / "tokenizer", vocabularies)
-            copies = sorted(file for file in draft.path.rglob("*") if file.is_file())
-            files = {str(file.relative_to(draft.path)): _digest(file) for file in copies}
+                _copy_small_files(start.tokenizer_folder, staging.path / "tokenizer", vocabularies)
+            copies = sorted(file for file in staging.path.rglob("*") if file.is_file())
+            files = {str(file.relative_to(staging.path)): _digest(file) for file in copies}
             record = {"identity": _of_the_base(identity), "revision": sources.model.revision, "files": files}
-            (draft.path / _RECORD).write_bytes(seal(record))
+            (staging.path / _RECORD).write_bytes(checksummed_json(record))
             check()
 
     def find(self, identity: dict[str, Any]) -> KeptBase | None:
         """Return the files on this node, if they are intact and those of the base with this identity."""
-        record = read_sealed(self._folder / _RECORD)
+        record = read_checksummed(self._folder / _RECORD)
         if not record or record["identity"] != _of_the_base(identity):
             return None
         here = Path(self._folder.path) if self._folder.is_local else download_folder() / fingerprint(record["files"])
@@ -84,7 +94,7 @@ def _own_parameters(start: StartingModel) -> list[torch.nn.Parameter]:
     return [*language_model(model).parameters(), *model.get_output_embeddings().parameters()]
 
 
-def _write_what_does_not_train(start: StartingModel, folder: Draft) -> None:
+def _write_what_does_not_train(start: StartingModel, folder: StagingFolder) -> None:
     """Write the stored buffers, any towers, and the tensors that the model has no place for."""
     whole = start.architecture.meta_model()
     trained = {name for name, parameter in start.meta_model().named_parameters() if parameter.requires_grad}

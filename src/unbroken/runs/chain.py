@@ -73,7 +73,7 @@ class ModelFinder:
     """Finds the models that a config names, and copies one that is another run's.
 
     Attributes:
-        run_dir: Unless it is owned already, its claim is taken for as long as a copy is being written.
+        run_dir: Unless it is owned already, its lease is taken for as long as a copy is being written.
         follows: Whether rank 0 has done this already, so that its copy is to be used as it is.
     """
 
@@ -104,7 +104,7 @@ class ModelFinder:
                 raise UserError(f"run_dir: {problem}. Name another folder.")
             with ExitStack() as stack:
                 run_dir = self.run_dir
-                if not run_dir.root.guard:
+                if not run_dir.root.fence:
                     run_dir = stack.enter_context(run_dir.owned(uuid.uuid4().hex[:8]))
                 self._copy(key, checkpoint, run_dir, wanted)
         return _copied(copy, weights)

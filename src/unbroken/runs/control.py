@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from unbroken.errors import UserError
-from unbroken.runs.claim import live_owner
+from unbroken.runs.lease import live_owner
 from unbroken.storage import Location, without_retries
 
 SAVE = "save_now"

@@ -153,8 +153,10 @@ def _copy_run(parent: RunDir, checkpoint: Checkpoint, config: Config, child: Run
         file.writelines(encode(line) for line in Metrics(parent.root).read() if line["step"] <= manifest.step)
     parents = parent.state()
     # With other settings than its parent's, the fork would add in another order and draw other dropout masks.
-    state = DirectoryState(directory=parents.directory, is_a_fork=True, tunings=parents.tunings).saved(manifest.step)
-    child.update_state(lambda _: state)
+    state = DirectoryState(
+        directory=parents.directory, is_a_fork=True, tunings=parents.tunings, conditions=parents.conditions
+    )
+    child.update_state(lambda _: state.saved(manifest.step))
     child.write_config(config, pins_of(manifest))
     for name, content in manifests.items():
         (child.checkpoints / name / MANIFEST).write_bytes(content)

@@ -20,14 +20,17 @@ from unbroken.errors import UserError
 # Finds what a config key's field declares about a change on resume.
 
 
-def on_resume(key: str) -> OnResume:
+def on_resume(key: str, deterministic: bool = False) -> OnResume:
     """Return the policy that a dotted key's field declares. Keys with no field, as peft's, are refused."""
     sections: list[type[BaseModel]] = [Config]
     for name in key.split("."):
         fields = [section.model_fields[name] for section in sections if name in section.model_fields]
         if not fields:
             return OnResume.REFUSED
-        if policy := declared(fields[0]):
+        policy = declared(fields[0])
+        if policy is OnResume.FOR_BITS:
+            return OnResume.RECORDED if deterministic else OnResume.FREE
+        if policy:
             return policy
         sections = list(sections_in(fields[0].annotation))
     # A whole section is null, as model.lora can be. It goes with its first key.
@@ -42,7 +45,7 @@ def after(config: Config, step: int) -> Config:
     if not config.history:
         return config
     for key in (key for entry in config.history for key in entry.settings):
-        if key != TRAIN and on_resume(key) is not OnResume.RECORDED:
+        if key != TRAIN and on_resume(key, deterministic=True) is not OnResume.RECORDED:
             raise UserError(f"history: {key} is not a key that can change during a run.")
     settings = config.model_dump(mode="json")
     for entry in reversed(config.history):
@@ -77,8 +80,9 @@ def _differences(old: Config, new: Config) -> dict[str, Any]:
     """Return the old value of each recorded key that has changed, and the old sources if they have."""
     before = dict(flatten(old.public()))
     now = dict(flatten(new.public()))
-    keys = (key for key in before if not key.startswith((TRAIN, EVAL)) and on_resume(key) is OnResume.RECORDED)
-    settings = {key: before[key] for key in keys if before[key] != now.get(key)}
+    deterministic = True in (old.train.deterministic, new.train.deterministic)
+    changed = (key for key in before if not key.startswith((TRAIN, EVAL)) and before[key] != now.get(key))
+    settings = {key: before[key] for key in changed if on_resume(key, deterministic) is OnResume.RECORDED}
     if (evaluated := old.public()["data"]["eval"]) != new.public()["data"]["eval"]:
         settings[EVAL] = evaluated
     old_sources = old.data.sources()[TRAIN]

@@ -11,13 +11,13 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
 
 from unbroken.config import Config
 from unbroken.config.load import NOT_GIVEN, config_from
 from unbroken.errors import UserError, some_of, summarise
 from unbroken.runs.run_dir import RunDir
 from unbroken.storage import Location, writable_folder, writing_folder
+from unbroken.swapping import swapped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -177,12 +177,12 @@ def _store_pretrained(
     final = folder / f"{'tokenizer' if model is None else 'model'}-{digest.hexdigest()[:_NAME_LENGTH]}"
     commit_marker = "tokenizer_config.json" if model is None else "config.json"
     if not (final / commit_marker).exists():
-        with writing_folder(final) as draft:
+        with writing_folder(final) as staging:
             if tokenizer is not None:
-                tokenizer.save_pretrained(draft.path)
+                tokenizer.save_pretrained(staging.path)
             if model is not None:
-                with patch.dict(vars(model.config)):  # saving changes a few of its fields
-                    model.save_pretrained(draft.path)
+                with swapped(model.config, __dict__=dict(vars(model.config))):  # saving changes a few of its fields
+                    model.save_pretrained(staging.path)
     return str(final)
 
 

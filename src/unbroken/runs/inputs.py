@@ -180,7 +180,7 @@ def gather_inputs(
 
     Args:
         located: Where the models are, if the caller knows.
-        run_dir: The run directory, if the caller holds its claim.
+        run_dir: The run directory, if the caller holds its lease.
         pins: What to take from the Hub, if not what the run has recorded.
         checkpoint: Whose choices to keep, if not those of the run's latest.
         trains: Whether `data.train` is what the run trains on, and not just a stand-in.

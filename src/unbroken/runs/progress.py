@@ -11,6 +11,7 @@ from unbroken.config.schema import ResilienceConfig
 from unbroken.data.load.order import Addition, Blend
 from unbroken.errors import summarise
 from unbroken.resilience.divergence import Health
+from unbroken.resilience.trust import Trust
 
 _STEPS_BEFORE_DOUBLING = 1000
 
@@ -65,6 +66,7 @@ class Progress:
         stale_evaluations: The scheduled evaluations since the best.
         empty_steps: Those whose examples were all excluded.
         ramp: Set when the run was last made longer.
+        trust: Set while ranks check each other's results.
     """
 
     step: int = 0
@@ -85,6 +87,7 @@ class Progress:
     empty_steps: int = 0
     ramp: Ramp | None = None
     baseline: Baseline | None = None
+    trust: Trust | None = None
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> Self:
@@ -96,7 +99,12 @@ class Progress:
     @property
     def pinned(self) -> set[int]:
         """The steps whose checkpoints are kept whatever their age."""
-        return {*self.lasting_steps, *(self.best[:1] if self.best else ())}
+        steps = set(self.lasting_steps)
+        if self.best:
+            steps.add(self.best[0])
+        if self.trust:
+            steps |= self.trust.kept_steps
+        return steps
 
     @property
     def positions_jumped(self) -> int:

@@ -10,14 +10,14 @@ from statistics import fmean
 from typing import Any
 
 from unbroken.config import Config
-from unbroken.errors import ClaimLost, summarise, without_secrets
+from unbroken.errors import LeaseLost, summarise, without_secrets
 from unbroken.runs.progress import Progress
 from unbroken.runs.run_dir import RunDir
 from unbroken.tracking import trackers
 from unbroken.tracking.console import Display, show_change, show_evaluation, show_table
 from unbroken.tracking.events import event_line
 from unbroken.tracking.journal import finite
-from unbroken.tracking.metrics import STEPS_REMEMBERED, Metrics, Spikes, batch_command
+from unbroken.tracking.metrics import STEPS_REMEMBERED, Metrics, Spikes, batch_command, charted
 
 log = logging.getLogger(__name__)
 
@@ -212,11 +212,11 @@ class LeadRecorder(Recorder):
 
     def _send(self, step: int, metrics: Mapping[str, float]) -> None:
         for tracker in self._trackers:
-            tracker.send("log", step=step, metrics={name: v for name, v in metrics.items() if math.isfinite(v)})
+            tracker.send("log", step=step, metrics=charted(metrics))
 
     def _write_aside(self, name: str, content: Any) -> None:
         """Write a file that the run can do without, and only warn if that fails."""
         try:
             (self._run_dir.root / name).write_json(content)
-        except (OSError, ClaimLost) as error:
+        except (OSError, LeaseLost) as error:
             log.warning("Cannot write %s: %s", name, summarise(error))

@@ -5,7 +5,7 @@ import shlex
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn, Protocol
+from typing import NoReturn, Protocol, Self
 
 from unbroken.checkpoint.format import (
     MANIFEST,
@@ -22,9 +22,10 @@ from unbroken.checkpoint.format import (
 )
 from unbroken.checkpoint.memory import Held
 from unbroken.checkpoint.snapshots import Snapshot, complete_snapshots
-from unbroken.config.schema import ResilienceConfig
+from unbroken.config.schema import Earlier, ResilienceConfig
 from unbroken.errors import UserError
 from unbroken.resilience.divergence import Diverged
+from unbroken.resilience.trust import Trust
 from unbroken.runs.progress import Progress
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.run_dir import RunDir
@@ -45,6 +46,20 @@ class StartingPoint:
     progress: Progress
     skips: list[tuple[int, int]]
     snapshot: Snapshot | None = None
+
+    @classmethod
+    def of(cls, run_dir: RunDir, checkpoint: Location | None, progress: Progress, snapshot: Snapshot | None) -> Self:
+        """Return the point for a saved state, with the rollbacks that have come since."""
+        rollbacks = run_dir.rollbacks(progress.health.rollbacks)
+        if progress.health.rollbacks < len(rollbacks):
+            health = replace(progress.health, bad_steps=0, spikes=0, rollbacks=len(rollbacks))
+            progress = replace(progress, health=health)
+        if progress.trust and (state := run_dir.state()).is_a_fork:
+            forked_at = min(state.saved_steps, default=progress.step)
+            if progress.trust.step < forked_at:  # that checkpoint is its parent's
+                progress = replace(progress, trust=Trust(forked_at))
+        skips = [(each["start"], each["stop"]) for each in rollbacks if each["start"] < each["stop"]]
+        return cls(checkpoint, progress, skips, snapshot)
 
 
 def newest_usable(snapshots: Sequence[Snapshot], run_dir: RunDir, saved_step: int) -> Snapshot | None:
@@ -69,7 +84,7 @@ def newest_usable(snapshots: Sequence[Snapshot], run_dir: RunDir, saved_step: in
 
 @dataclass(frozen=True)
 class Recovery:
-    """The choice of where a run continues from, for the holder of its claim."""
+    """The choice of where a run continues from, for the holder of its lease."""
 
     run_dir: RunDir
     recorder: Recorder
@@ -77,6 +92,7 @@ class Recovery:
     def starting_point(self, snapshots: Sequence[Snapshot] = ()) -> StartingPoint:
         """The newest checkpoint or snapshot that can be read and that no rollback has ruled out."""
         self._sweep()
+        self._drop_what_is_doubted()
         checkpoint = None
         progress = Progress()
         for folder, manifest, saved in self._readable():
@@ -93,16 +109,11 @@ class Recovery:
                 f"{self.run_dir.checkpoints} has held checkpoints, but none is usable now, and starting again from "
                 "step 0 would hide that. Put one back from a backup, or name a new run_dir."
             )
-        rollbacks = self.run_dir.rollbacks(progress.health.rollbacks)
-        if progress.health.rollbacks < len(rollbacks):
-            health = replace(progress.health, bad_steps=0, spikes=0, rollbacks=len(rollbacks))
-            progress = replace(progress, health=health)
         best_step = progress.best[0] if progress.best else progress.step
         if best_step != progress.step and not (folder_of(self.run_dir.checkpoints, best_step) / MANIFEST).exists():
             log.warning("The checkpoint of the best step, %d, has gone, so the search starts again.", best_step)
             progress = replace(progress, best=None)
-        skips = [(rollback["start"], rollback["stop"]) for rollback in rollbacks]
-        return StartingPoint(checkpoint, progress, [(start, stop) for start, stop in skips if start < stop], snapshot)
+        return StartingPoint.of(self.run_dir, checkpoint, progress, snapshot)
 
     def discard(self, folder: Location, damage: DamagedCheckpoint) -> None:
         self.recorder.event("damage", step=step_of(folder), message=str(damage))
@@ -140,6 +151,37 @@ class Recovery:
         log.warning(
             "To see them: unbroken batch %s --positions %d:%d", shlex.quote(str(self.run_dir.root)), start, stop
         )
+
+    def doubt(self, sound_step: int, trusted_step: int, history: list[Earlier]) -> int:
+        """Make every later start go back to `sound_step` or before it, and return the step that it will go on from.
+
+        That is a later one if the checkpoint of `trusted_step` has gone, since to begin again could cost weeks.
+        """
+        steps = [progress.step for _, _, progress in self._readable()]
+        if not trusted_step and not self.run_dir.state().is_a_fork:
+            steps.append(0)
+        target = max((step for step in steps if step <= sound_step), default=min(steps, default=0))
+        # With no attempts to go by, no snapshot counts any longer.
+        self.run_dir.update_state(
+            lambda state: replace(state, doubted_after=target, to_replay=history, attempts_of_launch=[])
+        )
+        return target
+
+    def _drop_what_is_doubted(self) -> None:
+        sound_step = self.run_dir.state().doubted_after
+        if sound_step is None:
+            return
+        sound = Progress()
+        for folder, _, progress in self._readable():
+            if progress.step <= sound_step:
+                sound = progress
+                break
+            set_aside(folder, "doubted")
+        # A wrong result may be what caused a rollback. If not, the run will come to it again.
+        rollbacks = self.run_dir.rollbacks(sound.health.rollbacks)
+        if len(rollbacks) > sound.health.rollbacks:
+            (self.run_dir.root / "rollbacks.json").write_json(rollbacks[: sound.health.rollbacks])
+        self.run_dir.update_state(lambda state: replace(state.gone_back(sound_step), doubted_after=None))
 
     def _refuse_untrained(self, diverged: Diverged) -> NoReturn:
         """Stop a run whose weights have never changed. It records no skip, so that a corrected run starts afresh."""
@@ -215,7 +257,7 @@ def save_snapshot(url: str, agents: Agents, job: tuple[str, int] | None) -> int 
         return None
     attempt = uuid.uuid4().hex[:8]
     with RunDir.of(url).owned(attempt, job=job, was_used=lambda: True) as run_dir:
-        snapshot = newest_usable(snapshots, run_dir, run_dir.newest_step() or 0)  # taking the claim may have been slow
+        snapshot = newest_usable(snapshots, run_dir, run_dir.newest_step() or 0)  # taking the lease may have been slow
         if snapshot is None:
             return None
         folder = folder_of(run_dir.checkpoints, snapshot.step)

@@ -38,6 +38,8 @@ def reference_fingerprint(config: Config, held: dict[str, Any], dtype: object) -
     for key in _NEWER_KEYS:  # so that stored scores stay found
         if not settings[key]:
             del settings[key]
+    if config.same_bits:  # other runs' scores depend, in their last bits, on which examples were scored together
+        settings |= {"train.threads": config.train.threads, "model.fast_path": config.model.fast_path}
     return fingerprint(settings, held, str(dtype))
 
 
@@ -141,8 +143,9 @@ def recorded_changes(checkpoint: Checkpoint, config: Config) -> dict[str, tuple[
 
 def _changes(checkpoint: Checkpoint, config: Config, policy: OnResume) -> Iterator[tuple[str, Any, Any]]:
     old, new = (dict(flatten(as_begun(c, checkpoint.manifest).public())) for c in (saved_config(checkpoint), config))
+    deterministic = config.train.deterministic is True
     for key in old | new:
-        if _comparable(old.get(key)) != _comparable(new.get(key)) and on_resume(key) is policy:
+        if _comparable(old.get(key)) != _comparable(new.get(key)) and on_resume(key, deterministic) is policy:
             yield key, old.get(key), new.get(key)
 
 

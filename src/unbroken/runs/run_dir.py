@@ -1,6 +1,6 @@
 """The layout of a run directory. Nothing here imports torch until a checkpoint is opened.
 
-A few files are written without the claim, since they cannot change the run: shard files and hangs/, which carry their
+A few files are written without the lease, since they cannot change the run: shard files and hangs/, which carry their
 attempt's id; inputs/, which is named by content; exports/; requests; failures.json; and the launcher's and the
 trackers' logs.
 """
@@ -24,13 +24,21 @@ from unbroken.config import Config
 from unbroken.config.documents import dump_yaml, flatten, parse_yaml
 from unbroken.config.load import config_from
 from unbroken.config.schema import Rollback, Tuning
-from unbroken.errors import ClaimLost, UserError, summarise, without_secrets
+from unbroken.errors import LeaseLost, UserError, summarise, without_secrets
 from unbroken.migrations import with_current_names
-from unbroken.runs.claim import owning, recent_owner
-from unbroken.runs.control import REQUESTS
+from unbroken.runs.control import ABORT, REQUESTS
+from unbroken.runs.lease import owning, recent_owner
 from unbroken.runs.migrations import rollbacks_from_events, state_from_events
 from unbroken.runs.state import DirectoryState
-from unbroken.storage import Location, move_folder, read_sealed, seal, sweep_drafts, writable_folder
+from unbroken.storage import (
+    Location,
+    checksummed_json,
+    move_folder,
+    parse_checksummed,
+    read_checksummed,
+    sweep_staged,
+    writable_folder,
+)
 from unbroken.tracking.events import Events
 from unbroken.tracking.metrics import Metrics, largest_spikes
 from unbroken.tracking.status import Status, status_from
@@ -53,8 +61,18 @@ _SPIKES_IN_A_REPORT = 5
 
 
 @dataclass(frozen=True)
+class _ReadOnly:
+    """A fence that lets nothing be written."""
+
+    run: str
+
+    def __call__(self) -> None:
+        raise UserError(f"RUN: {self.run} lacks something that only `unbroken train` may make again.")
+
+
+@dataclass(frozen=True)
 class RunDir:
-    """A run's files. Only the one that `owned` gives may be written through, and it checks the claim each time."""
+    """A run's files. Only the one that `owned` gives may be written through, and it checks the lease each time."""
 
     root: Location
 
@@ -65,7 +83,7 @@ class RunDir:
     @classmethod
     def existing(cls, url: str) -> Self:
         if not (run_dir := cls.of(url)).has_begun():
-            raise UserError(f"{run_dir.root} is not a run directory: it has no events.jsonl from a run.")
+            raise UserError(f"{run_dir.root} is not a run directory: no run has written anything there.")
         return run_dir
 
     @property
@@ -104,17 +122,20 @@ class RunDir:
         job: tuple[str, int] | None = None,
         was_used: Callable[[], bool] = lambda: False,
     ) -> Iterator[Self]:
-        """Hold the run's claim, as `owning` does. One that was not used leaves no trace."""
+        """Hold the run's lease, as `owning` does. One that was not used leaves no trace."""
         self.check_ours()
         made = [folder for folder in (self.root / "claims", self.root) if folder.is_local and not folder.exists()]
         writable_folder(self.root, "run_dir")
         try:
-            with owning(self.root, attempt, lost, job, was_used) as claim:
-                yield type(self)(self.root.guarded(claim))
+            with owning(self.root, attempt, lost, job, was_used) as lease:
+                yield type(self)(self.root.fenced(lease))
         finally:
             with suppress(OSError):  # they are not empty
                 for folder in made:
                     Path(folder.path).rmdir()
+
+    def read_only(self) -> Self:
+        return type(self)(self.root.fenced(_ReadOnly(str(self.root))))
 
     @contextmanager
     def where_it_started(self) -> Iterator[None]:
@@ -132,7 +153,7 @@ class RunDir:
                 sys.path[place] = entry
 
     def state(self) -> DirectoryState:
-        if stored := read_sealed(self.root / "state.json"):
+        if stored := read_checksummed(self.root / "state.json"):
             with suppress(ValidationError):
                 return _STATE.validate_python(stored)
         return state_from_events(self.events)
@@ -140,22 +161,30 @@ class RunDir:
     def update_state(self, change: Callable[[DirectoryState], DirectoryState]) -> None:
         with _UPDATING:  # saves commit on a thread of their own
             state = change(self.state())
-            (self.root / "state.json").write_bytes(seal(_STATE.dump_python(state, mode="json")))
+            (self.root / "state.json").write_bytes(checksummed_json(_STATE.dump_python(state, mode="json")))
 
     def report_out_of_memory(self, message: str, leaner: Tuning | None) -> bool:
         """Tell the launcher and the next start, from any rank. Return False if the storage fails."""
         report = {"time": clock.now(), "message": message, "leaner": leaner and leaner.model_dump()}
         try:
-            self.out_of_memory.write_bytes(seal(report))
-        except (OSError, ClaimLost):
+            self.out_of_memory.write_bytes(checksummed_json(report))
+        except (OSError, LeaseLost):
             return False
         return True
 
     def has_begun(self) -> bool:
-        return self.events.exist() or next(self._readable(), None) is not None
+        if self.events.exist() or next(self._readable(), None):
+            return True
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
+            return bool(parse_checksummed((self.root / "state.json").read_bytes()))
+        return False
 
     def newest_step(self) -> int | None:
         return next(map(step_of, newest_first(self.checkpoints)), None)
+
+    def newest_manifest(self) -> Manifest | None:
+        """That of the newest checkpoint, even one that is ruled out."""
+        return next((manifest for _, manifest in self._readable()), None)
 
     def latest(self) -> "Checkpoint | None":
         """The newest checkpoint that can be used. Setting the others aside is left to the run's owner."""
@@ -175,17 +204,25 @@ class RunDir:
     def stored_work(self) -> tuple[object, ...]:
         """Return a value that changes when an attempt stores anything that the next one goes on from."""
         scores = sum(len(folder.children()) for folder in self.reference_scores.children() if folder.is_folder())
-        return self.newest_step(), scores, read_sealed(self.unfinished_evaluation)
+        return self.newest_step(), scores, read_checksummed(self.unfinished_evaluation)
 
     def is_ruled_out(self, manifest: Manifest) -> bool:
-        """Return whether a rollback that came after this checkpoint went back to before it."""
+        """Return whether the run has gone back to before this checkpoint, since it was made."""
+        if manifest.config["train"].get("deterministic") is True:  # no other run's results are checked
+            sound_step = self.state().doubted_after
+            if sound_step is not None and manifest.step > sound_step:
+                return True
         earlier = manifest.progress.get("health", {}).get("rollbacks", 0)
         return any(manifest.step > rollback["to_step"] for rollback in self.rollbacks(earlier)[earlier:])
 
-    def best_step(self) -> int | None:
-        """The best step by a finished run's results, whose last evaluation may have come after its last save."""
-        results = self._side_file("train_results.json", lambda content: isinstance(content, dict), absent=None)
-        return (results or {}).get("best_step")
+    def results(self) -> dict[str, Any]:
+        """A finished run's results. They know of its last evaluation and its end, which follow its last save."""
+        return self._side_file("train_results.json", lambda content: isinstance(content, dict), absent={}, damaged={})
+
+    def is_finished(self) -> bool:
+        """Whether it has been exported, and no abort of it has been taken back."""
+        results = self.results()
+        return bool(results) and (results.get("aborted_at") is None or (self.root / ABORT).exists())
 
     def status(self) -> Status:
         owner = recent_owner(self.root)  # first: an attempt records its end before it lets go
@@ -247,7 +284,7 @@ class RunDir:
 
     def reopen(self, evaluates: bool) -> None:
         """A run that trains on is not finished, so what said that it was must not pass for its result."""
-        sweep_drafts(self.root)
+        sweep_staged(self.root)
         if self.export.exists():
             keep_as_earlier(self.export)
         for name in ("train_results.json", *(() if evaluates else ("eval_results.json",))):

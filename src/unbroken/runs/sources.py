@@ -18,8 +18,8 @@ from unbroken.models.build.files import ModelFiles, has_tokenizer, locate, on_th
 from unbroken.models.build.meta_model import expert_layers
 from unbroken.models.build.start import BUILDING, StartingModel
 from unbroken.models.fast.mixers import mixers
-from unbroken.models.fast.support import unsupported_reason
 from unbroken.models.parallel.expert_parallel import indivisible_reason
+from unbroken.models.self_check import why_not_fast
 from unbroken.models.weights.tensor_files import weight_files
 from unbroken.objectives import objective_class
 from unbroken.runs.run_dir import RunDir
@@ -199,7 +199,7 @@ def why_no_fast_path(config: Config, models: list[StartingModel]) -> str | None:
     if models[0].adaptation and not isinstance(models[0].meta_model().get_output_embeddings(), nn.Linear):
         return "its output head has an adapter"
     for model in models:
-        if reason := unsupported_reason(model.architecture, config.data.length):
+        if reason := why_not_fast(model.architecture, config.data.length):
             return reason
     return None
 

@@ -3,15 +3,23 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from unbroken.config.schema import Tuning
+from unbroken.config.schema import Earlier, Tuning
 
 _SAVES_REMEMBERED = 16
 _ATTEMPTS_REMEMBERED = 16
 
 
 @dataclass(frozen=True)
+class Conditions:
+    """What a deterministic run's bits have depended on after a step, besides its config: devices and libraries."""
+
+    after_step: int
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
 class DirectoryState:
-    """The content of state.json, which only the holder of the run's claim writes.
+    """The content of state.json, which only the holder of the run's lease writes.
 
     Attributes:
         first_attempt: The id of the run's first start, by which trackers know it.
@@ -22,6 +30,9 @@ class DirectoryState:
         saved_steps: The first step that has had a checkpoint and the last few, less those that a rollback has undone.
         tunings: What the `auto` keys of speed and memory have stood for, in the order of their steps.
         kernels: The result of the last check of the kernels, with its `attempt` and its `nodes`.
+        conditions: In the order of their steps.
+        doubted_after: A node has computed wrongly, and the checkpoints after this step are still to be set aside.
+        to_replay: The run's history at that time, until it has taken those steps again.
     """
 
     first_attempt: str | None = None
@@ -32,6 +43,9 @@ class DirectoryState:
     saved_steps: list[int] = field(default_factory=list)
     tunings: list[Tuning] = field(default_factory=list)
     kernels: dict[str, Any] | None = None
+    conditions: list[Conditions] = field(default_factory=list)
+    doubted_after: int | None = None
+    to_replay: list[Earlier] = field(default_factory=list)
 
     def started(self, attempt: str, launch: str | None, directory: str | None) -> Self:
         earlier = self.attempts_of_launch[-_ATTEMPTS_REMEMBERED:] if launch == self.launch else []
@@ -49,6 +63,15 @@ class DirectoryState:
 
     def gone_back(self, to_step: int) -> Self:
         return replace(self, saved_steps=[step for step in self.saved_steps if step <= to_step])
+
+    def conditions_of(self, step: int) -> dict[str, str]:
+        return next((each.values for each in reversed(self.conditions) if each.after_step < step), {})
+
+    def going_on_under(self, conditions: Conditions) -> Self:
+        kept = [each for each in self.conditions if each.after_step < conditions.after_step]
+        if self.conditions_of(conditions.after_step) != conditions.values:
+            kept.append(conditions)
+        return replace(self, conditions=kept)
 
     def tuned(self, tuning: Tuning) -> Self:
         """Return the state in which these settings hold from their step on, whatever was to follow on that layout."""

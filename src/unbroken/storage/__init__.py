@@ -1,26 +1,27 @@
 """Files and folders on a disk or an object store, with writes that are either whole or absent."""
 
 from unbroken.errors import StorageError
+from unbroken.storage.checksummed import checksummed_json, parse_checksummed, read_checksummed, remember, remembered
 from unbroken.storage.folders import (
-    Draft,
+    StagingFolder,
     download,
     is_unfinished,
     mirror,
     move_folder,
     strictly,
-    sweep_drafts,
+    sweep_staged,
     writable_folder,
     writing_folder,
 )
 from unbroken.storage.location import Location, is_url
 from unbroken.storage.retries import from_the_hub, is_transient, run_failure, with_retries, without_retries
-from unbroken.storage.sealed import read_sealed, remember, remembered, seal, unseal
 from unbroken.storage.transfers import in_parallel
 
 __all__ = [
-    "Draft",
     "Location",
+    "StagingFolder",
     "StorageError",
+    "checksummed_json",
     "download",
     "from_the_hub",
     "in_parallel",
@@ -29,14 +30,13 @@ __all__ = [
     "is_url",
     "mirror",
     "move_folder",
-    "read_sealed",
+    "parse_checksummed",
+    "read_checksummed",
     "remember",
     "remembered",
     "run_failure",
-    "seal",
     "strictly",
-    "sweep_drafts",
-    "unseal",
+    "sweep_staged",
     "with_retries",
     "without_retries",
     "writable_folder",

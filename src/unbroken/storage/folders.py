@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
-from unittest.mock import patch
 
 from unbroken.errors import Interrupted, RunFailed, StorageError, UserError, summarise
 from unbroken.storage.disk import sync
 from unbroken.storage.location import Location
 from unbroken.storage.retries import is_a_failed_transfer, is_full, is_transient, with_retries
 from unbroken.storage.transfers import PARALLEL_REQUESTS, in_parallel
+from unbroken.swapping import swapped
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +111,7 @@ _HIDDEN = re.compile(r"\.(.+?)(\.[0-9a-f]{8})?\.(partial|replaced)")
 
 
 @dataclass(frozen=True)
-class Draft:
+class StagingFolder:
     """A folder in the making. Small files go in `path`, which is local; large ones stream through `open`."""
 
     path: Path
@@ -133,8 +133,8 @@ class Draft:
         return (self.remote or Location.of(self.path)) / name
 
 
-def writing_folder(final: Location, content: str | None = None) -> AbstractContextManager[Draft]:
-    """Give a draft that takes the place of `final`, durably, when the block ends without an error.
+def writing_folder(final: Location, content: str | None = None) -> AbstractContextManager[StagingFolder]:
+    """Give a staging folder that takes the place of `final`, durably, when the block ends without an error.
 
     `content` is a fingerprint of what will be written. With it, the large files that an interrupted or killed writer
     of the same content had finished are kept.
@@ -146,11 +146,11 @@ def writing_folder(final: Location, content: str | None = None) -> AbstractConte
 
 
 def is_unfinished(folder: Location) -> bool:
-    """Return whether this is a draft that was being written in place, as on a store."""
+    """Return whether this is a staging folder that was being written in place, as on a store."""
     return (folder / _MARK).exists()
 
 
-def sweep_drafts(folder: Location, keep_folders: bool = False) -> None:
+def sweep_staged(folder: Location, keep_folders: bool = False) -> None:
     """Remove what was being written in this folder, so that whoever was writing it can never publish it."""
     for child in folder.children(only_files=keep_folders):
         if (match := _HIDDEN.fullmatch(child.name)) and match[2]:
@@ -158,20 +158,20 @@ def sweep_drafts(folder: Location, keep_folders: bool = False) -> None:
 
 
 @contextmanager
-def _on_a_disk(final: Location, mark: bytes) -> Iterator[Draft]:
+def _on_a_disk(final: Location, mark: bytes) -> Iterator[StagingFolder]:
     workspace = _hidden_name(final)
     _take_over(final, workspace, mark)
     with _discarded_on_error(workspace):
         (workspace / _MARK).write_bytes(mark)
         folder = Path(workspace.path, "new")
         folder.mkdir(exist_ok=True)
-        yield Draft(folder)
+        yield StagingFolder(folder)
         for file in (workspace / "new").files():
             if _HIDDEN.fullmatch(file.name):  # a killed writer's
                 file.remove()
         for path in (*folder.rglob("*"), folder):
             with_retries(partial(sync, path), path)
-        final.check_guard()
+        final.check_fence()
         if not (workspace / _MARK).exists():  # our later files have made the folder again, without the earlier ones
             raise RunFailed(f"Another process has begun to write {final}, so this one has left off.")
         if final.exists():
@@ -181,17 +181,17 @@ def _on_a_disk(final: Location, mark: bytes) -> Iterator[Draft]:
 
 
 @contextmanager
-def _on_a_store(final: Location, mark: bytes) -> Iterator[Draft]:
+def _on_a_store(final: Location, mark: bytes) -> Iterator[StagingFolder]:
     if _is_marked(final, mark) or not final.exists():
         target = final
     else:
-        target = next((draft for draft in _drafts_of(final) if _is_marked(draft, mark)), _hidden_name(final))
-    for draft in _drafts_of(final):
-        if draft != target:
-            _discard(draft)
+        target = next((staging for staging in _staged_for(final) if _is_marked(staging, mark)), _hidden_name(final))
+    for staging in _staged_for(final):
+        if staging != target:
+            _discard(staging)
     with _discarded_on_error(target), tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
         (target / _MARK).write_bytes(mark)
-        yield Draft(Path(scratch), target)
+        yield StagingFolder(Path(scratch), target)
         if not _is_marked(target, mark):
             raise RunFailed(f"Another process has begun to write {final}, so this one has left off.")
         names = [file.relative_to(scratch).as_posix() for file in Path(scratch).rglob("*") if file.is_file()]
@@ -203,41 +203,41 @@ def _on_a_store(final: Location, mark: bytes) -> Iterator[Draft]:
 
 
 def _take_over(final: Location, workspace: Location, mark: bytes) -> None:
-    """Adopt an earlier draft of the same content as `workspace`, and discard all others."""
-    for draft in _drafts_of(final):
-        if _is_marked(draft, mark) and not workspace.exists():
-            move_folder(draft, workspace)
+    """Adopt an earlier staging folder of the same content as `workspace`, and discard all others."""
+    for staging in _staged_for(final):
+        if _is_marked(staging, mark) and not workspace.exists():
+            move_folder(staging, workspace)
         else:
-            _discard(draft)
+            _discard(staging)
 
 
 @contextmanager
-def _discarded_on_error(draft: Location) -> Iterator[None]:
-    """Leave no debris, least of all on a full disk. A draft that a notice has cut short stays, to be continued."""
+def _discarded_on_error(staging: Location) -> Iterator[None]:
+    """Leave no debris, least of all on a full disk. What a notice has cut short stays, to be continued."""
     try:
         yield
     except Interrupted:
         raise
     except Exception:
         try:
-            # No other writer has a disk's draft under this name, so it is ours to remove whoever holds the claim.
-            (draft.guarded(None) if draft.is_local else draft).remove()
+            # No other writer on a disk has this name, so the folder is ours to remove whoever holds the lease.
+            (staging.fenced(None) if staging.is_local else staging).remove()
         except (OSError, UserError) as error:
-            log.warning("Cannot remove the unfinished %s: %s", draft, summarise(error))
+            log.warning("Cannot remove the unfinished %s: %s", staging, summarise(error))
         raise
 
 
-def _discard(draft: Location) -> None:
-    if draft.is_local:  # in one step, so that its writer cannot publish it half deleted
-        aside = _hidden_name(draft.parent / "discarded")
+def _discard(staging: Location) -> None:
+    if staging.is_local:  # in one step, so that its writer cannot publish it half deleted
+        aside = _hidden_name(staging.parent / "discarded")
         with suppress(FileNotFoundError):  # its writer has just given it up
-            draft.rename(aside)
-        draft = aside
-    (draft / _MARK).remove()
-    draft.remove()
+            staging.rename(aside)
+        staging = aside
+    (staging / _MARK).remove()
+    staging.remove()
 
 
-def _drafts_of(final: Location) -> list[Location]:
+def _staged_for(final: Location) -> list[Location]:
     matches = ((child, _HIDDEN.fullmatch(child.name)) for child in final.parent.children())
     return [child for child, match in matches if match and match[1] in (final.name, "discarded")]
 
@@ -246,8 +246,8 @@ def _hidden_name(final: Location) -> Location:
     return final.parent / f".{final.name}.{uuid.uuid4().hex[:8]}.partial"
 
 
-def _is_marked(draft: Location, mark: bytes) -> bool:
-    return (draft / _MARK).exists() and (draft / _MARK).read_bytes() == mark
+def _is_marked(staging: Location, mark: bytes) -> bool:
+    return (staging / _MARK).exists() and (staging / _MARK).read_bytes() == mark
 
 
 # Calls a library that reads or writes a folder by itself, without letting it take an I/O error for a missing file.
@@ -281,7 +281,7 @@ def strictly(call: Callable[[], R], where: object) -> R:
         with _ONE_AT_A_TIME:
             real_stat = os.stat
             try:
-                with patch.object(os, "stat", stat):
+                with swapped(os, stat=stat):
                     result = call()
             except Exception as error:
                 failure = error

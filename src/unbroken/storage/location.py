@@ -56,13 +56,13 @@ def is_url(name: str | Path) -> bool:
 class Location:
     """A file or a folder. Requests whose errors can pass are retried for a while, and all fail as `OSError`.
 
-    A `guard` is called at the last moment before anything here or below is published, moved or deleted, and raises
+    A `fence` is called at the last moment before anything here or below is published, moved or deleted, and raises
     to prevent that. `origin` is a name from which another process gets the same file system.
     """
 
     fs: fsspec.AbstractFileSystem
     path: str
-    guard: Callable[[], None] | None = field(default=None, compare=False, repr=False)
+    fence: Callable[[], None] | None = field(default=None, compare=False, repr=False)
     origin: str = field(default="/", compare=False, repr=False)
 
     @classmethod
@@ -115,12 +115,12 @@ class Location:
         """Whether this lies in one commit of a Hub repository."""
         return "hf" in self.fs.protocol and bool(_HUB_COMMIT.match(self.path))
 
-    def guarded(self, guard: Callable[[], None] | None) -> Self:
-        return replace(self, guard=guard)
+    def fenced(self, fence: Callable[[], None] | None) -> Self:
+        return replace(self, fence=fence)
 
-    def check_guard(self) -> None:
-        if self.guard:
-            self.guard()
+    def check_fence(self) -> None:
+        if self.fence:
+            self.fence()
 
     def exists(self) -> bool:
         return self._info() is not None
@@ -198,10 +198,10 @@ class Location:
         S3 needs to be told the `size` of a file of over 160 GB.
         """
         if self.is_local:
-            self.check_guard()  # here too, or the folders above the file would be made first
-            return disk.replacing(Path(self.path), self.check_guard)
+            self.check_fence()  # here too, or the folders above the file would be made first
+            return disk.replacing(Path(self.path), self.check_fence)
         if self._is_s3:
-            return uploading(self.fs, self.path, size, self.check_guard)
+            return uploading(self.fs, self.path, size, self.check_fence)
         if self.is_object_store:
             return self._committing()
         return self._renaming()
@@ -254,7 +254,7 @@ class Location:
         with suppress(FileNotFoundError):
             if self.is_object_store:  # `rm` would read `*` and `[` in a name as a pattern
                 if files := self.files():
-                    self.check_guard()
+                    self.check_fence()
                 in_parallel(lambda file: file._request(self.fs.rm_file), files)
             elif info := self._info():
                 is_folder = info["type"] == "directory"
@@ -269,7 +269,7 @@ class Location:
         MinIO finds an upload only by its exact key, so there it takes a call `of_this_file`.
         """
         if self._is_s3:
-            self.check_guard()
+            self.check_fence()
             abandon_uploads(self.fs, self.path if of_this_file else f"{self.path}/")
 
     @property
@@ -277,7 +277,7 @@ class Location:
         return "s3a" in self.fs.protocol
 
     def _at(self, path: str) -> Self:
-        return type(self)(self.fs, path, self.guard, self.origin)
+        return type(self)(self.fs, path, self.fence, self.origin)
 
     def _info(self) -> dict[str, Any] | None:
         """Look the path up. `fs.exists` and `os.path.exists` would take any error for absence."""
@@ -342,20 +342,20 @@ class Location:
         return with_retries(request, self)
 
     def _change(self, method: Callable[[str], object]) -> None:
-        """Make a request that changes something. The guard is asked before each try, since a try may come late."""
+        """Make a request that changes something. The fence is asked before each try, since a try may come late."""
 
-        def guarded(path: str) -> None:
-            self.check_guard()
+        def fenced(path: str) -> None:
+            self.check_fence()
             method(path)
 
-        self._request(guarded)
+        self._request(fenced)
 
     @contextmanager
     def _committing(self) -> Iterator[Any]:
         upload = self._request(lambda path: self.fs.open(path, "wb", autocommit=False))
         try:
             yield _Translating(upload, self)
-            self.check_guard()
+            self.check_fence()
         except BaseException:
             upload.closed = True  # Azure's client publishes on closing, even on the garbage collector's
             with translated(self):

@@ -14,11 +14,14 @@ from queue import Queue
 from typing import Any, Protocol
 
 from unbroken.errors import summarise
-from unbroken.storage import Location
+from unbroken.storage import Location, checksummed_json, read_checksummed
 from unbroken.tracking.console import warn
+from unbroken.tracking.metrics import Metrics, charted
 from unbroken.tracking.trackers import SECONDS_TO_FINISH
 
 _SECONDS_BETWEEN_UPLOADS = 60
+# The last step of the last offline start that has closed its files.
+_WHOLE_UP_TO = "wandb/whole.json"
 
 
 @dataclass(frozen=True)
@@ -55,26 +58,40 @@ class Wandb:
 
     An id holds within one project, so another `project` or `entity` begins a second run. Tags in the config replace, at
     each start, any that were added in W&B. Offline, each start writes a folder, and `wandb sync` sends them in order.
+
+    Its own helper process ends at once on a scheduler's SIGTERM, so each start first sends what may have been lost.
     """
 
     def __init__(self, run: TrackedRun, scratch: Path) -> None:
         import wandb
 
         self._wandb = wandb
+        self._folder = run.folder
+        self._scratch = scratch
+        self._step = run.step
         self._run = wandb.init(
-            **run.settings | {"name": run.settings["name"] or run.folder.name},
+            **run.settings | {"name": run.settings["name"] or run.folder.name, "tags": run.settings["tags"] or None},
             id=run.id,
             resume="allow",
             config=run.config,
             allow_val_change=True,
-            dir=run.folder.path if run.folder.is_local else None,
+            dir=run.folder.path if run.folder.is_local else scratch,
             settings=wandb.Settings(console="off", x_disable_meta=True),  # which would describe this process
         )
         # W&B drops whatever comes for a step of its own that it has seen, so ours is a metric like the others.
         self._run.define_metric("*", step_metric="step")
         self._run.summary["state"] = "running"
+        self._is_offline = self._run.offline
+        if self._is_offline:
+            received = (read_checksummed(run.folder / _WHOLE_UP_TO) or {}).get("step", 0)
+        else:
+            received = self._run.summary.get("step", 0)
+        for line in Metrics(run.folder).read() if received < run.step else ():
+            if received < line["step"] <= run.step:
+                self._run.log(charted(line))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._step = step
         self._run.log(metrics | {"step": step})
 
     def table(self, step: int, name: str, columns: list[str], rows: list[list[Any]]) -> None:
@@ -85,6 +102,12 @@ class Wandb:
         if state == "interrupted":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(state in ("failed", "interrupted")))
+        if not self._is_offline:
+            return
+        for file in self._scratch.glob("wandb/offline-run-*/**/*"):  # only a run on a store has any here
+            if file.is_file() and "logs" not in file.parts[len(self._scratch.parts) :]:
+                (self._folder / str(file.relative_to(self._scratch))).write_bytes(file.read_bytes())
+        (self._folder / _WHOLE_UP_TO).write_bytes(checksummed_json({"step": self._step}))
 
 
 class Trackio:

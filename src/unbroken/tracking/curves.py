@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unbroken.tracking.journal import Line
+from unbroken.tracking.metrics import DIGEST
 
 MOST_POINTS = 1500
-_NOT_CURVES = {"step", "epoch", "position", "examples", "tokens", "tflops", "skipped", "step_seconds"}
+_NOT_CURVES = {"step", "epoch", "position", "examples", "tokens", "tflops", "skipped", "step_seconds", DIGEST}
 
 # Steps and values.
 Curve = tuple[NDArray[np.float64], NDArray[np.float64]]

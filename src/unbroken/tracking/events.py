@@ -15,8 +15,8 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from unbroken import clock
-from unbroken.errors import ClaimLost, summarise
-from unbroken.storage import Location, in_parallel, read_sealed, seal
+from unbroken.errors import LeaseLost, summarise
+from unbroken.storage import Location, checksummed_json, in_parallel, read_checksummed
 from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal, decode, is_segment, read_lines
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,7 @@ class Events:
         """Spare later readers the events so far. They can do without, so a failure is only reported."""
         try:
             summary, covered = self._summarised()
-            (self.run / _SUMMARY).write_bytes(seal({"summary": asdict(summary), "covered": covered}))
+            (self.run / _SUMMARY).write_bytes(checksummed_json({"summary": asdict(summary), "covered": covered}))
         except OSError as error:
             log.warning("Cannot write %s: %s", _SUMMARY, summarise(error))
 
@@ -188,7 +188,7 @@ class Events:
             with closing(self.journal() if self._is_on_rank_zeros_machine() else self._own_segments()) as journal:
                 journal.append(event_line(attempt, event, details))
                 journal.sync()
-        except (OSError, ClaimLost) as error:
+        except (OSError, LeaseLost) as error:
             log.warning("Cannot add to the events of %s: %s", self.run, summarise(error))
             return False
         return True
@@ -212,7 +212,7 @@ class Events:
 
     def _summarised(self) -> tuple[Summary, dict[str, int]]:
         """The summary, and the bytes of each file that it covers."""
-        stored = read_sealed(self.run / _SUMMARY)
+        stored = read_checksummed(self.run / _SUMMARY)
         sizes = self._sizes()
         summary = Summary()
         covered: dict[str, int] = {}

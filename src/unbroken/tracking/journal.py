@@ -1,7 +1,7 @@
 """A log of JSON lines that can be written through a kill, a full disk or an outage.
 
 On a disk it is one file. An object store cannot append, so there it is a folder of segments, each with one writer.
-Lines are stored only while the guard of the log's location allows it.
+Lines are stored only while the fence of the log's location allows it.
 """
 
 import json
@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from unbroken.errors import ClaimLost, summarise, without_secrets
+from unbroken.errors import LeaseLost, summarise, without_secrets
 from unbroken.storage import Location, with_retries, without_retries
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class FileJournal:
             try:
                 with without_retries():
                     self._write()
-            except (OSError, ClaimLost) as error:
+            except (OSError, LeaseLost) as error:
                 if not was_behind:
                     _report(self._place, error)
 
@@ -59,7 +59,7 @@ class FileJournal:
         data = b"".join(map(encode, lines))
 
         def replace() -> None:
-            self._place.check_guard()
+            self._place.check_fence()
             with open(self._place.path, "r+b") as file:
                 file.seek(offset)
                 file.write(data)
@@ -81,7 +81,7 @@ class FileJournal:
 
     def _write(self) -> None:
         if self._unwritten:
-            self._place.check_guard()
+            self._place.check_fence()
         while self._unwritten:
             self._unwritten = self._unwritten[self._file.write(self._unwritten) :]
 
@@ -129,7 +129,7 @@ class SegmentJournal:
     def _try_to_sync(self) -> None:
         try:
             self.sync()
-        except (OSError, ClaimLost) as error:
+        except (OSError, LeaseLost) as error:
             _report(self._folder, error)
 
 
@@ -189,5 +189,5 @@ def finite(metrics: Mapping[str, Any]) -> Line:
 
 
 def _report(where: object, error: Exception) -> None:
-    if not isinstance(error, ClaimLost):  # which ends the attempt with a message of its own
+    if not isinstance(error, LeaseLost):  # which ends the attempt with a message of its own
         log.warning("Cannot write to %s (%s); keeping its lines until that works.", where, summarise(error))

@@ -19,7 +19,15 @@ from unbroken.tracking.journal import FileJournal, Journal, Line, SegmentJournal
 # `<generation>-<first step>-<number>.jsonl`, which overrules what earlier ones say from its first step on.
 
 
+# The metric that stands for all of a step's bits, in a deterministic run. It is a name, and no curve.
+DIGEST = "digest"
 _SEGMENT = re.compile(r"(\d+)-(\d+)-\d+\.jsonl")
+
+
+def charted(line: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of a line's metrics that make a curve."""
+    numbers = {name: value for name, value in line.items() if isinstance(value, int | float) and name != DIGEST}
+    return {name: value for name, value in numbers.items() if math.isfinite(value)}
 
 
 class Metrics:

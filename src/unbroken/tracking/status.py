@@ -1,6 +1,6 @@
 """How a run stands, from its records alone.
 
-A config that is refused before the run's directory is claimed leaves no record, and so does not show here.
+A config that is refused before the run's lease is taken leaves no record, and so does not show here.
 """
 
 from dataclasses import dataclass

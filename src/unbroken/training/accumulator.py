@@ -1,6 +1,7 @@
 """Adds up an objective's sums and counts, over micro-batches and then over ranks."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 import torch
@@ -24,27 +25,43 @@ def count(objective: Objective, micro_batches: list[MicroBatch], world: World) -
 
 
 class MetricAccumulator:
-    """Sums stay on the device until `local`, so that no micro-batch waits for the one before it."""
+    """Keeps each micro-batch's sums apart and adds them all exactly, so it does not matter which rank had which.
+
+    They stay on the device until `local`, so that no micro-batch waits for the one before it.
+    """
 
     def __init__(self) -> None:
-        self._sums: dict[tuple[str, str], torch.Tensor] = {}
+        self._sums: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     def add(self, batch: MicroBatch, terms: Terms) -> None:
         named: list[tuple[str, Sum]] = [*(("loss", part) for part in terms.loss), *terms.metrics.items()]
         for name, (value, per) in named:
             total = value.detach().double() if batch.is_counted else torch.zeros_like(value, dtype=torch.float64)
-            self._sums[name, per] = self._sums.get((name, per), 0) + total
+            self._sums[f"{name} per {per}"].append(total)
 
     def local(self) -> dict[str, float]:
-        """This rank's sums, on the host."""
+        """Return this rank's entries for `World.table`."""
         if not self._sums:
             return {}
-        values = torch.stack(list(self._sums.values())).tolist()
-        return {f"{name} per {per}": value for (name, per), value in zip(self._sums, values, strict=True)}
+        keys = [key for name in self._sums for key in self._keys(name)]
+        values = torch.stack([value for values in self._sums.values() for value in values])
+        return dict(zip(keys, values.tolist(), strict=True))
 
-    def means(self, totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:
-        """Divide `totals`, which are every rank's `local` added up."""
-        return means({f"{name} per {per}": totals[f"{name} per {per}"] for name, per in self._sums}, counts)
+    def totals(self, table: Mapping[str, list[float]]) -> dict[str, float]:
+        """Add up a table of every rank's `local`."""
+        return {name: _exact_sum([value for key in self._keys(name) for value in table[key]]) for name in self._sums}
+
+    def over_ranks(self, world: World) -> dict[str, float]:
+        return self.totals(world.table(self.local())) if self._sums else {}
+
+    def _keys(self, name: str) -> list[str]:
+        return [f"{name} #{number}" for number in range(len(self._sums[name]))]
+
+
+def _exact_sum(values: list[float]) -> float:
+    if all(map(math.isfinite, values)):
+        return math.fsum(values)
+    return sum(values)  # fsum raises for opposite infinities
 
 
 def means(totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from unbroken.runs.resume import EVALUATION_KEYS, recorded_changes
 from unbroken.runs.run_dir import RunDir
 from unbroken.training.run import Run
 from unbroken.training.schedule import passes, warmup_steps
-from unbroken.training.sizing import CHOSEN, Sizing
+from unbroken.training.stored_tuning import CHOSEN, StoredTuning
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +79,12 @@ def log_data(config: Config, inputs: Inputs, trains: bool = True) -> None:
 _LENGTH_KEYS = ("train.max_steps", "train.epochs", "eval.patience")
 
 
-def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float, nodes: list[str]) -> None:
-    """Log and record the start. `began` is when this start-up did. Only the claim's holder may call this."""
+def announce(run: Run, tuning: StoredTuning, recorder: Recorder, began: float, nodes: list[str]) -> None:
+    """Log and record the start. `began` is when this start-up did. Only the lease's holder may call this."""
     config = run.spec.config
     world = run.setup.world
     step = run.progress.step
-    counts = parameter_counts(sizing)
+    counts = parameter_counts(tuning)
     log.info(
         f"Training {counts['trainable_parameters']:,} of {counts['total_parameters']:,} parameters "
         f"to step {run.plan.steps:,}, {run.plan.batch_size} examples a step: {config.engine.name} on "
@@ -103,7 +103,7 @@ def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float, nodes: 
         log.info("The run is now longer, so the rate moves to the new schedule gradually, from %.3g", rate)
     if not run.eval_batches:
         log.info("There is no evaluation, so nothing will show whether training helps. Set data.holdout or data.eval")
-    log.info("Running %s", sizing.describe(run.settings))
+    log.info("Running %s", tuning.describe(run.settings))
     if run.until:
         log.info("Following the config's history: its settings change after step %d", run.until)
     if blend := run.progress.blend:
@@ -115,7 +115,7 @@ def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float, nodes: 
     recorder.track(step, counts)
     if warmup >= run.plan.steps > step:
         log.warning("The warm-up outlasts the run, so the rate never reaches optimizer.lr.")
-    recorder.event(CHOSEN, layout=sizing.layout, **asdict(run.settings))
+    recorder.event(CHOSEN, layout=tuning.layout, **asdict(run.settings))
     recorder.summarise_events()
     recorder.event(
         "ready",
@@ -131,8 +131,8 @@ def announce(run: Run, sizing: Sizing, recorder: Recorder, began: float, nodes: 
     )
 
 
-def parameter_counts(sizing: Sizing) -> dict[str, int]:
-    size = sizing.autotuner.memory.size
+def parameter_counts(tuning: StoredTuning) -> dict[str, int]:
+    size = tuning.autotuner.memory.size
     return {"trainable_parameters": size.trained, "total_parameters": size.total}
 
 
@@ -144,6 +144,8 @@ def before_first_step(run: Run, run_dir: RunDir, recorder: Recorder) -> None:
 
 def _layout_matters(run: Run) -> bool:
     """Return whether the run has dropout or a router loss for each micro-batch, which differ with the layout."""
+    if run.setup.same_bits:
+        return False
     dropout = not run.objective.uses_reference and run.start.has_dropout()
     return dropout or (run.model.scorer.has_router_loss and run.spec.config.train.router_loss_over == "micro_batch")
 

@@ -1,4 +1,4 @@
-"""One rank's part in one attempt at a run: claim it, train until something ends that, and export."""
+"""One rank's part in one attempt at a run: take its lease, train until something ends that, and export."""
 
 import logging
 import os
@@ -22,25 +22,25 @@ from unbroken.models.flops import Flops
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.notices import Notices
 from unbroken.runs.base_files import BaseFiles
-from unbroken.runs.chain import saved_config, with_saved_template
+from unbroken.runs.chain import with_saved_template
 from unbroken.runs.inputs import follow_inputs
 from unbroken.runs.outcome import Outcome
 from unbroken.runs.progress import Progress
 from unbroken.runs.recorder import LeadRecorder, OnStep, Recorder
 from unbroken.runs.recovery import StartingPoint
 from unbroken.runs.run_dir import RunDir
-from unbroken.storage import Location, sweep_drafts, without_retries
+from unbroken.storage import Location, sweep_staged, without_retries
 from unbroken.tracking.console import forgiving_console, show_log
-from unbroken.training import out_of_memory
+from unbroken.training import out_of_memory, same_bits
 from unbroken.training.announce import announce, announce_changes, parameter_counts
 from unbroken.training.checkpoints import AgentHandle, CheckpointManager
 from unbroken.training.compile_cache import CompileCache
-from unbroken.training.hardware import compiles, kernel_settings, precision
+from unbroken.training.hardware import compiles, precision, torch_settings
 from unbroken.training.meter import Meter
 from unbroken.training.monitor import Monitor
-from unbroken.training.preflight import check_before_claiming, check_shared, preflight
+from unbroken.training.preflight import check_before_leasing, check_same_beginning, check_shared, preflight
 from unbroken.training.run import Run, RunSpec, build, from_rank_zero
-from unbroken.training.sizing import SteppedDown
+from unbroken.training.stored_tuning import SteppedDown
 from unbroken.training.trainer import SettingsChange, Trainer
 
 log = logging.getLogger(__name__)
@@ -49,14 +49,14 @@ log = logging.getLogger(__name__)
 def run_attempt(
     config: Config, world: World, notices: Notices, on_step: OnStep | None = None, agent: AgentHandle | None = None
 ) -> Outcome:
-    with forgiving_console(), kernel_settings(config.train):
+    with forgiving_console(), torch_settings():
         show_log(is_rank_zero=world.is_rank_zero)
         dtype = precision(config.train, world.device)
         check_engine(Setup(config.engine, config.optimizer, dtype, config.batch_size, world))
         notices.time_limit = config.resilience.time_limit_seconds
         try:
             check_shared(config.run_dir, world)
-            world.on_rank_zero(lambda: check_before_claiming(config))
+            world.on_rank_zero(lambda: check_before_leasing(config))
             return Attempt(config, world, notices, on_step, agent).run()
         except Interrupted:
             log.info("Interrupted, with no step unsaved. The same command continues.")
@@ -81,12 +81,13 @@ class Attempt:
     def run(self) -> Outcome:
         world = self._world
         with ExitStack() as stack:
-            self._run_dir = world.on_rank_zero(lambda: self._claim(stack))
+            self._run_dir = world.on_rank_zero(lambda: self._lease(stack))
             spec = self._resolve()
             processes = world.collect((socket.gethostname(), os.getpid()))
             hosts = world.on_rank_zero(lambda: self._begin(stack, spec, processes))
             nodes = world.all_gather(self._agent.slots.node) if self._agent else hosts
-            stack.enter_context(self._monitor.running(self._config.resilience, self._run_dir, hosts, nodes))
+            has_agent = self._agent is not None
+            stack.enter_context(self._monitor.running(self._config.resilience, self._run_dir, hosts, nodes, has_agent))
             try:
                 outcome, step = self._train(spec)
             except Exception as error:
@@ -94,7 +95,7 @@ class Attempt:
                     self._out_of_memory(error)
                 if isinstance(error, RunFailed):  # a new owner sweeps away what this job was writing
                     with suppress(OSError), without_retries():
-                        self._run_dir.root.check_guard()
+                        self._run_dir.root.check_fence()
                 self._recorder.event("end", outcome=type(error).__name__, message=summarise(error))
                 raise
             self._recorder.event("end", outcome=outcome.value, step=step)
@@ -105,8 +106,8 @@ class Attempt:
         log.info("%s at step %d. %s", outcome.value.capitalize(), step, sequel)
         return outcome
 
-    def _claim(self, stack: ExitStack) -> RunDir:
-        owned = self._run_dir.owned(self._id, self._monitor.claim_lost.set, self._notices.job, self._has_begun.is_set)
+    def _lease(self, stack: ExitStack) -> RunDir:
+        owned = self._run_dir.owned(self._id, self._monitor.lease_lost.set, self._notices.job, self._has_begun.is_set)
         return stack.enter_context(owned)
 
     def _resolve(self) -> RunSpec:
@@ -152,9 +153,7 @@ class Attempt:
     def _resolve_again(self, earlier: RunSpec) -> RunSpec:
         """Another starting point may need the base where this one did not, or the other way round."""
         spec = self._resolve()
-        changed = [key for key, value in spec.identity.items() if earlier.identity[key] != value]
-        if changed and spec.until == earlier.until:  # in a replay, the earlier steps may have had fewer sources
-            raise UserError(f"Cannot go back to the beginning: {changed[0]} no longer holds what it did.")
+        check_same_beginning(earlier.identity, spec, has_other_data=spec.until != earlier.until)
         return spec
 
     def _train_from(
@@ -168,20 +167,33 @@ class Attempt:
         world = self._world
         nodes = self._monitor.nodes
         with build(spec, world, point, self._monitor) as run:
-            sizing = run.sizing
-            assert sizing is not None
+            run = self._under_its_conditions(run)
+            tuning = run.tuning
+            assert tuning is not None
             flops = Flops(run.start.meta_model(), causal=not run.start.masked)
             meter = Meter(flops, world, spec.config.tracking.peak_tflops, self._run_dir.root)
             with checkpoints.holding(run, meter):
                 trainer = Trainer(run, self._monitor, checkpoints, self._recorder, meter, compile_cache)
                 world.on_rank_zero(partial(self._settle_base, run))
                 world.on_rank_zero(partial(self._store_choices, run, nodes))
-                world.on_rank_zero(partial(announce, run, sizing, self._recorder, began, nodes))
+                world.on_rank_zero(partial(announce, run, tuning, self._recorder, began, nodes))
                 outcome = trainer.train()
             if outcome is Outcome.FINISHED and trainer.progress.step == run.progress.step:
                 world.on_rank_zero(partial(announce_changes, run, self._recorder, goes_on=False))
             epochs = trainer.progress.position / trainer.schedule.epoch_size
-            return outcome, trainer.progress, {"epochs": epochs, **parameter_counts(sizing)}
+            return outcome, trainer.progress, {"epochs": epochs, **parameter_counts(tuning)}
+
+    def _under_its_conditions(self, run: Run) -> Run:
+        """Record what a deterministic run goes on under. Keep a step where that changes, for audits to start at."""
+        step = run.progress.step
+        if not run.conditions or step == run.plan.steps:
+            return run
+        record = partial(same_bits.record_conditions, run.conditions, step, self._run_dir, self._recorder)
+        has_other_conditions = self._world.on_rank_zero(record)
+        has_other_settings = any(entry.until_step == step for entry in run.spec.config.history)
+        if step and run.setup.same_bits and (has_other_conditions or has_other_settings):
+            return replace(run, progress=replace(run.progress, lasting_steps=(*run.progress.lasting_steps, step)))
+        return run
 
     def _store_choices(self, run: Run, nodes: list[str]) -> None:
         kernels = {"attempt": self._id, "nodes": sorted(set(nodes)), "verdict": asdict(run.verdict)}
@@ -197,9 +209,9 @@ class Attempt:
             BaseFiles(self._run_dir).keep(spec.inputs.sources, run.start, spec.identity, check)
 
     def _begin(self, stack: ExitStack, spec: RunSpec, processes: list[tuple[str, int]]) -> list[str]:
-        self._run_dir.root.check_guard()
+        self._run_dir.root.check_fence()
         self._has_begun.set()
-        sweep_drafts(self._run_dir.root, keep_folders=True)
+        sweep_staged(self._run_dir.root, keep_folders=True)
         self._recorder = stack.enter_context(closing(LeadRecorder(spec.config, self._run_dir, self._id, self._on_step)))
         layout = {"ranks": len(processes), "engine": self._config.engine.name, "fast_path": spec.fast}
         place = {"processes": processes, "directory": os.getcwd()}
@@ -229,9 +241,8 @@ class Attempt:
             sources = replace(sources, model=kept.model, tokenizer=kept.tokenizer, kept=kept)
         sources = replace(sources, reference=None)
         config = with_saved_template(spec.config, last)
-        dtype = precision(saved_config(last).train, world.device)
         with self._recorder.timing("export", progress.step):
-            write_export(sources, config, last, dtype, aborted, export, world, interrupted=self._notices.pending)
+            write_export(sources, config, last, aborted, export, world, interrupted=self._notices.pending)
         ending = {"aborted_at": progress.step if aborted else None}
         world.on_rank_zero(lambda: self._recorder.results(progress, last.manifest.step, facts | ending))
         world.on_rank_zero(self._run_dir.unfinished_evaluation.remove)

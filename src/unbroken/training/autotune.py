@@ -263,7 +263,7 @@ class Autotuner:
         if shard_size == 1:
             return [False]
         # Keeping weights changes no bit, so a config that has its shard size goes on giving the run that it gave.
-        if self.engine.shard_size != "auto":
+        if self.engine.shard_size != "auto" or self.work.same_bits:
             return [False, "weights"]
         return [False, "weights", True]
 
@@ -301,6 +301,6 @@ class Autotuner:
             return [tile_tokens]
         if not tile_tokens or not self.memory.can_tile:
             return [None]
-        if self.workload.longest > _LONGEST_WITHOUT_TILES:
+        if self.workload.longest > _LONGEST_WITHOUT_TILES or self.work.same_bits:  # tiles change the order of sums
             return [tile_tokens]
         return [None, tile_tokens]

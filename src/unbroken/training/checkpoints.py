@@ -17,12 +17,13 @@ from unbroken.checkpoint.saver import Holder, Saver
 from unbroken.checkpoint.snapshots import Account, Links, Snapshot, complete_snapshots
 from unbroken.checkpoint.snapshotter import Snapshotter
 from unbroken.clock import Stopwatch
-from unbroken.config.schema import CheckpointConfig, ResilienceConfig
+from unbroken.config.schema import CheckpointConfig, Earlier, ResilienceConfig
 from unbroken.distributed import World
+from unbroken.engines import DTYPES
 from unbroken.errors import RankError, RunFailed, UserError, summarise
 from unbroken.resilience.divergence import Diverged
 from unbroken.resilience.repeat import repeating
-from unbroken.resilience.watchdog import StepSign
+from unbroken.resilience.watchdog import StepHeartbeat
 from unbroken.runs.progress import Progress
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.recovery import Recovery, StartingPoint
@@ -46,7 +47,7 @@ _STEP_SECONDS = "snapshot/step_seconds"
 
 @dataclass(frozen=True)
 class AgentHandle:
-    """What an agent gives a rank: its slots, and the path of its `StepSign` if the agent watches one."""
+    """What an agent gives a rank: its slots, and the path of its `StepHeartbeat` if the agent watches one."""
 
     slots: Slots
     sign: str | None = None
@@ -85,7 +86,7 @@ class Snapshots:
     ) -> None:
         self._world = world
         self._recorder = recorder
-        self._sign = StepSign(agent.sign) if agent and agent.sign else None
+        self._sign = StepHeartbeat(agent.sign) if agent and agent.sign else None
         self._stalled = stalled
         self._taker: Snapshotter | None = None
         self._account = Account(costs=(0.0,))
@@ -348,6 +349,10 @@ class CheckpointManager:
     def roll_back(self, diverged: Diverged, config: ResilienceConfig) -> None:
         self._world.on_rank_zero(partial(self._recovery.roll_back, diverged, config))
 
+    def doubt(self, sound_step: int, trusted_step: int, history: list[Earlier]) -> int:
+        """Rule out all that was saved after a sound step, and return the step that the next start goes on from."""
+        return self._world.on_rank_zero(partial(self._recovery.doubt, sound_step, trusted_step, history))
+
     def _keep_only(self, snapshot: Snapshot | None) -> None:
         """Empty the slots of all other snapshots, before the run takes another course than theirs."""
         assert self._agent is not None
@@ -359,21 +364,21 @@ class CheckpointManager:
     @contextmanager
     def holding(self, run: Run, meter: Meter) -> Iterator[None]:
         """Save this run's model while the block lasts. The meter leaves out the waits for snapshots."""
-        assert run.sizing is not None
+        assert run.tuning is not None
         config = run.spec.config.checkpoint
         world = self._world
         attempt = self._monitor.attempt
-        hardware = run.sizing.autotuner.hardware
+        hardware = run.tuning.autotuner.hardware
         links = Links.of(hardware.device if hardware.is_gpu else None, world.size, hardware.network_gbps)
         is_restart = run.progress.step > 0
         self.snapshots = Snapshots(
             config, self._agent, run.engine, world, links, attempt, is_restart, self._recorder, meter.leave_out
         )
-        # A shard's file is nothing until a manifest names it, so only those of one node check the claim.
+        # A shard's file is nothing until a manifest names it, so only those of one node check the lease.
         node = self._monitor.nodes[world.rank]
         folder = self.run_dir.checkpoints
         if node != self._monitor.nodes[0]:
-            folder = folder.guarded(None)
+            folder = folder.fenced(None)
         self.saver = Saver(folder, config, run.engine, world, node, attempt, self)
         self.saved_step = run.progress.step if run.checkpoint else None
         self._is_only_in_memory = run.snapshot is not None
@@ -431,7 +436,7 @@ class CheckpointManager:
 
     def may_commit(self) -> None:
         self._recorder.flush()
-        self.run_dir.root.check_guard()
+        self.run_dir.root.check_fence()
 
     def committed(self, step: int, seconds: float) -> None:
         try:
@@ -465,4 +470,5 @@ def _settled_state(run: Run) -> RunState:
         trains_vocabulary=inputs.sources.trains_vocabulary,
         building=inputs.sources.building,
         batch_size=run.plan.batch_size,
+        precision=next(name for name, dtype in DTYPES.items() if dtype == run.setup.dtype),
     )

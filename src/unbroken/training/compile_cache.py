@@ -13,7 +13,7 @@ import torch
 from unbroken.config.data import local_cache
 from unbroken.data.fingerprint import fingerprint
 from unbroken.distributed import World
-from unbroken.errors import ClaimLost, summarise
+from unbroken.errors import LeaseLost, summarise
 from unbroken.storage import Location
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class CompileCache:
         try:
             file.write_bytes(_signature(artifacts) + artifacts)
             self._stored = keys
-        except (OSError, ClaimLost) as error:
+        except (OSError, LeaseLost) as error:
             log.warning("Cannot write %s, so a restart may compile again: %s", file, summarise(error))
 
     def _load(self) -> None:
@@ -89,9 +89,9 @@ def _key() -> bytes:
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
         # Nodes may share the folder. A link appears whole, and only the first succeeds.
-        with tempfile.NamedTemporaryFile(dir=file.parent) as draft, suppress(FileExistsError):
-            draft.write(secrets.token_bytes(32))
-            draft.flush()
-            os.fsync(draft.fileno())
-            os.link(draft.name, file)
+        with tempfile.NamedTemporaryFile(dir=file.parent) as staging, suppress(FileExistsError):
+            staging.write(secrets.token_bytes(32))
+            staging.flush()
+            os.fsync(staging.fileno())
+            os.link(staging.name, file)
     return file.read_bytes()

@@ -21,7 +21,7 @@ from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import locate_sources
 from unbroken.storage import Location
 from unbroken.training.announce import log_data
-from unbroken.training.hardware import kernel_settings
+from unbroken.training.hardware import torch_settings
 from unbroken.training.monitor import Monitor
 from unbroken.training.run import build, from_rank_zero, resolve
 from unbroken.training.step import Evaluator
@@ -44,7 +44,9 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
         config = config.model_copy(update={"model": rebuilt.model})
     try:
         spec = from_rank_zero(
-            world, config, partial(resolve, config, PrepareOptions(), True, sources, scored=checkpoint, trains=False)
+            world,
+            config,
+            partial(resolve, config, PrepareOptions(), True, sources, checkpoint=checkpoint, trains=False),
         )
     except UserError as error:
         inherited = [f"data.{key}=null" for key in Reading.model_fields if checkpoint and getattr(config.data, key)]
@@ -57,8 +59,8 @@ def evaluate_model(target: str, data: str | None, overrides: list[str], world: W
         raise UserError("objective.reference: name the model to compare with, or this one is compared with itself.")
 
     point = StartingPoint(checkpoint.folder if checkpoint else None, Progress(), [])
-    with kernel_settings(config.train), build(spec, world, point, Monitor(world), trains=False) as run:
-        evaluator = Evaluator(run.model, run.objective, run.reference, world, lambda: None, lambda *_: None)
+    with torch_settings(), build(spec, world, point, Monitor(world), trains=False) as run:
+        evaluator = Evaluator(run.model, run.objective, run.reference, world)
         return evaluator.evaluate(run.eval_batches, config.batch_size, lambda: False) or {}
 
 

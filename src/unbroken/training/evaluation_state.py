@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from unbroken.checkpoint.format import Manifest
 from unbroken.data.fingerprint import fingerprint
 from unbroken.errors import summarise
-from unbroken.storage import Location, read_sealed, seal
+from unbroken.storage import Location, checksummed_json, read_checksummed
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class StoredEvaluation:
     start: str
 
     def read(self, checkpoint: Manifest | None) -> EvaluationTotals:
-        stored = read_sealed(self.file)
+        stored = read_checksummed(self.file)
         if not stored or stored["of"] != self._subject(checkpoint):
             return {}
         return {prefix: SetTotals(**totals) for prefix, totals in stored["sets"].items()}
@@ -44,7 +44,7 @@ class StoredEvaluation:
     def write(self, checkpoint: Manifest | None, totals: EvaluationTotals) -> None:
         sets = {prefix: asdict(each) for prefix, each in totals.items()}
         try:
-            self.file.write_bytes(seal({"of": self._subject(checkpoint), "sets": sets}))
+            self.file.write_bytes(checksummed_json({"of": self._subject(checkpoint), "sets": sets}))
         except OSError as error:
             log.warning("Cannot write %s, so a restart evaluates from the start: %s", self.file.name, summarise(error))
 

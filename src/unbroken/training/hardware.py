@@ -3,20 +3,23 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import torch
+from torch.utils import deterministic
 
 from unbroken import torch_internals
 from unbroken.checkpoint.write import total_bytes
+from unbroken.config import Config
 from unbroken.config.schema import TrainConfig
 from unbroken.distributed import World
 from unbroken.engines import DTYPES
 from unbroken.errors import UserError
 from unbroken.gpus import GPUS, Gpu, gpu_named
+from unbroken.swapping import swapped
 
 # The precision that a device computes in, and torch's process-wide switches for the length of a run.
 
@@ -48,22 +51,36 @@ def compiles(config: TrainConfig, fast: bool, device_type: str) -> bool:
 
 
 @contextmanager
-def kernel_settings(config: TrainConfig) -> Iterator[None]:
-    """Set torch's choice of kernels and its allocator for this run, and restore the caller's afterwards."""
+def torch_settings() -> Iterator[None]:
+    """Set torch's attention and its allocator for this run, and restore the caller's afterwards."""
     used_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
-    was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)  # it takes about a second to plan for each new length
-    turns_on = config.deterministic and not was_deterministic
-    if turns_on:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
     try:
         with _expandable_segments():
             yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(used_cudnn)
-        if turns_on:
-            torch.use_deterministic_algorithms(False)
+
+
+@contextmanager
+def determinism(config: Config, device: torch.device) -> Iterator[None]:
+    """Set torch's switches as `train.deterministic` needs them, which may change in a run's history."""
+    with ExitStack() as stack:
+        if config.train.deterministic and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+            # torch would fill every new tensor with NaN, which only helps code that reads what it has not written.
+            stack.enter_context(swapped(deterministic, fill_uninitialized_memory=False))
+        if config.same_bits and device.type == "cpu":
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(config.train.threads)
+        if config.same_bits:
+            # A compiler tunes a graph's reductions for the first sizes that it sees, and its cache does not tell them
+            # apart. Those are always the self-check's, which follow from these keys.
+            tag = f"unbroken {config.train.micro_batch_tokens} {config.data.length} {config.train.threads}"
+            stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+        yield
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from unbroken.config import Config
 from unbroken.data.fingerprint import fingerprint
+from unbroken.data.load.pack import Pack
 from unbroken.distributed import World
 from unbroken.engines import Setup
 from unbroken.memory.model import Size
@@ -119,6 +120,11 @@ def _adopt(
         rank, cause = failures[0]
         report(f"Going without {name}, which failed the start-up check on rank {rank}: {cause}.")
     return trusted
+
+
+def probe_pack(config: Config, model: StartingModel, setup: Setup, fast: bool) -> Pack:
+    """Return the pack that the checks run, on the rank's device."""
+    return _probe(config, model, setup, fast, trains=True).pack(model.meta_model()).to(setup.world.device)
 
 
 def _probe(config: Config, model: StartingModel, setup: Setup, fast: bool, trains: bool) -> Probe:

@@ -16,8 +16,8 @@ from torch.profiler import profile, supported_activities
 
 from unbroken.data.load.pack import Pack
 from unbroken.distributed import World
-from unbroken.errors import ClaimLost, summarise
-from unbroken.gpus import gpu_named
+from unbroken.errors import LeaseLost, summarise
+from unbroken.gpus import GIB, gpu_named
 from unbroken.models.flops import Flops
 from unbroken.storage import Location
 
@@ -27,7 +27,6 @@ log = logging.getLogger(__name__)
 # How fast a step was, what it cost in memory, and now and then how the machine is doing.
 
 
-_GIB = 2**30
 _SECONDS_BETWEEN_SYSTEM_METRICS = 30
 
 
@@ -80,7 +79,7 @@ class Meter:
             "tokens_per_second": tokens / seconds,
             "tflops": tflops,
             **({"mfu": tflops / self._peak_tflops} if self._peak_tflops else {}),
-            "peak_memory_gib": max(readings["peak_bytes"]) / _GIB,
+            "peak_memory_gib": max(readings["peak_bytes"]) / GIB,
             **self._system(),
         }
 
@@ -89,12 +88,12 @@ class Meter:
             return {}
         self._system_due = time.monotonic() + _SECONDS_BETWEEN_SYSTEM_METRICS
         host = psutil.virtual_memory()
-        metrics = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / _GIB}
+        metrics = {"cpu_percent": psutil.cpu_percent(), "host_memory_gib": (host.total - host.available) / GIB}
         with suppress(OSError):  # a gap in this curve is better than a failed step
-            metrics["free_disk_gib"] = shutil.disk_usage(self._disk).free / _GIB
+            metrics["free_disk_gib"] = shutil.disk_usage(self._disk).free / GIB
         if self._on_gpu:
             free, total = torch.cuda.mem_get_info(self._world.device)
-            metrics["gpu_memory_gib"] = (total - free) / _GIB
+            metrics["gpu_memory_gib"] = (total - free) / GIB
         return {f"system/{name}": value for name, value in metrics.items()}
 
 
@@ -131,5 +130,5 @@ class Profiler:
                 (self._folder / f"{name}.json.gz").write_bytes(Path(scratch, "trace.json.gz").read_bytes())
             (self._folder / f"{name}.txt").write_bytes(profiler.key_averages().table(order, row_limit=40).encode())
             log.info("The profile is in %s", self._folder / f"{name}.txt")
-        except (OSError, ClaimLost) as error:
+        except (OSError, LeaseLost) as error:
             log.warning("Cannot write the profile: %s", summarise(error))

@@ -1,4 +1,4 @@
-"""Watches over one rank's attempt: for hangs, signals, a lost claim and slow ranks. Any rank can raise its alarm."""
+"""Watches over one rank's attempt: for hangs, signals, a lost lease and slow ranks. Any rank can raise its alarm."""
 
 import logging
 import threading
@@ -11,14 +11,14 @@ from unbroken.config.schema import ResilienceConfig
 from unbroken.distributed import World
 from unbroken.errors import some_of
 from unbroken.resilience import health
-from unbroken.resilience.notices import SECONDS_BETWEEN_POLLS, CloudWatcher, Notices
-from unbroken.resilience.repeat import repeating
+from unbroken.resilience.clouds import watching_the_cloud
+from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import Watchdog
 from unbroken.runs.recorder import Recorder
 from unbroken.runs.run_dir import RunDir
 from unbroken.storage import without_retries
 from unbroken.tracking.console import warn
-from unbroken.training.policy import CLAIM_LOST, LEAVE, WARNING
+from unbroken.training.policy import LEASE_LOST, LEAVE, WARNING
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +29,15 @@ class Monitor:
     """Until it is `running`, it only passes on notices and prints alarms, which is all that scoring a model needs.
 
     Attributes:
-        claim_lost: Is set, on rank 0, once the run is no longer this attempt's.
-        run_dir: The run's directory. Writes through it check the claim.
+        lease_lost: Is set, on rank 0, once the run is no longer this attempt's.
+        run_dir: The run's directory. Writes through it check the lease.
         nodes: Each rank's machine.
     """
 
     def __init__(self, world: World, notices: Notices | None = None, attempt: str = "") -> None:
         self.attempt = attempt
         self.notices = notices or Notices()
-        self.claim_lost = threading.Event()
+        self.lease_lost = threading.Event()
         self.watchdog = Watchdog.off()
         self.run_dir: RunDir | None = None
         self.nodes: list[str] = []
@@ -47,16 +47,17 @@ class Monitor:
         self._timed_at = time.monotonic()
 
     @contextmanager
-    def running(self, config: ResilienceConfig, run_dir: RunDir, hosts: list[str], nodes: list[str]) -> Iterator[None]:
+    def running(
+        self, config: ResilienceConfig, run_dir: RunDir, hosts: list[str], nodes: list[str], has_agent: bool
+    ) -> Iterator[None]:
         self.run_dir = run_dir
         self.nodes = nodes
-        stacks = run_dir.root.guarded(None) / "hangs" / self.attempt  # this attempt's own, and the storage may hang
+        stacks = run_dir.root.fenced(None) / "hangs" / self.attempt  # this attempt's own, and the storage may hang
         self.watchdog = Watchdog(config.hang_seconds, stacks, self._world.rank, hosts, partial(self.alarm, "hang"))
         with ExitStack() as stack:
             stack.enter_context(self.watchdog.running())
-            if config.cloud and self._world.local_rank == 0:
-                watcher = CloudWatcher(config.cloud, config.cloud_address, self.notices.warn)
-                stack.enter_context(repeating(watcher.poll, SECONDS_BETWEEN_POLLS, "cloud"))
+            if self._world.local_rank == 0 and not has_agent:  # an agent asks for its ranks, even while they are stuck
+                stack.enter_context(watching_the_cloud(config, self.notices.warn))
             yield
 
     def flags(self) -> dict[str, bool]:
@@ -65,7 +66,7 @@ class Monitor:
         return {
             LEAVE: self.notices.pending(),
             WARNING: self.notices.warned(),
-            CLAIM_LOST: self.claim_lost.is_set(),
+            LEASE_LOST: self.lease_lost.is_set(),
             TIMING_DUE: is_time_to_time and self._world.size > 1,
         }
 

@@ -3,6 +3,8 @@
 A rank that the kernel kills for host memory raises nothing, so that looks like any other kill.
 """
 
+import re
+
 import torch
 
 from unbroken.config import Config
@@ -11,6 +13,7 @@ from unbroken.errors import summarise
 # How the host's allocator, CUDA, cuBLAS, cuDNN, NCCL and Triton say it, in errors of other classes.
 _PHRASES = ("DefaultCPUAllocator", "out of memory", "_STATUS_ALLOC_FAILED", "Failed to CUDA calloc")
 _LONG = 8192
+_CHANGES_BITS = re.compile("micro_batch_tokens|context_parallel|reference_mode|deepspeed")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -43,6 +46,8 @@ def advice(error: BaseException, config: Config, rank: int) -> str:
         "objective.reference_mode=precompute": getattr(config.objective, "reference_mode", None) in ("auto", "copy"),
         "engine.name=deepspeed engine.config=zero3_offload": config.engine.config != "zero3_offload",
     }
+    if config.same_bits:
+        remedies = {remedy: applies for remedy, applies in remedies.items() if not _CHANGES_BITS.search(remedy)}
     return (
         f"{describe(error, rank)}. None of these changes the run: "
         f"{'; '.join(remedy for remedy, applies in remedies.items() if applies)}; more ranks. "

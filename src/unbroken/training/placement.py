@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from unbroken.checkpoint.read import Checkpoint
 from unbroken.checkpoint.snapshots import HeldFiles, Snapshot
+from unbroken.data.load.pack import Pack
 from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen, Setup, start_engine, start_frozen
 from unbroken.errors import UserError, some_of
@@ -172,7 +173,9 @@ def _rounds(snapshot: Snapshot, elements: int) -> Iterator[list[str]]:
 class Placement:
     """The way that models are put on the ranks.
 
-    `watching` puts an engine's start and the collectives of loading under the watchdog.
+    `watching` puts an engine's start and the collectives of loading under the watchdog. A compiler tunes a graph's
+    reductions for the first sizes that it sees. So where those must not depend on the batch that a rank happens to
+    start on, every model first runs `first_pack`, in each way that has a graph of its own.
     """
 
     setup: Setup
@@ -180,6 +183,7 @@ class Placement:
     kernels: Kernels = NO_KERNELS
     watching: Watching = nullcontext
     tile_tokens: int | None = None
+    first_pack: Pack | None = None
 
     def policy(
         self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False, offloads: bool = False
@@ -215,7 +219,30 @@ class Placement:
         with self.watching():
             placed = start_frozen(scorer, self.setup)
         self._fill_frozen(placed, start, weights or self.setup.world.run_and_sync(start.weights))
+        self._compile_without_gradients(placed)
         return placed
+
+    def compile_policy(self, engine: Engine, trains_with_dropout: bool, switches_adapter_off: bool) -> None:
+        if self.first_pack is None or engine.ordered is None:
+            return
+        engine.scorer.eval()
+        self._compile_without_gradients(engine)
+        if switches_adapter_off:
+            from unbroken.models.lora.layers import adapter_layers, adapter_off  # peft takes seconds to import
+
+            with adapter_off(list(adapter_layers(engine.scorer).values())):
+                self._compile_without_gradients(engine)
+        engine.scorer.train(trains_with_dropout)
+        self._compile_without_gradients(engine)
+        for details in (False, True):
+            with self.watching():
+                engine.ordered.backward(engine(self.first_pack, not details, details).logprobs.sum(), adds=False)
+
+    @torch.no_grad()
+    def _compile_without_gradients(self, placed: Frozen) -> None:
+        for details in (False, True) if self.first_pack else ():
+            with self.watching():
+                placed(self.first_pack, False, details)
 
     def _scorer(
         self, start: StartingModel, recomputed_blocks: int = 0, selective: bool = False, offloads: bool = False

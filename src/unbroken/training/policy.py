@@ -17,7 +17,7 @@ WARNING = "warning"  # a cloud will take a machine: save and go on
 TIMER = "timer"  # a timed save is due
 SAVING = "saving"  # a save is in flight
 SAVE_FAILED = "save_failed"
-CLAIM_LOST = "claim_lost"
+LEASE_LOST = "lease_lost"
 
 
 class Save(Enum):

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -54,7 +54,8 @@ def reference_mode(config: Config, start: StartingModel, repeats: float) -> str 
     if mode != "auto":
         return mode
     # Scores that are stored serve every epoch. KTO's mismatched pairs differ in each, so there little would be saved.
-    if repeats >= 2 and getattr(config.objective, "loss", None) != "kto":
+    # A deterministic run would have to score them one by one.
+    if repeats >= 2 and not config.same_bits and getattr(config.objective, "loss", None) != "kto":
         return "precompute"
     if can_switch_off:
         return "adapter_off"
@@ -245,6 +246,8 @@ def _score(
     beat: Callable[[], None],
 ) -> None:
     size = _DRAWS_PER_RANK * batches.ranks
+    if batches.same_bits:  # what else is missing depends on the interruptions, and must not change a score's last bits
+        batches = replace(batches, budget=replace(batches.budget, tokens=1))
     unsaved: list[Columns] = []
     saved_at = time.monotonic()
     was_warned = False

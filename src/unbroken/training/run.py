@@ -1,16 +1,17 @@
-"""How a config becomes a run. `resolve` settles everything once, on rank 0, and `build` makes the parts on every rank.
+"""How a config becomes a run. `resolve` settles it on rank 0, and `build` makes the parts on every rank.
 
 Training, `eval`, `plan` and the Python API all start here.
 """
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 
@@ -20,16 +21,17 @@ from unbroken.checkpoint.snapshots import Snapshot
 from unbroken.config import Config
 from unbroken.config.data import EVAL, TRAIN
 from unbroken.config.load import config_from
-from unbroken.data.load.batches import Batches, Budget
+from unbroken.data.load.batches import Batches
 from unbroken.data.load.corpus import Corpus
+from unbroken.data.load.dealing import Budget, Rechecks
 from unbroken.data.load.order import Extended, Mixture, Order, Skips
 from unbroken.data.prepare.write import PrepareOptions
 from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen, Mesh, Setup
 from unbroken.errors import UserError
 from unbroken.memory.model import MemoryModel, Size
+from unbroken.models.build.meta_model import rope_depends_on_length
 from unbroken.models.build.start import StartingModel
-from unbroken.models.fast.support import rope_depends_on_length
 from unbroken.objectives import Objective
 from unbroken.optim import update_rule
 from unbroken.optim.groups import matching_groups
@@ -42,9 +44,10 @@ from unbroken.runs.recovery import StartingPoint
 from unbroken.runs.resume import reference_fingerprint
 from unbroken.runs.run_dir import RunDir
 from unbroken.runs.sources import Sources, check_layout, fewest_experts, why_no_expert_parallel, why_no_fast_path
+from unbroken.training import same_bits
 from unbroken.training.autotune import Autotuner, Settings, preferred_tokens, tile_tokens_for
-from unbroken.training.hardware import Hardware, compiles, precision
-from unbroken.training.kernels import Verdict, choose_kernels, conditions_of, proven_kernels
+from unbroken.training.hardware import Hardware, compiles, determinism, precision
+from unbroken.training.kernels import Verdict, choose_kernels, conditions_of, probe_pack, proven_kernels
 from unbroken.training.monitor import Monitor
 from unbroken.training.placement import Placement
 from unbroken.training.policy import is_out_of_patience
@@ -56,8 +59,8 @@ from unbroken.training.reference import (
     reference_mode,
     score_sequences,
 )
-from unbroken.training.schedule import Plan, ramp_for
-from unbroken.training.sizing import Sizing, check_length_fits
+from unbroken.training.schedule import Plan, learning_rate, ramp_for
+from unbroken.training.stored_tuning import StoredTuning, check_length_fits
 from unbroken.training.time_model import Work, Workload
 
 log = logging.getLogger(__name__)
@@ -72,7 +75,7 @@ class RunSpec:
         inputs: Where the models and the prepared data lie.
         plain_path_reason: Why the model cannot take the fast path, or None.
         identity: Fingerprints of the inputs, which a checkpoint stores. Only training takes them.
-        unused: The parameters that get no gradient. They are looked for only to spare them a weight decay.
+        unused: The parameters that get no gradient. They are looked for only where that matters.
         until: The step after which the config's history has other settings, if a run is being replayed.
         whole: The config with all of that history, and the settings that it ends with.
     """
@@ -93,11 +96,18 @@ class RunSpec:
         """Return the starting model, and then the reference if that is another. So the reference is always last."""
         return self.inputs.sources.models(self.config)
 
+    def with_a_micro_batch_size(self, data: Corpus | None, device_type: str) -> Self:
+        """A deterministic run's is part of its config. Any other run's is left to the autotuner."""
+        if not self.config.same_bits:
+            return self
+        size = Size.of(self.models()[0].meta_model())
+        return replace(self, config=same_bits.with_a_size(self.config, size, self.fast, data, device_type))
+
     def autotuner(
         self, ranks: int, hardware: Hardware, dtype: torch.dtype, compiled: bool, mode: str | None, data: Corpus | None
     ) -> Autotuner:
         """Return what settles the `auto` keys. `mode` is the reference's, and `data` the prepared training data."""
-        config = self.config
+        config = same_bits.as_laid_out(self.config)
         models = self.models()
         meta_models = [model.meta_model() for model in models]
         reference = 0
@@ -118,7 +128,7 @@ def resolve(
     weights: bool,
     sources: Sources | None = None,
     run_dir: RunDir | None = None,
-    scored: Checkpoint | None = None,
+    checkpoint: Checkpoint | None = None,
     trains: bool = True,
 ) -> RunSpec:
     """Fetch and check the models, prepare the data, and choose between the fast path and the plain one.
@@ -127,15 +137,15 @@ def resolve(
         options: How to prepare the data. With None, the data is left alone.
         weights: Whether the models' weights are needed, and not just their architectures.
         sources: Where the models lie, if the caller knows.
-        run_dir: The run directory, if the caller holds its claim.
-        scored: The checkpoint that is to be scored, whose rules for data apply.
+        run_dir: The run directory, if the caller holds its lease.
+        checkpoint: Whose rules for data apply, if not those of the run's latest.
         trains: Whether `data.train` is what the run trains on, and not just a stand-in.
     """
     if options is None:
         inputs = locate_models(config, weights)
         check_layout(config, inputs.sources.models(config))
     else:
-        inputs = gather_inputs(config, weights, options, sources, run_dir, checkpoint=scored, trains=trains)
+        inputs = gather_inputs(config, weights, options, sources, run_dir, checkpoint=checkpoint, trains=trains)
         unsettled = config
         config = with_batch_size(inputs.settled(config), inputs)
         if config.data.length > unsettled.data.length:
@@ -169,6 +179,17 @@ def from_rank_zero(world: World, config: Config, resolving: Callable[[], RunSpec
     return spec
 
 
+class Rates(NamedTuple):
+    """What the progress so far decides about the next step."""
+
+    lr: float
+    loss_scale: float
+    norm_limit: float
+
+    def applies(self, grad_norm: float) -> bool:
+        return math.isfinite(grad_norm) and grad_norm <= self.norm_limit
+
+
 @dataclass(frozen=True)
 class Run:
     """One rank's parts of a run, filled and ready for the next step.
@@ -178,6 +199,8 @@ class Run:
         checkpoint: What the weights were restored from, if that was in storage.
         snapshot: The same, if it was in memory.
         eval_batches: Each evaluation set, by the prefix of its metrics' names.
+        conditions: What a deterministic run's bits depend on, besides its config.
+        rechecks: How its ranks check each other's results, if they do.
     """
 
     spec: RunSpec
@@ -185,7 +208,7 @@ class Run:
     start: StartingModel
     objective: Objective
     verdict: Verdict
-    sizing: Sizing | None
+    tuning: StoredTuning | None
     settings: Settings
     plan: Plan
     until: int | None
@@ -196,22 +219,48 @@ class Run:
     eval_batches: dict[str, Batches]
     model: Frozen
     reference: Reference
+    conditions: dict[str, str]
+    rechecks: Rechecks | None
 
     @property
     def engine(self) -> Engine:
         """The model with its optimizer, in a run that was built to train."""
         return cast(Engine, self.model)
 
+    @property
+    def scales_loss(self) -> bool:
+        return self.setup.dtype == torch.float16
+
+    def rates(self, before: Progress) -> Rates:
+        config = self.spec.config
+        return Rates(
+            lr=learning_rate(config.optimizer, before.step, self.plan.steps, before.ramp),
+            loss_scale=before.loss_scale.value if self.scales_loss else 1.0,
+            norm_limit=before.health.norm_limit(config.resilience, before.adam_steps),
+        )
+
+    def progress_after(self, before: Progress, metrics: dict[str, float], position: int) -> Progress:
+        """Return the progress after the step with these metrics, whose batch ended at `position`."""
+        applied = self.rates(before).applies(metrics["grad_norm"])
+        examples = self.plan.skips.count(before.position, position)
+        return before.after(metrics, position, examples, applied, self.scales_loss, self.spec.config.resilience)
+
 
 @contextmanager
 def build(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, trains: bool = True) -> Iterator[Run]:
     """Make the objective, the data, the reference, the model and its optimizer, as they are at `point`.
 
-    Every rank must call this. Unless it `trains`, the model gets no optimizer and only scores.
+    Every rank must call this. Unless it `trains`, the model gets no optimizer and only scores. Unless the monitor has
+    the run's directory, nothing is stored.
     """
     gc.collect()  # an engine from an earlier starting point is full of cycles
-    config = spec.config
-    run_dir = monitor.run_dir or RunDir.of(config.run_dir)
+    with determinism(spec.config, world.device), ExitStack() as stack:
+        yield _built(spec, world, point, monitor, trains, stack)
+
+
+def _built(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, trains: bool, stack: ExitStack) -> Run:
+    config = same_bits.as_laid_out(spec.config)
+    run_dir = monitor.run_dir or RunDir.of(config.run_dir).read_only()
     watching = partial(monitor.watchdog.watching, FIRST_TIME_PATIENCE)
     models = spec.models()
     start = models[0]
@@ -237,15 +286,17 @@ def build(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, t
     if monitor.run_dir:
         proven = world.on_rank_zero(lambda: proven_kernels(run_dir.state(), monitor.nodes))
 
-    def settled(compiled: bool) -> tuple[Sizing | None, Settings, int | None]:
+    def settled(compiled: bool) -> tuple[StoredTuning | None, Settings, int | None]:
         if not trains:
             return None, _settings_to_score(spec, models, world.size, hardware, dtype), None
-        sizing = Sizing(spec.autotuner(world.size, hardware, dtype, compiled, mode, corpora[TRAIN]), run_dir)
-        return sizing, *world.on_rank_zero(partial(sizing.settings, progress.step))
+        tuning = StoredTuning(spec.autotuner(world.size, hardware, dtype, compiled, mode, corpora[TRAIN]), run_dir)
+        if not monitor.run_dir:
+            return tuning, world.on_rank_zero(tuning.autotuner.choose), None
+        return tuning, *world.on_rank_zero(partial(tuning.settings, progress.step))
 
     def setup_for(settings: Settings) -> Setup:
         engine = settings.engine_config(config.engine)
-        return Setup(engine, config.optimizer, dtype, config.batch_size, world, spec.unused)
+        return Setup(engine, config.optimizer, dtype, config.batch_size, world, spec.unused, config.same_bits)
 
     def checked(settings: Settings, compiled: bool) -> Verdict:
         setup = setup_for(settings)
@@ -258,18 +309,18 @@ def build(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, t
         return Verdict(kernels, conditions)
 
     compiled = compiles(config.train, spec.fast, world.device.type)
-    sizing, settings, retuned_at = settled(compiled)
-    if sizing and not progress.step:
-        check_length_fits(sizing.autotuner, config, is_automatic=bool(spec.inputs.automatic_limit))
+    tuning, settings, retuned_at = settled(compiled)
+    if tuning and not progress.step:
+        check_length_fits(tuning.autotuner, config, is_automatic=bool(spec.inputs.automatic_limit))
     verdict = checked(settings, compiled)
     if verdict.kernels.compiled_blocks != compiled:  # eager blocks need more memory
-        sizing, settings, retuned_at = settled(compiled=False)
+        tuning, settings, retuned_at = settled(compiled=False)
         if conditions_of(setup_for(settings), spec.fast, compiled, settings.tile_tokens) != verdict.conditions:
             verdict = checked(settings, compiled=False)
     setup = setup_for(settings)
 
     # The data.
-    batches = partial(_batches, objective, _budget(spec, start, settings, setup.mesh), setup.mesh)
+    batches = partial(_batches, objective, _budget(spec, start, settings, setup.mesh), setup)
     train_batches = batches(corpora[TRAIN], order_of(progress, config, sizes, progress.position), True, skips)
     eval_batches = {
         _metric_prefix(key): batches(corpus, Order(len(corpus), 0, False), False, Skips())
@@ -277,58 +328,60 @@ def build(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, t
         if key != TRAIN
     }
 
-    with ExitStack() as stack:
-        # From here to the run's last step, since the weights and the state may be what does not fit.
-        if sizing:
-            stack.enter_context(sizing.stepping_down(settings, world, monitor.attempt))
+    # From here to the run's last step, since the weights and the state may be what does not fit.
+    if tuning and monitor.run_dir:
+        stack.enter_context(tuning.stepping_down(settings, world, monitor.attempt))
 
-        # The reference comes before the policy, so that two models are never held while precomputing.
-        placement = Placement(setup, spec.fast, verdict.kernels, watching, settings.tile_tokens)
-        reference: Reference = no_reference
-        if mode and trains:
-            log.info("Reference mode: %s", mode)
-        if mode == "copy":
-            reference = partial(score_sequences, placement.frozen(models[-1]))
-        elif mode == "precompute":
-            work = [(train_batches, plan.start, plan.stop)]
-            work += [(each, 0, len(each.corpus)) for each in eval_batches.values()]
-            folder = run_dir.reference_scores / reference_fingerprint(config, spec.identity, dtype)
-            place = partial(placement.frozen, models[-1])
-            views = objective.reference_views
-            reference = precompute(
-                work, plan.batch_size, place, views, folder, world, monitor.notices, monitor.watchdog
-            )
+    # The reference comes before the policy, so that two models are never held while precomputing.
+    first_pack = probe_pack(config, start, setup, spec.fast) if config.same_bits and compiled else None
+    placement = Placement(setup, spec.fast, verdict.kernels, watching, settings.tile_tokens, first_pack)
+    reference: Reference = no_reference
+    if mode and trains:
+        log.info("Reference mode: %s", mode)
+    if mode == "copy":
+        reference = partial(score_sequences, placement.frozen(models[-1]))
+    elif mode == "precompute":
+        work = [(train_batches, plan.start, plan.stop)]
+        work += [(each, 0, len(each.corpus)) for each in eval_batches.values()]
+        folder = run_dir.reference_scores / reference_fingerprint(config, spec.identity, dtype)
+        place = partial(placement.frozen, models[-1])
+        views = objective.reference_views
+        reference = precompute(work, plan.batch_size, place, views, folder, world, monitor.notices, monitor.watchdog)
 
-        # The model, with its optimizer and its weights.
-        model: Frozen
-        if trains:
-            selective = config.train.activation_checkpointing == "selective"
-            engine = placement.policy(start, settings.recomputed_blocks, selective, settings.offloads)
-            stack.enter_context(closing(engine))
-            placement.restore(engine, start, point.snapshot or checkpoint, progress.adam_steps)
-            if mode == "adapter_off":
-                reference = adapter_off_reference(engine)
-            model = engine
-        else:
-            model = placement.frozen(start, TrainedWeights(checkpoint, start.weights()) if checkpoint else None)
-        yield Run(
-            spec=spec,
-            setup=setup,
-            start=start,
-            objective=objective,
-            verdict=verdict,
-            sizing=sizing,
-            settings=settings,
-            plan=plan,
-            until=min((step for step in (spec.until, retuned_at) if step), default=None),
-            progress=progress,
-            checkpoint=checkpoint,
-            snapshot=point.snapshot,
-            train_batches=train_batches,
-            eval_batches=eval_batches,
-            model=model,
-            reference=reference,
-        )
+    # The model, with its optimizer and its weights.
+    model: Frozen
+    if trains:
+        selective = config.train.activation_checkpointing == "selective"
+        engine = placement.policy(start, settings.recomputed_blocks, selective, settings.offloads)
+        stack.enter_context(closing(engine))
+        placement.restore(engine, start, point.snapshot or checkpoint, progress.adam_steps)
+        placement.compile_policy(engine, not objective.uses_reference, mode == "adapter_off")
+        if mode == "adapter_off":
+            reference = adapter_off_reference(engine)
+        model = engine
+    else:
+        model = placement.frozen(start, TrainedWeights(checkpoint, start.weights()) if checkpoint else None)
+    conditions = same_bits.conditions_here(config, verdict.kernels, world)
+    return Run(
+        spec=spec,
+        setup=setup,
+        start=start,
+        objective=objective,
+        verdict=verdict,
+        tuning=tuning,
+        settings=settings,
+        plan=plan,
+        until=min((step for step in (spec.until, retuned_at) if step), default=None),
+        progress=progress,
+        checkpoint=checkpoint,
+        snapshot=point.snapshot,
+        train_batches=train_batches,
+        eval_batches=eval_batches,
+        model=model,
+        reference=reference,
+        conditions=conditions,
+        rechecks=same_bits.rechecks_for(config, conditions, monitor.nodes),
+    )
 
 
 def _ramp(config: Config, plan: Plan, saved: RunState, progress: Progress, sizes: list[int]) -> Ramp | None:
@@ -343,7 +396,7 @@ def _settings_to_score(
 ) -> Settings:
     """Return settings for forwards alone. Models that take little of a device are not sharded."""
     train = spec.config.train
-    engine = spec.config.engine
+    engine = same_bits.as_laid_out(spec.config).engine
     mesh = Mesh.of(engine, ranks)
     sizes = [Size.of(model.meta_model()) for model in models]
     tokens = preferred_tokens(train, sizes[0], spec.fast, hardware.device_type)
@@ -365,15 +418,26 @@ def _budget(spec: RunSpec, start: StartingModel, settings: Settings, mesh: Mesh)
 def _batches(
     objective: Objective,
     budget: Budget,
-    mesh: Mesh,
+    setup: Setup,
     corpus: Corpus,
     order: Order | Extended | Mixture,
     train: bool,
     skips: Skips,
 ) -> Batches:
-    share = (mesh.data_parallel_rank, mesh.data_parallel)
-    repeated = mesh.context_rank > 0
-    return Batches(corpus, order, objective.views, objective.needs_previous, budget, *share, train, skips, repeated)
+    mesh = setup.mesh
+    return Batches(
+        corpus=corpus,
+        order=order,
+        views=objective.views,
+        needs_previous=objective.needs_previous,
+        budget=budget,
+        rank=mesh.data_parallel_rank,
+        ranks=mesh.data_parallel,
+        training=train,
+        skips=skips,
+        repeated=mesh.context_rank > 0,
+        same_bits=setup.same_bits,
+    )
 
 
 def _metric_prefix(key: str) -> str:

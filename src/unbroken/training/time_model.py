@@ -4,13 +4,14 @@ It is for ranking settings, so it counts what differs between them. `make gpu-si
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from transformers import PreTrainedModel
 
 from unbroken.config import Config
 from unbroken.data.load.corpus import Corpus
+from unbroken.data.load.dealing import rounded_count
 from unbroken.memory.model import MemoryModel
 from unbroken.models.build.meta_model import experts, router_weight
 from unbroken.models.flops import Flops
@@ -47,13 +48,16 @@ _EAGER_EXPERT_PASSES = 10
 class Workload:
     """A rank's part of a step: so many examples, and its tokens of the longest and of an average one.
 
-    If only a few are anywhere near the longest, `usual` bounds the rest.
+    If only a few are anywhere near the longest, `usual` bounds the rest. If the micro-batches are the same on any
+    ranks, the rank runs `rounds` of them, and the ranks are `idle` for a share of those.
     """
 
     examples: int
     longest: int
     mean: float
     usual: int | None = None
+    rounds: int | None = None
+    idle: float = 0.0
 
     @classmethod
     def of(cls, config: Config, corpus: Corpus | None, ranks: int, context_parallel: int) -> Self:
@@ -70,7 +74,14 @@ class Workload:
         examples = math.ceil(config.batch_size * context_parallel / ranks)
         has_outliers = usual < longest and config.train.activation_checkpointing == "auto"
         own = math.ceil(usual / context_parallel) if has_outliers else None
-        return cls(examples, math.ceil(longest / context_parallel), mean / context_parallel, own)
+        workload = cls(examples, math.ceil(longest / context_parallel), mean / context_parallel, own)
+        tokens = config.train.micro_batch_tokens
+        if not config.same_bits or tokens == "auto" or context_parallel > 1:
+            return workload
+        count = rounded_count(math.ceil(config.batch_size / max(1, tokens // mean)), config.batch_size)
+        rounds = math.ceil(count / ranks)
+        examples = rounds * math.ceil(config.batch_size / count)
+        return replace(workload, examples=examples, rounds=rounds, idle=1 - count / (rounds * ranks))
 
     @property
     def per_rank(self) -> int:
@@ -83,7 +94,7 @@ class Workload:
 
     def micro_batches(self, micro_batch_tokens: int) -> int:
         """How many an average step has."""
-        return math.ceil(self.examples / max(1, micro_batch_tokens // self.mean))
+        return self.rounds or math.ceil(self.examples / max(1, micro_batch_tokens // self.mean))
 
 
 class Operations(NamedTuple):
@@ -104,6 +115,7 @@ class Work:
         looks_ahead: Whether an MoE routes all micro-batches but the first beforehand, for its balancing loss.
         experts: How many a layer has.
         orthogonalises: Whether the optimizer works on whole matrices, and sends the results to the other replicas.
+        same_bits: Whether every micro-batch's gradient goes to the ranks that add it up.
     """
 
     forward: Operations
@@ -113,6 +125,7 @@ class Work:
     looks_ahead: bool = False
     experts: int = 0
     orthogonalises: bool = False
+    same_bits: bool = False
 
     @classmethod
     def of(cls, config: Config, model: PreTrainedModel, causal: bool, length: float, reference: str | None) -> Self:
@@ -130,6 +143,7 @@ class Work:
             looks_ahead=balances and config.train.router_loss_over == "batch",
             experts=experts(text),
             orthogonalises=config.optimizer.name == "muon",
+            same_bits=config.same_bits,
         )
 
 
@@ -171,11 +185,12 @@ class TimeModel:
         gather = self._gather(memory.gathered.weight_bytes(memory.width)) if memory.gathers else 0.0
         regather = 0.0 if memory.keeps_weights else gather
         within, between = self._reductions()
-        each_reduction = 0.0 if memory.keeps_gradients else within
+        each_reduction = 0.0 if memory.keeps_gradients and not work.same_bits else within
 
         # A reference without a copy of its own is the policy, with its adapter off.
         references = count * work.references * bool(memory.reference)
-        forwards = count * (1 + work.prepasses + work.references) + (count - 1) * work.looks_ahead - references
+        routed_ahead = (count if work.same_bits else count - 1) * work.looks_ahead
+        forwards = count * (1 + work.prepasses + work.references) + routed_ahead - references
         reference_gather = 0.0
         if memory.shards > 1 and memory.engine != "ddp" and not memory.replicates_frozen:
             reference_gather = self._gather(memory.width * memory.reference * memory.held.total / memory.size.total)
@@ -272,10 +287,13 @@ class TimeModel:
         memory = self.memory
         if memory.engine == "ddp":
             return 0.0, 2 * self._ring(4 * memory.size.trained, memory.ranks)
+        replicas = memory.ranks // memory.shards
+        if self.work.same_bits:  # the first is among all ranks, and the second only hands out the sum
+            exchange = self.hardware.all_to_all_seconds(memory.width * memory.size.trained, memory.ranks)
+            return exchange, self._ring(4 * memory.size.trained / memory.shards, replicas, memory.shards)
         within = self._gather(4 * memory.held.trained) if memory.shards > 1 else 0.0
         if not self.hardware.is_gpu:  # gloo has no reduce-scatter of its own, and sums the whole
             within *= 2
-        replicas = memory.ranks // memory.shards
         return within, 2 * self._ring(4 * memory.size.trained / memory.shards, replicas, memory.shards)
 
     def _update_waits(self) -> float:

@@ -7,35 +7,47 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import NoReturn
-
-import torch
 
 from unbroken.checkpoint.format import folder_of, read_manifest
 from unbroken.data.fingerprint import fingerprint
 from unbroken.data.load.batches import MicroBatch, prefetched
-from unbroken.errors import ClaimLost, RankError, UserError
+from unbroken.errors import LeaseLost, RankError, Unhealthy, UserError, some_of
 from unbroken.resilience.divergence import Diverged
+from unbroken.resilience.trust import Trust
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE
 from unbroken.runs.control import REQUESTS, SAVE, STOP, Control
 from unbroken.runs.outcome import Outcome
-from unbroken.runs.progress import Baseline
+from unbroken.runs.progress import Baseline, Progress
 from unbroken.runs.recorder import Recorder
+from unbroken.tracking.metrics import DIGEST
 from unbroken.training.announce import before_first_step
 from unbroken.training.checkpoints import CheckpointManager, EmergencyCheckpoint
 from unbroken.training.compile_cache import CompileCache
 from unbroken.training.evaluation_state import EvaluationTotals, StoredEvaluation
 from unbroken.training.meter import Meter, Profiler
 from unbroken.training.monitor import TIMING_DUE, Monitor
-from unbroken.training.policy import CLAIM_LOST, LEAVE, WARNING, Actions, Save, Schedule, check_keep_best, next_actions
+from unbroken.training.policy import LEASE_LOST, LEAVE, WARNING, Actions, Save, Schedule, check_keep_best, next_actions
+from unbroken.training.recheck import Mismatch
 from unbroken.training.run import Run
 from unbroken.training.samples import Sampler
-from unbroken.training.schedule import learning_rate
 from unbroken.training.step import StepResult, TrainStep
 
 log = logging.getLogger(__name__)
 
 _STEPS_BETWEEN_FULL_COLLECTIONS = 1000
+# A rank's readings: how many of its micro-batches a second rank has computed too, and whether any was left.
+_CHECKED = "rechecks/checked"
+_UNCHECKED = "rechecks/unchecked"
+
+
+class WrongResult(Unhealthy):
+    """This rank has been outvoted on the result of a micro-batch."""
+
+
+class Disagreement(RankError):
+    """Another rank has, or the vote was a tie."""
 
 
 class SettingsChange(Exception):
@@ -67,6 +79,8 @@ class Trainer:
         self.config = config = run.spec.config
         self.world = world = run.setup.world
         self.progress = run.progress
+        if run.rechecks and not run.progress.trust and run.progress.step < run.plan.steps:
+            self.progress = replace(run.progress, trust=Trust(run.progress.step))
 
         eval_data = fingerprint([batches.corpus.fingerprint for batches in run.eval_batches.values()])
         epoch_size = len(run.train_batches.corpus)
@@ -80,6 +94,7 @@ class Trainer:
             world,
             monitor.watchdog.beat,
             meter.count,
+            run.train_batches,
             balances_the_batch=config.train.router_loss_over == "batch",
             before_update=checkpoints.snapshots.before_update,
         )
@@ -111,7 +126,7 @@ class Trainer:
         """Train until something ends the attempt. An error is raised only once the steps before it are saved."""
         run = self.run
         self._check_keep_best()
-        batches = prefetched(lambda span: (span[1], run.train_batches.at(*span)), run.plan.batches())
+        batches = prefetched(self._read, run.plan.batches())
         with self.recorder.showing(run.progress.step, run.plan.steps), self._saving_on_errors(), _manual_collection():
             flags = self._agree()
             while True:
@@ -128,9 +143,12 @@ class Trainer:
                     continue
 
                 before = self.progress
-                with self._timed_step():
-                    position, micro_batches = next(batches)
-                    flags = self._step(position, micro_batches)
+                try:
+                    with self._timed_step():
+                        position, micro_batches = next(batches)
+                        flags = self._step(position, micro_batches)
+                except Mismatch as mismatch:
+                    self._leave_out(mismatch)
                 evaluates = self.schedule.evaluates(before, self.progress)
                 self._record_step(self._evaluate() if evaluates else None)
                 inspected = self._inspect(micro_batches[0])
@@ -141,36 +159,53 @@ class Trainer:
 
     # A step.
 
+    def _read(self, span: tuple[int, int]) -> tuple[int, list[MicroBatch]]:
+        """Return where a batch ends, and this rank's share of it. A start's first step and the last are checked."""
+        start, stop = span
+        rechecks = self.run.rechecks
+        if rechecks and (start == self.run.plan.start or stop == self.run.plan.stop):
+            rechecks = replace(rechecks, fewest_rounds=1)
+        return stop, self.run.train_batches.at(start, stop, rechecks)
+
     def _step(self, position: int, micro_batches: list[MicroBatch]) -> set[str]:
         """Take a step, keep its metrics until `_record_step`, and return the flags that are raised after it."""
         self.meter.got_data()
         before = self.progress
-        plan = self.run.plan
-        resilience = self.config.resilience
-        lr = learning_rate(self.config.optimizer, before.step, plan.steps, before.ramp)
-        loss_scale = before.loss_scale.value if self._scales_loss else 1.0
-        limit = before.health.norm_limit(resilience, before.adam_steps)
-        taken = self.train_step.step(micro_batches, before.step + 1, lr, loss_scale, limit)
+        rates = self.run.rates(before)
+        taken = self.train_step.step(micro_batches, before.step + 1, *rates)
+        rechecks = self.run.rechecks
+        if rechecks and rechecks.share < 1 and not rates.applies(taken.grad_norm):
+            # Skipping is for bad data and bad weights. A bad device must not cost the step, so all of it is checked.
+            self.train_step.updating.clear()
+            micro_batches = self.run.train_batches.at(before.position, position, replace(rechecks, share=1))
+            taken = self.train_step.step(micro_batches, before.step + 1, *rates)
+            if rates.applies(taken.grad_norm):
+                message = f"A device erred in step {before.step + 1}, and not when that was computed again."
+                self.recorder.event(
+                    "wrong_result", step=before.step + 1, to_step=before.step, ranks=[], message=message
+                )
+                log.warning(message)
         _collect_garbage(before.step + 1)
         if self._is_warm or not self.compile_cache:  # compiling says nothing of later steps
             seconds = self.meter.seconds() + self.checkpoints.saver.seconds
             self.monitor.notices.reserve = 2 * seconds + 1  # a save may be in flight
-        metrics, speed, flags = self._exchange(taken)
+        table, flags = self._exchange(taken, micro_batches)
+        metrics = taken.metrics(table)
+        speed = self.meter.metrics(table, metrics["tokens"])
 
-        applied = math.isfinite(metrics["grad_norm"]) and metrics["grad_norm"] <= limit
-        examples = plan.skips.count(before.position, position)
-        now = before.after(metrics, position, examples, applied, self._scales_loss, resilience)
+        now = self.run.progress_after(before, metrics, position)
+        now = replace(now, trust=self._trust_after(now, table))
         owes_evaluation = bool(self.run.eval_batches) and self.schedule.evaluates(before, now)
         self.progress = replace(self.schedule.noting_lasting(before, now), owes_evaluation=owes_evaluation)
         self._evaluation_totals = {}
         if now.health.bad_steps > before.health.bad_steps:
             log.warning("Skipped step %d, whose gradient norm was %.3g.", now.step, metrics["grad_norm"])
 
-        if self._scales_loss:
-            metrics["loss_scale"] = loss_scale
+        if self.run.scales_loss:
+            metrics["loss_scale"] = rates.loss_scale
         if not metrics["examples"]:
-            metrics = {name: metrics[name] for name in ("lr", "tokens", "examples")}
-        elif not applied:
+            metrics = {name: metrics[name] for name in ("lr", "tokens", "examples", DIGEST) if name in metrics}
+        elif not rates.applies(taken.grad_norm):
             metrics["skipped"] = 1
         place = {"step": now.step, "epoch": position / self.run.train_batches.order.size, "position": position}
         self._unrecorded = place | metrics | speed
@@ -180,15 +215,21 @@ class Trainer:
             self._unrecorded |= self.run.objective.derived(metrics, training=True)
         return flags
 
-    def _exchange(self, taken: StepResult) -> tuple[dict[str, float], dict[str, float], set[str]]:
-        """The step's metrics, its speed, and the flags. The GPUs are idle meanwhile, so it is one all-reduce."""
-        sums = taken.accumulator.local()
-        flags = self._flags()
+    def _exchange(self, taken: StepResult, micro_batches: list[MicroBatch]) -> tuple[dict[str, list[float]], set[str]]:
+        """Return all ranks' readings of a step, and the flags. The GPUs are idle meanwhile, so it is one all-reduce."""
         snapshots = self.checkpoints.snapshots
-        table = self.world.table(sums | self.meter.readings() | snapshots.readings(self.meter.seconds()) | flags)
+        own_checks = [batch.is_checked for batch in micro_batches if batch.is_counted]
+        readings = taken.readings() | {_CHECKED: sum(own_checks), _UNCHECKED: not all(own_checks)}
+        flags = self._flags()
+        table = self.world.table(readings | self.meter.readings() | snapshots.readings(self.meter.seconds()) | flags)
         snapshots.after_step(table)
-        metrics = self.train_step.metrics(taken, {name: sum(table[name]) for name in sums})
-        return metrics, self.meter.metrics(table, metrics["tokens"]), {name for name in flags if any(table[name])}
+        return table, {name for name in flags if any(table[name])}
+
+    def _trust_after(self, now: Progress, table: dict[str, list[float]]) -> Trust | None:
+        if now.trust is None or now.step == self.run.plan.steps or not self.run.setup.same_bits:
+            return None  # no check is left that could send the run back
+        unchecked = {node for node, flag in zip(self.monitor.nodes, table[_UNCHECKED], strict=True) if flag}
+        return now.trust.after(now.step, unchecked, fmean(table[_CHECKED]), self.checkpoints.saved_step)
 
     @contextmanager
     def _timed_step(self) -> Iterator[None]:
@@ -217,10 +258,6 @@ class Trainer:
     @property
     def _is_warm(self) -> bool:
         return self.progress.step > self.run.progress.step
-
-    @property
-    def _scales_loss(self) -> bool:
-        return self.run.setup.dtype == torch.float16
 
     # Between steps.
 
@@ -257,8 +294,8 @@ class Trainer:
             self.checkpoints.snapshot_if_due(self.progress, flags)
 
     def _answer_notices(self, flags: set[str]) -> None:
-        if CLAIM_LOST in flags:
-            raise ClaimLost.of(self.checkpoints.run_dir.root)
+        if LEASE_LOST in flags:
+            raise LeaseLost.of(self.checkpoints.run_dir.root)
         if not flags & {LEAVE, WARNING}:
             return
         notices = self.monitor.notices
@@ -367,12 +404,38 @@ class Trainer:
             loss, norm = self.train_step.probe(batches.share_of(batches.stand_in())[0])
         if self.progress.health.bad_steps:  # then doing far worse than a uniform guess counts as diverged too
             return math.isfinite(norm) and loss < 2 * math.log(self.run.start.vocabulary.size)
-        return math.isfinite(loss) and (math.isfinite(norm) or self._scales_loss)
+        return math.isfinite(loss) and (math.isfinite(norm) or self.run.scales_loss)
 
     def _go_back(self) -> NoReturn:
         now = self.progress
         self.checkpoints.finish()
         raise Diverged(now.step, now.health.suspect_from, now.position, now.adam_steps, now.health.rollbacks)
+
+    def _leave_out(self, mismatch: Mismatch) -> NoReturn:
+        """Rule out what the wrong ranks' nodes may have spoilt, and end the attempt so that the launcher names them."""
+        now = self.progress
+        assert now.trust is not None
+        nodes = self.monitor.nodes
+        sound_step = now.trust.last_sound_step({nodes[rank] for rank in mismatch.ranks}, now.step)
+        history = (self.run.spec.whole or self.config).history
+        if sound_step == now.step > 0:
+            self.checkpoints.save(Save.BLOCKING, now)
+        else:  # at once, or a kill during the wait below would leave the spoilt checkpoints in use
+            self.checkpoints.doubt(sound_step, now.trust.step, history)
+        self.checkpoints.finish()
+        to_step = self.checkpoints.doubt(sound_step, now.trust.step, history)
+        names = [f"rank {rank} on {nodes[rank]}" for rank in mismatch.ranks]
+        message = f"In step {now.step + 1}, {some_of(names)} computed a wrong result."
+        if not mismatch.is_decided:
+            message = f"In step {now.step + 1}, {some_of(names)} got different results, and no other rank can decide."
+        message += f" The run goes back to step {to_step}."
+        if to_step > sound_step:
+            message += " That may be spoilt already, but nothing older is left."
+        self.recorder.event("wrong_result", step=now.step + 1, to_step=to_step, ranks=mismatch.ranks, message=message)
+        self.world.on_rank_zero(self.recorder.flush)
+        if mismatch.is_decided and self.world.rank in mismatch.ranks:
+            raise WrongResult(message)
+        raise Disagreement(message)
 
     @contextmanager
     def _saving_on_errors(self) -> Iterator[None]:
@@ -383,7 +446,7 @@ class Trainer:
         with emergency.listening():
             try:
                 yield
-            except (Diverged, ClaimLost, SettingsChange):
+            except (Diverged, LeaseLost, SettingsChange, WrongResult, Disagreement):
                 raise
             except Exception:
                 is_between_steps = not self.train_step.updating.is_set()

@@ -1,6 +1,5 @@
-"""This rank's share of each global batch."""
+"""This rank's share of each global batch, read ahead of the step that needs it."""
 
-import heapq
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -12,77 +11,9 @@ import torch
 
 from unbroken.data.example import Example
 from unbroken.data.load.corpus import Corpus
+from unbroken.data.load.dealing import Budget, Rechecks, Slot, balance, deal
 from unbroken.data.load.order import Extended, Mixture, Order, Skips
 from unbroken.data.load.pack import Pack, Sequence, pack
-
-# Divides one step's examples among ranks and micro-batches, from their lengths alone.
-
-
-@dataclass(frozen=True)
-class Budget:
-    """How many tokens a micro-batch may hold, counting padding if there is any. One example always fits.
-
-    An example of more than `long` tokens needs more memory than the settings leave to the others.
-    """
-
-    tokens: int
-    padded: bool
-    long: int | None = None
-
-
-def balance(lengths: list[int], ranks: int, budget: Budget) -> list[list[list[int]]]:
-    """Divide a batch among the ranks. Return each rank's micro-batches, as positions in `lengths`.
-
-    Ranks get nearly equal numbers of tokens and exactly equal numbers of micro-batches, of which some may be empty.
-    """
-    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
-    shares = _spread(longest_first, lengths, ranks)
-    tight = [_first_fit(share, lengths, budget) for share in shares]
-    count = max(map(len, tight))
-    balanced = []
-    for share, micro_batches in zip(shares, tight, strict=True):
-        # Sharded ranks meet in every forward, so even micro-batches keep them from waiting for each other.
-        even = _spread(share, lengths, count)
-        if not budget.padded and all(_fits(group, lengths, budget) for group in even):
-            micro_batches = even
-        balanced.append(micro_batches + [[] for _ in range(count - len(micro_batches))])
-    return balanced
-
-
-def _fits(group: list[int], lengths: list[int], budget: Budget) -> bool:
-    return len(group) == 1 or sum(lengths[position] for position in group) <= budget.tokens
-
-
-def _spread(longest_first: list[int], lengths: list[int], count: int) -> list[list[int]]:
-    """Each example goes to the group with the fewest tokens so far."""
-    groups: list[list[int]] = [[] for _ in range(count)]
-    loads = [(0, number) for number in range(count)]
-    for position in longest_first:
-        load, number = loads[0]
-        groups[number].append(position)
-        heapq.heapreplace(loads, (load + lengths[position], number))
-    return groups
-
-
-def _first_fit(longest_first: list[int], lengths: list[int], budget: Budget) -> list[list[int]]:
-    """Each example goes to the first group that has room for it."""
-    groups: list[list[int]] = []
-    loads: list[int] = []
-    for position in longest_first:
-        for number, group in enumerate(groups):
-            cost = lengths[group[0] if budget.padded else position]
-            if loads[number] + cost <= budget.tokens:
-                group.append(position)
-                loads[number] += cost
-                break
-        else:
-            groups.append([position])
-            loads.append(lengths[position])
-    return groups
-
-
-# This rank's share of each global batch, read ahead of the step that needs it.
-
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -105,7 +36,7 @@ class MicroBatch:
 
     A filler repeats an example with weight zero, so that every rank runs the same number of forwards.
     `corpus` is the fingerprint of the data that the draws are from. Under context parallelism, the batch is
-    `repeated` on all ranks of a group but the first.
+    `repeated` on all ranks of a group but the first. `number` and `is_checked` are those of its `Slot`.
     """
 
     draws: list[Draw]
@@ -114,6 +45,8 @@ class MicroBatch:
     filler: bool
     corpus: str
     repeated: bool = False
+    number: int | None = None
+    is_checked: bool = False
 
     @property
     def is_counted(self) -> bool:
@@ -126,7 +59,10 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batches:
-    """Reads and packs one rank's micro-batches, for any stretch of the order."""
+    """Reads and packs one rank's micro-batches, for any stretch of the order.
+
+    With `same_bits`, they are the same micro-batches on any number of ranks.
+    """
 
     corpus: Corpus
     order: Order | Extended | Mixture
@@ -138,10 +74,11 @@ class Batches:
     training: bool
     skips: Skips = field(default_factory=Skips)
     repeated: bool = False
+    same_bits: bool = False
 
-    def at(self, start: int, stop: int) -> list[MicroBatch]:
+    def at(self, start: int, stop: int, rechecks: Rechecks | None = None) -> list[MicroBatch]:
         """This rank's micro-batches of the global batch that holds positions `start` to `stop` of the order."""
-        return self.share_of(self.draws(start, stop))
+        return self.share_of(self.draws(start, stop), rechecks, turn=start // (stop - start))
 
     def draws(self, start: int, stop: int) -> list[Draw]:
         stretches = [self.order.at(*kept) for kept in self.skips.kept(start, stop)]
@@ -156,22 +93,33 @@ class Batches:
         indices = [draw.example for draw in draws]
         return [draw._replace(previous=self._previous(indices, place)) for place, draw in enumerate(draws)]
 
-    def share_of(self, draws: list[Draw]) -> list[MicroBatch]:
+    def share_of(self, draws: list[Draw], rechecks: Rechecks | None = None, turn: int = 0) -> list[MicroBatch]:
         if not draws:  # all are excluded, so the step has only a filler
             return [replace(batch, filler=True) for batch in self.share_of(self.stand_in())]
         lengths = self.corpus.lengths([draw.example for draw in draws])
-        filler = [draws[lengths.index(min(lengths))]]
-        layouts = balance(lengths, self.ranks, self.budget)
-        layout = layouts[self.rank]
-        groups = [[draws[place] for place in places] or filler for places in layout]
+        if self.same_bits:
+            return self._read(draws, lengths, deal(lengths, self.ranks, self.budget, rechecks, turn))
+        shares = balance(lengths, self.ranks, self.budget)
+        return self._read(draws, lengths, [[Slot(places, not places) for places in share] for share in shares])
+
+    def on_every_rank(self, draws: list[Draw], number: int) -> MicroBatch:
+        """Return one of a step's micro-batches again, for all ranks to check."""
+        lengths = self.corpus.lengths([draw.example for draw in draws])
+        slot = Slot(list(range(len(draws))), True, number, is_checked=True)
+        return self._read(draws, lengths, [[slot]] * self.ranks)[0]
+
+    def _read(self, draws: list[Draw], lengths: list[int], slots_by_rank: list[list[Slot]]) -> list[MicroBatch]:
+        slots = slots_by_rank[self.rank]
+        shortest = [draws[lengths.index(min(lengths))]]
+        groups = [[draws[place] for place in slot.places] or shortest for slot in slots]
         examples = {draw.example for group in groups for draw in group}
         previous = {draw.previous for group in groups for draw in group if draw.previous is not None}
         wanted = list(examples | previous)
         read = dict(zip(wanted, self.corpus.read(wanted), strict=True))
-        batches = [self._micro_batch(group, read, not places) for group, places in zip(groups, layout, strict=True)]
+        batches = [self._micro_batch(group, read, slot) for group, slot in zip(groups, slots, strict=True)]
         # Recomputing a block repeats its collectives, so all ranks must do so in the same micro-batches.
-        for number, on_each_rank in enumerate(zip(*layouts, strict=True)):
-            if self.budget.long and any(lengths[place] > self.budget.long for own in on_each_rank for place in own):
+        for number, together in enumerate(zip(*slots_by_rank, strict=True)):
+            if self.budget.long and any(lengths[at] > self.budget.long for slot in together for at in slot.places):
                 packs = {name: replace(packed, is_long=True) for name, packed in batches[number].packs.items()}
                 batches[number] = replace(batches[number], packs=packs)
         return batches
@@ -188,12 +136,13 @@ class Batches:
         others = (index for index in chain(earlier, in_the_dataset) if index != indices[place])
         return next((index for index in others if not self.corpus.excludes(index)), indices[place])
 
-    def _micro_batch(self, draws: list[Draw], read: dict[int, Example], filler: bool) -> MicroBatch:
+    def _micro_batch(self, draws: list[Draw], read: dict[int, Example], slot: Slot) -> MicroBatch:
         examples = [replace(read[draw.example], epoch=draw.epoch) for draw in draws]
         previous = [None if draw.previous is None else read[draw.previous] for draw in draws]
         views = list(map(self.views, examples, previous))
         packs = {name: pack([s for view in views for s in view[name]], self.budget.padded) for name in views[0]}
-        return MicroBatch(draws, examples, packs, filler, self.corpus.fingerprint, self.repeated)
+        corpus = self.corpus.fingerprint
+        return MicroBatch(draws, examples, packs, slot.filler, corpus, self.repeated, slot.number, slot.is_checked)
 
 
 def prefetched(build: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

@@ -18,7 +18,7 @@ from unbroken.data.load import ranges
 from unbroken.data.prompts import TOKENS
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import StorageError, UserError
-from unbroken.storage import Location, read_sealed
+from unbroken.storage import Location, read_checksummed
 
 # A data shard's checksums: a CRC-32 for each block of its tokens, followed by one for each block of its index.
 
@@ -96,7 +96,7 @@ def shard_file(folder: Location, unit: int, number: int, ending: str) -> Locatio
 
 def read_description(folder: Location) -> tuple[dict[str, Any], NDArray[np.void]] | None:
     """Return a dataset's manifest and its table of shards, or None if either is absent or damaged."""
-    manifest = read_sealed(folder / MANIFEST, may_lack=lambda document: document.get("version") == 1)
+    manifest = read_checksummed(folder / MANIFEST, may_lack=lambda document: document.get("version") == 1)
     if not manifest:
         return None
     if manifest["version"] > FORMAT_VERSION:

@@ -26,7 +26,15 @@ from unbroken.data.rows.recognise import recognise
 from unbroken.data.stats import DatasetStats
 from unbroken.errors import Offline, StorageError, UserError, summarise
 from unbroken.migrations import as_addressed
-from unbroken.storage import Location, in_parallel, read_sealed, remember, remembered, seal, without_retries
+from unbroken.storage import (
+    Location,
+    checksummed_json,
+    in_parallel,
+    read_checksummed,
+    remember,
+    remembered,
+    without_retries,
+)
 
 log = logging.getLogger(__name__)
 
@@ -235,11 +243,11 @@ class Source:
             used = {name: urls for name, urls in own_pins.items() if name.startswith(f"{key} ")}
             seen = {"contents": source.contents, "first_rows": source.first_rows, "pins": used}
             if seen != last_seen:
-                memo.write_bytes(seal(seen))
+                memo.write_bytes(checksummed_json(seen))
             pins.update(used)
             return source
 
-        last_seen = read_sealed(memo)
+        last_seen = read_checksummed(memo)
         if not last_seen or any(pins.get(name, urls) != urls for name, urls in last_seen["pins"].items()):
             return look()
         try:

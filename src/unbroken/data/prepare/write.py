@@ -35,7 +35,7 @@ from unbroken.data.stats import DatasetStats
 from unbroken.errors import Interrupted, UserError, some_of
 from unbroken.migrations import as_addressed
 from unbroken.processes import Workers
-from unbroken.storage import Location, in_parallel, read_sealed, seal
+from unbroken.storage import Location, checksummed_json, in_parallel, read_checksummed
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class ShardSummary:
 
     @classmethod
     def read(cls, folder: Location, unit: int, number: int) -> Self | None:
-        if not (saved := read_sealed(shard_file(folder, unit, number, "json"), may_lack=_is_from_version_1)):
+        if not (saved := read_checksummed(shard_file(folder, unit, number, "json"), may_lack=_is_from_version_1)):
             return None
         return cls(unit, number, saved["digest"], DatasetStats.read(saved["census"]))
 
@@ -102,7 +102,7 @@ def write_shard(
     shard_file(folder, unit, number, "crc32").write_bytes(checksums.result() + of_blocks(index.tobytes()).tobytes())
     shard_file(folder, unit, number, "rows").write_bytes(with_checksum(b"".join(origins)))
     shard_file(folder, unit, number, "prompts").write_bytes(with_checksum(b"".join(prompts)))
-    shard_file(folder, unit, number, "json").write_bytes(seal({"digest": digest, "census": vars(stats)}))
+    shard_file(folder, unit, number, "json").write_bytes(checksummed_json({"digest": digest, "census": vars(stats)}))
 
 
 def read_origins(folder: Location, unit: int, number: int) -> NDArray[np.void] | None:
@@ -127,7 +127,7 @@ def unit_file(folder: Location, unit: int) -> Location:
 
 
 def shards_of(folder: Location, unit: int) -> int | None:
-    if record := read_sealed(unit_file(folder, unit), may_lack=lambda document: document.keys() == {"shards"}):
+    if record := read_checksummed(unit_file(folder, unit), may_lack=lambda document: document.keys() == {"shards"}):
         return record["shards"]
     return None
 
@@ -151,7 +151,7 @@ def write_manifest(folder: Location, units: int, wanted: dict[str, list[str]], f
     (folder / SHARDS).write_bytes(packed)
     manifest = {"version": FORMAT_VERSION, "windows": "document" in stats.firsts, **fields}
     manifest |= {"digest": digest, "census": vars(stats), "table_crc32": zlib.crc32(packed)}
-    (folder / MANIFEST).write_bytes(seal(manifest))
+    (folder / MANIFEST).write_bytes(checksummed_json(manifest))
     return True
 
 
@@ -297,7 +297,7 @@ def prepare(
                     tokenised = map(progress.note, workers.map(chunks))
                     write_shard(folder, unit, number, tokenised, source.rows.wanted, check_source)
             check_source()
-            unit_file(folder, unit).write_bytes(seal({"shards": shards}))
+            unit_file(folder, unit).write_bytes(checksummed_json({"shards": shards}))
 
     fields = {"rendering": source.version, "max_length": rendering.max_length, "limited": bool(source.config.limit)}
     wrapping: dict[str, Any] = {"opening": [], "closing": []}

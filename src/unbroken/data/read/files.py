@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, Self
-from unittest.mock import patch
 
 import pyarrow as pa
 
@@ -18,6 +17,7 @@ from unbroken.config.data import TRAIN, Format, SourceConfig
 from unbroken.data.example import RENDERING
 from unbroken.errors import UserError, did_you_mean, some_of, without_secrets
 from unbroken.storage import Location, from_the_hub, is_url
+from unbroken.swapping import swapped
 
 log = logging.getLogger(__name__)
 
@@ -200,7 +200,7 @@ def dataset_files(name: str, source: SourceConfig, key: str) -> list[str]:
         if not path.exists():  # `datasets` would hide why the Hub did not answer
             revision = HfApi().dataset_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER).sha
         # Nothing is downloaded here, so nothing is reported as a download.
-        with patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+        with swapped(datasets.config, HF_UPDATE_DOWNLOAD_COUNTS=False):
             return datasets.load_dataset_builder(str(path), source.config, revision=revision)
 
     datasets.disable_progress_bars()

@@ -29,6 +29,10 @@ from unbroken.tracking.metrics import Metrics
 # A real `unbroken train` in a scratch folder, seen from outside: by its processes and its files.
 
 
+# If this variable is set, the last rank gets a result wrong once the file that it names has appeared.
+FAULT_FILE = "UNBROKEN_DRILL_FAULT"
+
+
 class DrillJob:
     def __init__(self, config: Config, ranks: int, spare_nodes: int | None = None) -> None:
         self.folder = Path(config.run_dir)
@@ -36,17 +40,22 @@ class DrillJob:
         self.ranks = ranks
         self._file = self.folder.with_suffix(".yaml")
         self._log = self.folder.with_suffix(".log")
+        self.fault_file = self.folder.with_suffix(".fault")
         self._file.write_text(dump_config(config), encoding="utf-8")
         self.start(spare_nodes)
 
-    def start(self, spare_nodes: int | None = None, overrides: Sequence[str] = ()) -> None:
-        """Start the job. With a number of `spare_nodes`, each rank is a node of a cluster on this machine."""
+    def start(self, spare_nodes: int | None = None, overrides: Sequence[str] = (), is_bad: bool = False) -> None:
+        """Start the job. With a number of `spare_nodes`, each rank is a node of a cluster on this machine.
+
+        If its last node `is_bad`, that gets a result wrong once `fault_file` is there.
+        """
         command = [sys.executable, "-m", "unbroken", "train", str(self._file), f"--nproc={self.ranks}"]
         if spare_nodes is not None:
             command[2:] = ["unbroken.launch.drill.cluster", str(self.ranks), str(spare_nodes), str(self._file)]
         command += overrides
+        environment = os.environ | {FAULT_FILE: str(self.fault_file)} if is_bad else None
         self._process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environment
         )
         self._console_closed = threading.Event()
         self._tee = threading.Thread(target=self._copy_to_log, args=(self._process.stdout, self._console_closed))
@@ -117,7 +126,7 @@ class DrillJob:
                     closed.wait(0.01)
 
 
-# What the drill does to a job. All of it is done from outside, with signals and files.
+# What the drill does to a job. All of it is done from outside, with signals and files, though a bad node is a stand-in.
 
 
 SAVE_EVERY = 3
@@ -215,6 +224,23 @@ def spread_over_nodes(job: DrillJob, rng: random.Random) -> None:
         job.until(lambda: len(job.events("ready")) > readies and job.step() >= step + _STEPS_TO_A_COPY)
 
 
+def wrong_result(job: DrillJob, rng: random.Random) -> str | None:
+    left_out = len(job.events("left_out"))
+    job.fault_file.touch()
+    if job.until(lambda: len(job.events("left_out")) > left_out):
+        return job.events("left_out")[-1]["message"]
+    return "no node was left out"
+
+
+def take_in_a_bad_node(job: DrillJob, rng: random.Random) -> None:
+    """Start the job again as a cluster with a spare node, and have it check every micro-batch."""
+    readies = len(job.events("ready"))
+    if _preempt(job, rng):
+        step = job.step()
+        job.start(spare_nodes=1, overrides=["resilience.recheck=1"], is_bad=True)
+        job.until(lambda: len(job.events("ready")) > readies and job.step() > step)
+
+
 def another_rank_count(job: DrillJob, rng: random.Random) -> None:
     if _preempt(job, rng):
         job.ranks = job.ranks // 2 or 2
@@ -238,11 +264,12 @@ FAULTS: dict[str, Fault] = {
         storage_outage,
         damaged_data,
         lost_node,
+        wrong_result,
         another_rank_count,
     )
 }
 # What must be done before a fault can strike. It is no part of the recovery's time.
-PREPARATIONS = {"lost-node": spread_over_nodes}
+PREPARATIONS = {"lost-node": spread_over_nodes, "wrong-result": take_in_a_bad_node}
 # The faults that the ranks live through.
 WITHOUT_A_RESTART = ("storage-outage", "damaged-data")
 
@@ -251,6 +278,7 @@ WITHOUT_A_RESTART = ("storage-outage", "damaged-data")
 
 
 RESHAPE = "another-rank-count"
+WRONG_RESULT = "wrong-result"
 _STEPS_BETWEEN_FAULTS = 6
 _ROWS_IN_OWN_DATA = 5000
 # Relative, on loss and gradient norm, once the rank count has changed. Half precision has no promised bound.
@@ -280,11 +308,13 @@ def drill(
 ) -> Report:
     """Run a short copy of the job through faults, and compare it with a clean one.
 
-    Faults come in a seeded order, but a change of rank count comes last, since bit-identity ends with it.
+    Faults come in a seeded order, but a change of rank count comes last, since bit-identity may end with it.
     """
     for name in faults:
         if name not in FAULTS:
             raise UserError(f"--fault: {name} is none of {', '.join(FAULTS)}.{did_you_mean(name, FAULTS)}")
+    if WRONG_RESULT in faults and not (config.same_bits and ranks > 1):
+        raise UserError(f"--fault: {WRONG_RESULT} is caught only with train.deterministic: true, on two ranks or more.")
     rng = random.Random(seed)
     faults = sorted(rng.sample(faults, len(faults)), key=lambda name: name == RESHAPE)
     steps = _STEPS_BETWEEN_FAULTS * (len(faults) + 2)
@@ -309,7 +339,7 @@ def drill(
             say(f"Fault {number} of {len(faults)}: {name}")
             results.append(_strike(faulty, name, number * _STEPS_BETWEEN_FAULTS - rng.randrange(SAVE_EVERY), rng))
         faulty.wait(0)
-        return _compare(clean, faulty, results)
+        return _compare(clean, faulty, results, config.same_bits)
 
 
 def _with_own_data(config: Config, cache: Path) -> Config:
@@ -324,7 +354,8 @@ def _short_copy(config: Config, run_dir: Path, steps: int, hang_seconds: float |
     settings["data"] |= {"eval": None, "holdout": None}
     settings |= {"tracking": {}, "export": {}, "library": None, "eval": {}}  # a drill must publish nothing
     settings["history"] = []
-    settings["train"] |= {"max_steps": steps, "deterministic": True}  # or a GPU's atomics would change the last bits
+    # Without deterministic kernels, a GPU's atomics would change the last bits.
+    settings["train"] |= {"max_steps": steps, "deterministic": config.train.deterministic or "kernels"}
     if config.optimizer.warmup_steps:
         settings["optimizer"]["warmup_steps"] = min(config.optimizer.warmup_steps, steps // 4)
     settings["checkpoint"] = {"every_steps": SAVE_EVERY, "keep": 2}
@@ -362,11 +393,11 @@ def _strike(job: DrillJob, name: str, step: int, rng: random.Random) -> FaultRes
     return FaultResult(name, step, sum(event["lost_steps"] for event in restores), clock.now() - struck_at, remark)
 
 
-def _compare(clean: DrillJob, faulty: DrillJob, results: list[FaultResult]) -> Report:
+def _compare(clean: DrillJob, faulty: DrillJob, results: list[FaultResult], same_bits: bool) -> Report:
     expected = clean.metrics()
     lines = faulty.metrics()
     ready = clean.events("ready")[0]
-    reshaped = faulty.ranks != clean.ranks
+    reshaped = faulty.ranks != clean.ranks and not same_bits
     exact = faulty.events("restore")[-1]["step"] if reshaped else len(expected)
     checks = {
         f"each of the {len(expected)} steps saw the same data, once": _column(lines, "step", "tokens", "position")

@@ -11,10 +11,10 @@ from ray.exceptions import RayError
 from unbroken.clock import Stopwatch
 from unbroken.config import Config
 from unbroken.errors import RankError, some_of
-from unbroken.launch.agent_pool import AgentPool, Member
-from unbroken.launch.member import serve
+from unbroken.launch.agent_pool import AgentPool, RemoteAgent
 from unbroken.launch.ray.cluster import follow_driver, last_line, node_name, on_node
-from unbroken.launch.ray.mailbox import WorkerSeat
+from unbroken.launch.ray.mailbox import WorkerPlacement
+from unbroken.launch.remote_agent import serve
 from unbroken.processes import die_with
 from unbroken.resilience.notices import Notices
 from unbroken.tracking.console import forgiving_console
@@ -33,21 +33,21 @@ class AgentHosts:
         self._agents = agents
 
     def gather(
-        self, seats: list[WorkerSeat], is_called_off: Callable[[], bool]
-    ) -> dict[Member, list[WorkerSeat]] | None:
-        """Return each node's agent with that node's seats, in the order of the ranks."""
-        names = {node: node_name(node) for node in {seat.node for seat in seats}}
-        nodes: dict[str, list[WorkerSeat]] = {}
-        for seat in seats:
-            nodes.setdefault(names[seat.node], []).append(seat)
+        self, placements: list[WorkerPlacement], is_called_off: Callable[[], bool]
+    ) -> dict[RemoteAgent, list[WorkerPlacement]] | None:
+        """Return each node's agent with that node's placements, in the order of the ranks."""
+        names = {node: node_name(node) for node in {placement.node for placement in placements}}
+        nodes: dict[str, list[WorkerPlacement]] = {}
+        for placement in placements:
+            nodes.setdefault(names[placement.node], []).append(placement)
         self._agents.listen(0)
-        for member in self._agents.living():
-            if not _stays(member, nodes):
-                self._agents.dismiss(member)
-        for name in nodes.keys() - self._members().keys():
+        for agent in self._agents.living():
+            if not _stays(agent, nodes):
+                self._agents.dismiss(agent)
+        for name in nodes.keys() - self._by_node().keys():
             self._start(name, nodes[name][0])
         waited = Stopwatch()
-        while missing := nodes.keys() - self._members().keys():
+        while missing := nodes.keys() - self._by_node().keys():
             if is_called_off():
                 return None
             if waited.seconds() > _SECONDS_TO_CALL:
@@ -55,36 +55,36 @@ class AgentHosts:
             for name in missing:
                 self._check_starting(name)
             self._agents.listen()
-        members = self._members()
-        return {members[name]: own for name, own in nodes.items()}
+        agents = self._by_node()
+        return {agents[name]: own for name, own in nodes.items()}
 
-    def would_strand_a_snapshot(self, seats: list[WorkerSeat]) -> bool:
+    def would_strand_a_snapshot(self, placements: list[WorkerPlacement]) -> bool:
         """Whether the newest snapshot needs an agent that `gather` would dismiss."""
         from unbroken.checkpoint.snapshots import complete_snapshots
 
-        nodes = set(map(node_name, {seat.node for seat in seats}))
-        members = self._agents.living()
-        if all(_stays(member, nodes) for member in members):
+        nodes = set(map(node_name, {placement.node for placement in placements}))
+        agents = self._agents.living()
+        if all(_stays(agent, nodes) for agent in agents):
             return False
         everything = self._agents.held()
-        kept = [held for member, held in zip(members, everything, strict=True) if _stays(member, nodes)]
+        kept = [held for agent, held in zip(agents, everything, strict=True) if _stays(agent, nodes)]
         newest = [snapshot.step for snapshot in complete_snapshots(everything)[:1]]
         newest_kept = [snapshot.step for snapshot in complete_snapshots(kept)[:1]]
         return newest != newest_kept
 
-    def missing_on(self, seats: list[WorkerSeat]) -> set[str]:
-        """Return the nodes of these seats that have no agent."""
+    def missing_on(self, placements: list[WorkerPlacement]) -> set[str]:
+        """Return the nodes of these placements that have no agent."""
         self._agents.listen(0)
-        return {node for node in {seat.node for seat in seats} if node_name(node) not in self._members()}
+        return {node for node in {placement.node for placement in placements} if node_name(node) not in self._by_node()}
 
-    def _members(self) -> dict[str, Member]:
-        return {member.node: member for member in self._agents.living()}
+    def _by_node(self) -> dict[str, RemoteAgent]:
+        return {agent.node: agent for agent in self._agents.living()}
 
-    def _start(self, name: str, seat: WorkerSeat) -> None:
+    def _start(self, name: str, placement: WorkerPlacement) -> None:
         if earlier := self._tasks.get(name):  # its agent may be frozen, or call late
             ray.cancel(earlier, force=True)
-        early = {key: value for key, value in seat.environment.items() if key in _READ_BY_IMPORTS}
-        task = on_node(seat.node, _host, max_retries=0, name="agent")
+        early = {key: value for key, value in placement.environment.items() if key in _READ_BY_IMPORTS}
+        task = on_node(placement.node, _host, max_retries=0, name="agent")
         environment = early | self._agents.environment
         self._tasks[name] = task.remote(self._config, name, self._job_started, environment, os.getcwd())
 
@@ -99,9 +99,9 @@ class AgentHosts:
         raise RankError(f"The agent on {name} did not start: {cause}.")
 
 
-def _stays(member: Member, nodes: Container[str]) -> bool:
+def _stays(agent: RemoteAgent, nodes: Container[str]) -> bool:
     """Return whether to keep an agent. It would hold an idle node, and after a signal it would end new ranks."""
-    return member.node in nodes and not member.was_signalled
+    return agent.node in nodes and not agent.was_signalled
 
 
 def _host(config: Config, node: str, job_started: float, environment: dict[str, str], folder: str) -> int | None:

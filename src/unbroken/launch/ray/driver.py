@@ -17,7 +17,7 @@ from unbroken.launch.agent_pool import AgentPool, Failure, NodeLost
 from unbroken.launch.controller import Assignment, Controller
 from unbroken.launch.ray.agents import AgentHosts
 from unbroken.launch.ray.cluster import is_there, node_name
-from unbroken.launch.ray.mailbox import WorkerSeat, open_mailbox
+from unbroken.launch.ray.mailbox import WorkerPlacement, open_mailbox
 from unbroken.launch.ray.reservation import Reservation, WorkerRange
 from unbroken.launch.restarts import FailureBudget, try_to_save
 from unbroken.launch.rpc import LOOPBACK
@@ -45,7 +45,7 @@ class Driver(Controller):
         self._mailbox = open_mailbox()
         self._hosts = AgentHosts(config, notices.job_started, self.agents)
         self._reservation: Reservation | None = None
-        self._seats: list[WorkerSeat] = []
+        self._placements: list[WorkerPlacement] = []
         self._node_ids: dict[str, str] = {}
         self._lost: set[str] = set()
         self._looked_at = 0.0
@@ -59,7 +59,7 @@ class Driver(Controller):
         try:
             return super().run(budget)
         finally:
-            if self._reservation and self._seats:
+            if self._reservation and self._placements:
                 self._reservation.release()
                 self._reservation.ends_within(_SECONDS_FOR_THE_LAST_REPORT)
 
@@ -68,50 +68,50 @@ class Driver(Controller):
         reservation = self._reserve()
         if self.notices.pending():
             return None
-        if self._hosts.would_strand_a_snapshot(self._seats):
+        if self._hosts.would_strand_a_snapshot(self._placements):
             try_to_save(self.save_snapshot)
         try:
-            members = self._hosts.gather(self._seats, lambda: self.notices.pending() or reservation.ends_within(0))
+            agents = self._hosts.gather(self._placements, lambda: self.notices.pending() or reservation.ends_within(0))
         except RankError as error:
             raise self._lost_node() or error from None
-        if members is None:
+        if agents is None:
             if self.notices.pending():
                 return None
             raise self._lost_node() or self._why_ended()
-        self._node_ids |= {member.node: seats[0].node for member, seats in members.items()}
-        store = {"MASTER_PORT": str(next(iter(members)).port)}
-        if len(members) == 1:  # each agent has a node
+        self._node_ids |= {agent.node: placements[0].node for agent, placements in agents.items()}
+        store = {"MASTER_PORT": str(next(iter(agents)).port)}
+        if len(agents) == 1:  # each agent has a node
             store["MASTER_ADDR"] = LOOPBACK
-        return {member: [seat.environment | store for seat in seats] for member, seats in members.items()}
+        return {
+            agent: [placement.environment | store for placement in placements] for agent, placements in agents.items()
+        }
 
     def lost_nodes(self, failure: Failure) -> NodeLost | None:
-        assert self._reservation is not None
         if failure.lost and (lost := self._lost_node()):
             return lost
-        taken = self._reservation.error()
+        taken = self._held.error()
         return taken if isinstance(taken, NodeLost) else None
 
     def can_spare(self, node: str) -> bool:
         return self._has_room_without({self._node_ids[node]})
 
     def watch(self) -> None:
-        assert self._reservation is not None
         super().watch()
         if time.monotonic() - self._looked_at < _TICK:
             return
         self._looked_at = time.monotonic()
-        for warning in self._reservation.drains():
+        for warning in self._held.drains():
             self.tell("save", warning)
-        if self._reservation.ends_within(0):  # so Ray may give the ranks' GPUs to another job
+        if self._held.ends_within(0):  # so Ray may give the ranks' GPUs to another job
             self.tell("leave", _LOST_WORKER)
-        elif not self.is_growing and self._may_grow(len(self._seats)):
+        elif not self.is_growing and self._may_grow(len(self._placements)):
             self.grow()
 
     def check_interruption(self, assignment: Assignment) -> None:
         if _LOST_WORKER in self.told:
             raise self._why_ended()
         # As when a machine shuts down. The job is the driver's to end.
-        if signalled := [member.node for member in assignment if member.was_signalled]:
+        if signalled := [agent.node for agent in assignment if agent.was_signalled]:
             self.release()
             raise RankError(f"The agent on {some_of(signalled)} has had a signal.")
 
@@ -120,6 +120,12 @@ class Driver(Controller):
         if reservation := self._reservation:
             reservation.release()
             self._wait_until(lambda: reservation.ends_within(0))
+
+    @property
+    def _held(self) -> Reservation:
+        """The workers that the ranks have been placed on."""
+        assert self._reservation is not None
+        return self._reservation
 
     @property
     def _excluded_ids(self) -> set[str]:
@@ -135,18 +141,18 @@ class Driver(Controller):
                 avoided |= self._lost
             self._reservation = Reservation(self._name, self._workers, avoided, self._mailbox, self.config.run_dir)
         reservation = self._reservation
-        self._seats = []
+        self._placements = []
         self._lost = set()
 
         def is_settled() -> bool:
-            return bool(reservation.seats()) or reservation.ends_within(0)
+            return bool(reservation.placements()) or reservation.ends_within(0)
 
         if not self._wait_until(is_settled, _SECONDS_OF_A_LONG_WAIT if has_room else 0):
             try_to_save(self.save_snapshot)  # before more nodes go
             self._wait_until(is_settled)
         if error := reservation.error():
             raise error
-        self._seats = reservation.seats()
+        self._placements = reservation.placements()
         return reservation
 
     def _wait_until(self, condition: Callable[[], bool], seconds: float = math.inf) -> bool:
@@ -169,13 +175,12 @@ class Driver(Controller):
         return True
 
     def _why_ended(self) -> BaseException:
-        assert self._reservation is not None
-        return self._reservation.error() or RankError(f"{_LOST_WORKER}.")
+        return self._held.error() or RankError(f"{_LOST_WORKER}.")
 
     def _lost_node(self) -> NodeLost | None:
         """Give the workers back, and tell whether a node has gone or only an agent."""
         self.release()
-        self._lost = {node for node in self._hosts.missing_on(self._seats) if not is_there(node)}
+        self._lost = {node for node in self._hosts.missing_on(self._placements) if not is_there(node)}
         if not self._lost:
             return None
         return NodeLost(f"Lost node {some_of(sorted(map(node_name, self._lost)))}.")

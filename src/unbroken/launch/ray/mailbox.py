@@ -9,7 +9,7 @@ from unbroken.launch.ray.cluster import on_node
 
 
 @dataclass(frozen=True)
-class WorkerSeat:
+class WorkerPlacement:
     """Where Ray Train has put one worker, and the `environment` of the rank that takes its place."""
 
     node: str
@@ -21,20 +21,20 @@ class Mailbox:
         self.reset()
 
     def reset(self) -> None:
-        self._seats: dict[int, WorkerSeat] = {}
+        self._placements: dict[int, WorkerPlacement] = {}
         self._ranks = 0
         self._drains: list[str] = []
         self._is_released = False
 
-    def seated(self, rank: int, ranks: int, seat: WorkerSeat) -> None:
-        self._seats[rank] = seat
+    def placed(self, rank: int, ranks: int, placement: WorkerPlacement) -> None:
+        self._placements[rank] = placement
         self._ranks = ranks
 
-    def seats(self) -> list[WorkerSeat]:
-        """Return the seats by rank, or none until all workers have one."""
-        if len(self._seats) < self._ranks:
+    def placements(self) -> list[WorkerPlacement]:
+        """Return the placements by rank, or none until all workers have one."""
+        if len(self._placements) < self._ranks:
             return []
-        return [self._seats[rank] for rank in range(self._ranks)]
+        return [self._placements[rank] for rank in range(self._ranks)]
 
     def draining(self, warning: str) -> None:
         if warning not in self._drains:

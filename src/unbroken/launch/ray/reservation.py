@@ -20,8 +20,8 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from unbroken.errors import RankError, UserError
 from unbroken.launch.agent_pool import NodeLost
 from unbroken.launch.ray.cluster import last_line
-from unbroken.launch.ray.mailbox import WorkerSeat
-from unbroken.launch.ray.worker import hold_a_seat
+from unbroken.launch.ray.mailbox import WorkerPlacement
+from unbroken.launch.ray.worker import hold_a_worker
 
 
 def worker_range(count: str) -> tuple[int, int]:
@@ -87,8 +87,8 @@ class Reservation:
         self._ending: Future[None] = Future()
         threading.Thread(target=self._fit, args=(name, scaling, run_dir), name="fit", daemon=True).start()
 
-    def seats(self) -> list[WorkerSeat]:
-        return ray.get(self._mailbox.seats.remote())
+    def placements(self) -> list[WorkerPlacement]:
+        return ray.get(self._mailbox.placements.remote())
 
     def drains(self) -> list[str]:
         return ray.get(self._mailbox.drains.remote())
@@ -112,7 +112,7 @@ class Reservation:
         try:
             with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:  # Ray Train is given no checkpoints
                 TorchTrainer(
-                    lambda: hold_a_seat(*arguments),
+                    lambda: hold_a_worker(*arguments),
                     torch_config=_WithoutCuda(backend="gloo"),
                     scaling_config=scaling,
                     run_config=RunConfig(name, scratch, failure_config=no_restarts, worker_runtime_env=runtime_env),

@@ -13,7 +13,7 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 
 from unbroken.launch.ray.cluster import follow_driver
-from unbroken.launch.ray.mailbox import WorkerSeat
+from unbroken.launch.ray.mailbox import WorkerPlacement
 from unbroken.storage import Location
 from unbroken.tracking.metrics import Metrics
 
@@ -31,13 +31,13 @@ _VARIABLES = (
 )
 
 
-def hold_a_seat(mailbox: Any, run_dir: str, folder: str) -> None:
+def hold_a_worker(mailbox: Any, run_dir: str, folder: str) -> None:
     """Stay until the driver releases the workers. `folder` is its working directory."""
     context = ray.train.get_context()
     rank = context.get_world_rank()
     environment = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    seat = WorkerSeat(ray.get_runtime_context().get_node_id(), environment)
-    ray.get(mailbox.seated.remote(rank, context.get_world_size(), seat))
+    placement = WorkerPlacement(ray.get_runtime_context().get_node_id(), environment)
+    ray.get(mailbox.placed.remote(rank, context.get_world_size(), placement))
     follow_driver(folder)
     recorded = Metrics(Location.of(run_dir))
     reported = None

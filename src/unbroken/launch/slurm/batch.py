@@ -3,12 +3,12 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from unbroken.config import Config, load_config
 from unbroken.errors import RunFailed, UserError, summarise
 from unbroken.launch.restarts import FailureBudget
-from unbroken.launch.slurm import task
+from unbroken.launch.slurm import handover, task
 from unbroken.launch.slurm.control import kill_wait
 from unbroken.launch.slurm.growth import Growth
 from unbroken.launch.slurm.guard import guarded
@@ -17,7 +17,9 @@ from unbroken.launch.slurm.running import JobStep, StepEnding
 from unbroken.launch.slurm.step import JobLayout, NodeOptions, StepOptions, own_environment
 from unbroken.resilience.notices import Notices
 from unbroken.runs.outcome import Outcome
+from unbroken.runs.probe import planted
 from unbroken.runs.run_dir import RunDir
+from unbroken.storage import is_url
 from unbroken.tracking.console import warn
 
 _TICK = 0.1
@@ -40,7 +42,7 @@ def run_batch(
     os.environ.clear()
     os.environ.update(environment)
     with _final_if_it_fails(job):
-        config = load_config(config_file, overrides)
+        config = handover.frozen_config(overrides) if config_file == "-" else load_config(config_file, overrides)
     batch = Batch(job, config, notices)
 
     training = nodes.range_in(layout.nodes)
@@ -52,10 +54,16 @@ def run_batch(
             f"A node has {layout.ranks_per_node} ranks but fewer CPUs, which is slow. "
             f"Submit with --ntasks-per-node={layout.ranks_per_node} and --cpus-per-task, or with --exclusive."
         )
-    agent = [*options.interpreter(), "-m", "unbroken", "slurm-agent", "--", config_file, *overrides]
-    command = ["srun", *layout.srun_options(), *options.srun, *agent]
-    step = JobStep(command, config, notices, layout, training, job.request["BatchHost"])
-    with guarded(job, layout.nodes):
+    agent = [*options.interpreter(), "-m", "unbroken", "slurm-agent"]
+    command = ["srun", *layout.srun_options(), *options.srun_from(os.getcwd()), *agent]
+    with ExitStack() as stack:
+        probe = ""
+        if options.may_see_other_files and not is_url(config.run_dir):
+            with _final_if_it_fails(job):
+                probe = stack.enter_context(planted(config.run_dir))
+        handover.hand_over(config, probe)
+        step = JobStep(command, config, notices, layout, training, job.request["BatchHost"])
+        stack.enter_context(guarded(job, layout.nodes))
         return batch.supervise(step, Growth(job, config, training.most, nodes.grow_after))
 
 
@@ -71,7 +79,7 @@ class Batch:
     def supervise(self, ranks: JobStep, growth: Growth) -> int:
         heeded = 0
         while not ranks.end_within(_TICK):
-            if not self._notices.received and growth.is_due(ranks.nodes_in_use):
+            if not self._notices.received and growth.is_due(ranks.nodes_in_use, ranks.faulty_nodes):
                 print("Idle nodes can replace the lost ones, so the run saves and is requeued.", flush=True)
                 self._notices.received.append("room for more nodes")
             if self._notices.received:
@@ -79,20 +87,20 @@ class Batch:
             terminations = self._notices.received.count("SIGTERM")
             if terminations > heeded:
                 heeded = terminations
-                if ending := self._requeue_if_ending():
+                if ending := self._requeue_if_ending(ranks.faulty_nodes):
                     return self._see_out(ranks, ending)
         result = ranks.wait()
-        self._conclude(result)
+        self._conclude(result, ranks.faulty_nodes)
         return result.code
 
-    def _requeue_if_ending(self) -> Standing | None:
+    def _requeue_if_ending(self, faulty: set[str]) -> Standing | None:
         """Requeue a job that Slurm is ending, since SIGKILL may come before the ranks have saved. Return why it is."""
         try:
             record = self._job.record()
             now = standing(record, self._job.restarts)
             if now is Standing.RUNNING or why_not_requeue(record, self._job.restarts):
                 return None
-            self._job.requeue()
+            self._job.requeue(faulty)
         except RunFailed as error:  # leaving now would cut the ranks' save short
             warn(f"{error} It is tried again when the ranks have ended.")
             return None
@@ -111,7 +119,7 @@ class Batch:
             self._job.keep_ended()
         return result.code
 
-    def _conclude(self, result: StepEnding) -> None:
+    def _conclude(self, result: StepEnding, faulty: set[str]) -> None:
         if result.is_final:
             self._job.keep_ended()
             return
@@ -122,9 +130,11 @@ class Batch:
         was_preempted = standing(record, self._job.restarts) is Standing.PREEMPTED
         if not was_preempted and (cause := self._failure(result)):
             self._spend(cause)
-        self._job.requeue()
+        self._job.requeue(faulty)
 
     def _failure(self, result: StepEnding) -> str | None:
+        if result.has_lost_nodes and self._has_saved():
+            return None
         if result.code != Outcome.INTERRUPTED.exit_code:
             return result.failure
         if "SIGUSR1" in self._notices.received and not self._has_saved():

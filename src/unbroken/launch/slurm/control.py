@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+from typing import NamedTuple
 
 import tenacity
 
@@ -24,6 +25,10 @@ class Denied(RunFailed):
 )
 def ask(*command: str) -> str:
     """Run one of Slurm's commands and return its output. A busy controller times out, so it gets a few tries."""
+    return _ask_once(*command)
+
+
+def _ask_once(*command: str) -> str:
     environment = os.environ | {"SLURM_TIME_FORMAT": "%s"}
     try:
         answer = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
@@ -80,7 +85,22 @@ def first_address(nodes: str) -> str:
         return name
 
 
-def idle_nodes(partition: str) -> int:
-    """Count a partition's nodes that are idle, and neither drained, reserved nor out of reach. `~` is powered down."""
-    states = ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%t")
-    return sum(state in ("idle", "idle~") for state in states.split())
+class Node(NamedTuple):
+    """Its `state` is plain `idle` only if it is not drained, reserved, out of reach or powered down."""
+
+    name: str
+    state: str
+    cpus: int
+    mib: int
+    resources: str
+
+
+def nodes_in(partitions: str | None) -> list[Node]:
+    """List the nodes of these partitions, or of the default one."""
+    options = [f"--partition={partitions}"] if partitions else []
+    table = _ask_once("sinfo", "--noheader", "--Node", "--exact", "--format=%P %N %t %c %m %G", *options)
+    nodes = {}
+    for partition, name, state, cpus, mib, resources in map(str.split, table.splitlines()):
+        if partitions or partition.endswith("*"):
+            nodes[name] = Node(name, state, int(cpus), int(mib), resources)
+    return list(nodes.values())

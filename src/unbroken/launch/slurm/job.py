@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Self
 
 from unbroken.errors import RunFailed
-from unbroken.launch.slurm.control import ask, job_record
+from unbroken.launch.slurm.control import ask, hostnames, job_record
 from unbroken.tracking.console import warn
 
 Record = Mapping[str, str]
@@ -92,9 +92,21 @@ class BatchJob:
     def record(self) -> Record:
         return job_record(self.request["JobId"])
 
-    def requeue(self) -> None:
+    def barred_nodes(self) -> list[str]:
+        listed = self.request.get("ExcNodeList", "(null)")
+        return [] if listed == "(null)" else hostnames(listed)
+
+    def requeue(self, faulty: set[str]) -> None:
+        """Have the job start again, on other nodes than the `faulty` ones."""
         print("Requeueing.", flush=True)
         ask("scontrol", "requeue", address(self.request))
+        if not faulty:
+            return
+        try:  # only a job that waits can be changed so
+            barred = ",".join(sorted(faulty | set(self.barred_nodes())))
+            ask("scontrol", "update", f"JobId={address(self.request)}", f"ExcNodeList={barred}")
+        except RunFailed as error:
+            warn(f"The job may get a faulty node again: {error}")
 
     def keep_ended(self) -> None:
         """See that Slurm does not start the job again. A failure only warns, so that the exit code stays the run's.

@@ -36,11 +36,13 @@ class StepEnding:
     Attributes:
         is_final: Another start would change nothing, or undo a `stop`.
         failure: What a requeue would spend the budget on, if anything.
+        has_lost_nodes: That is what failed, which counts only for a start that has saved nothing.
     """
 
     code: int
     is_final: bool
     failure: str | None = None
+    has_lost_nodes: bool = False
 
 
 class JobStep:
@@ -67,6 +69,10 @@ class JobStep:
     @property
     def nodes_in_use(self) -> int:
         return self._controller.nodes_in_use
+
+    @property
+    def faulty_nodes(self) -> set[str]:
+        return set(self._controller.faulty)
 
     def tell_to_leave(self) -> None:
         if not self._told:
@@ -101,8 +107,7 @@ class JobStep:
             return StepEnding(2 if isinstance(error, UserError) else 1, is_final=True)
         except RunFailed as error:
             warn(str(error))
-            is_counted = isinstance(error, TooFewNodes) and controller.nodes_in_use > 0
-            return StepEnding(1, is_final=False, failure=None if is_counted else str(error))
+            return StepEnding(1, is_final=False, failure=str(error), has_lost_nodes=isinstance(error, TooFewNodes))
         return StepEnding(outcome.exit_code, is_final=outcome is not Outcome.INTERRUPTED)
 
     def _without_a_start(self) -> StepEnding:

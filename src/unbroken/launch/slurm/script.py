@@ -1,5 +1,6 @@
 """Writes a batch script for a config, and submits it."""
 
+import os
 import re
 import shlex
 import shutil
@@ -10,9 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from unbroken.config import Config, load_config
-from unbroken.errors import UserError
-from unbroken.launch.slurm.step import CONTAINER_OPTIONS, StepOptions, gpus_in
+from unbroken.config.documents import dump_yaml
+from unbroken.errors import RunFailed, UserError, summarise
+from unbroken.launch.fixed_nodes import NodeRange
+from unbroken.launch.slurm.control import nodes_in
+from unbroken.launch.slurm.resources import Gpus, reservation
+from unbroken.launch.slurm.step import CONTAINER_OPTIONS, StepOptions
 from unbroken.storage import is_url
+from unbroken.tracking.console import warn
 
 # sbatch's options whose value may look like an override.
 _TAKE_ASSIGNMENTS = ("--export", "--comment", "--distribution", "-m", "--gpu-freq", "--extra", "--network", "--bb")
@@ -23,8 +29,6 @@ _OURS = {
     "-G": "--gpus-per-node",
     "--gpus": "--gpus-per-node",
 }
-# How sbatch's options begin that say how many tasks a job has, or give it whole nodes.
-_RESERVE_TASKS = ("-n", "--ntasks", "--exclusive")
 
 
 def split_arguments(arguments: list[str]) -> tuple[list[str], list[list[str]]]:
@@ -58,37 +62,37 @@ def batch_script(
     overrides, passed = split_arguments(arguments)
     passed, step = _move_containers_to_srun(passed, step or StepOptions())
     config = load_config(config_file, overrides)
-    if not step.names_a_container and not step.python:  # whose files may not be this machine's
-        _check_paths(config)
     for name in map(_option_name, passed):
         if name in _OURS:
             raise UserError(f"{name}: use {_OURS[name]}, which the rest of the script is fitted to.")
-    if not re.fullmatch(r"[1-9]\d*(-[1-9]\d*)?", nodes) or int(nodes.split("-")[0]) > int(nodes.split("-")[-1]):
-        raise UserError(f"--nodes: got {nodes!r}, but it should be a number, or a range such as 2-8.")
+    least = NodeRange.parse(nodes).least
     if gpus and not re.fullmatch(r"([\w.-]+:)?[1-9]\d*", gpus):
         raise UserError(f"--gpus-per-node: got {gpus!r}, but it should be a number, or a type and one, as in h100:8.")
     if limit and _seconds(limit) <= warning_seconds + 60:  # Slurm may warn up to a minute early
         raise UserError(f"--time: {limit} leaves no time to train before --warning-seconds ({warning_seconds}).")
+    if not step.may_see_other_files:
+        _check_paths(config)
+        _check_as_train_would(config)
 
     name = re.sub(r"[^\w.-]+", "-", config.run_dir.rstrip("/").rpartition("/")[2]).strip(".-") or "unbroken"
     counts = [int(count) for count in nodes.split("-")]
     options = [[f"--job-name={name}"], ["--nodes=" + "-".join(str(count + spares) for count in counts)]]
     if gpus:
         options.append([f"--gpus-per-node={gpus}"])
-    if tasks := _tasks_to_reserve(gpus, passed):
-        # A count of tasks would hold Slurm to the least number of nodes, so a range takes its CPUs as whole nodes.
-        reservation = ["--exclusive" if "-" in nodes else f"--ntasks-per-node={tasks}"]
-        if _option_name(reservation) not in map(_option_name, passed):
-            options.append(reservation)
+    options += [[option] for option in _reservation(gpus, "-" in nodes, passed)]
     if limit:
         options.append([f"--time={limit}"])
     options += [[f"--signal=B:USR1@{warning_seconds}"], ["--requeue"], ["--no-kill"], ["--open-mode=append"], *passed]
-    command = [sys.executable, "-m", "unbroken", "slurm-job", f"--min-nodes={counts[0]}"]
+    command = [sys.executable, "-m", "unbroken", "slurm-job", f"--min-nodes={least}"]
     if spares:
         command.append(f"--spares={spares}")
-    command += [*step.arguments(), "--", config_file, *overrides]
+    command += [*step.arguments(), "--", "-"]
     directives = "".join(f"#SBATCH {' '.join(map(_directive_word, option))}\n" for option in options)
-    return f"#!/bin/bash\n{directives}\ncd {shlex.quote(str(Path.cwd()))} || exit 2\nexec {shlex.join(command)}\n"
+    # Slurm keeps the script, so each start of the job has the config as it is now.
+    frozen = f"<<'END_OF_CONFIG'\n{dump_yaml(config.model_dump(mode='json'))}END_OF_CONFIG\n"
+    return (
+        f"#!/bin/bash\n{directives}\ncd {shlex.quote(str(Path.cwd()))} || exit 2\nexec {shlex.join(command)} {frozen}"
+    )
 
 
 def _option_name(option: list[str]) -> str:
@@ -96,6 +100,11 @@ def _option_name(option: list[str]) -> str:
     if option[0].startswith("--"):
         return option[0].partition("=")[0]
     return option[0][:2]
+
+
+def _name_and_value(option: list[str]) -> tuple[str, str]:
+    name = _option_name(option)
+    return name, "=".join(option).removeprefix(name).removeprefix("=")
 
 
 def _move_containers_to_srun(options: list[list[str]], step: StepOptions) -> tuple[list[list[str]], StepOptions]:
@@ -110,14 +119,15 @@ def _move_containers_to_srun(options: list[list[str]], step: StepOptions) -> tup
     return for_sbatch, replace(step, srun=tuple(for_srun))
 
 
-def _tasks_to_reserve(gpus_per_node: str | None, options: list[list[str]]) -> int:
-    """Return how many ranks of a node need CPUs set aside. Slurm reserves one task, however many GPUs it gives."""
-    if gpus_per_node:
-        return int(gpus_per_node.rpartition(":")[2])
-    words = ["=".join(option) for option in options]
-    if any(word.startswith(_RESERVE_TASKS) for word in words):
-        return 0
-    return sum(gpus_in(word.removeprefix("--gres=")) for word in words if word.startswith("--gres="))
+def _reservation(gpus_per_node: str | None, is_a_range: bool, options: list[list[str]]) -> list[str]:
+    named = ["=".join(option) for option in options]
+    values = dict(map(_name_and_value, options))
+    gpus = Gpus.listed(f"gpu:{gpus_per_node}" if gpus_per_node else values.get("--gres", ""))
+    try:
+        nodes = nodes_in(values.get("--partition") or values.get("-p") or os.environ.get("SBATCH_PARTITION"))
+    except (UserError, RunFailed):  # this is no login node, or the site hides its nodes
+        nodes = []
+    return reservation(gpus, is_a_range, nodes, named)
 
 
 def submit(script: str) -> tuple[Path, str]:
@@ -126,7 +136,7 @@ def submit(script: str) -> tuple[Path, str]:
         raise UserError("Slurm's sbatch is not on the PATH. Run this on a login node, or add --dry-run.")
     file = Path(f"unbroken-{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() % 10**6:06d}.sbatch")
     try:
-        file.touch(0o600, exist_ok=False)  # an override may hold a signed link
+        file.touch(0o600, exist_ok=False)  # the config may hold a signed link
         file.write_text(script, errors="surrogateescape")
     except OSError as error:
         raise UserError(f"Cannot write {file.absolute()}: {error.strerror}.") from error
@@ -147,6 +157,23 @@ def _check_paths(config: Config) -> None:
             for name in source.paths:
                 if not is_url(name) and not names_a_dataset(name, source):
                     files_named(name, source, key)
+
+
+def _check_as_train_would(config: Config) -> None:
+    from unbroken.objectives import objective_class
+    from unbroken.optim import update_rule
+    from unbroken.runs.inputs import build_objective, locate_models
+    from unbroken.training.run import resolve
+
+    objective_class(config.objective.name)
+    update_rule(config.optimizer)
+    try:
+        locate_models(config, weights=False)
+    except (UserError, RunFailed, OSError) as error:  # an earlier job may yet write it, or only the nodes reach it
+        warn(f"The model's settings are not checked until the job starts: {summarise(error)}")
+        return
+    spec = resolve(config, None, weights=False)
+    build_objective(spec.config, spec.models()[0])
 
 
 def _directive_word(word: str) -> str:

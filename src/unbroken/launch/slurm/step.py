@@ -1,15 +1,16 @@
 """The srun command that starts a job's ranks, and the environment that it gets."""
 
-import re
 import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from unbroken.errors import UserError
 from unbroken.launch.fixed_nodes import NodeRange
 from unbroken.launch.slurm.job import BatchJob, Record
+from unbroken.launch.slurm.resources import gpus_in
 
 # How Pyxis's options begin, according to its README, and Slurm's own for OCI containers.
 CONTAINER_OPTIONS = ("--container", "--no-container")
@@ -35,6 +36,25 @@ class StepOptions:
     @property
     def names_a_container(self) -> bool:
         return any(word.startswith(CONTAINER_OPTIONS) for word in self.srun)
+
+    def srun_from(self, folder: str) -> list[str]:
+        """Return the options for srun, with a Pyxis container started in `folder`, and not in its image's own."""
+        words = list(self.srun)
+        named = {word.partition("=")[0] for word in words}
+        if not named & {"--container-image", "--container-name"} or "--container-workdir" in named:
+            return words
+        mounts = []
+        while place := next((n + 1 for n, word in enumerate(words) if word.startswith("--container-mounts")), 0):
+            option = words.pop(place - 1)
+            mounts += (option.partition("=")[2] if "=" in option else words.pop(place - 1)).split(",")
+        # A mount is SOURCE[:TARGET[:FLAGS]].
+        if not any(Path(folder).is_relative_to(mount.split(":")[:2][-1]) for mount in mounts):
+            mounts.append(f"{folder}:{folder}")
+        return [*words, f"--container-mounts={','.join(mounts)}", f"--container-workdir={folder}"]
+
+    @property
+    def may_see_other_files(self) -> bool:
+        return self.names_a_container or bool(self.python)
 
     def interpreter(self) -> tuple[str, ...]:
         if self.python:
@@ -134,16 +154,6 @@ class JobLayout:
         if self.binds_gpus:
             options.append("--gpu-bind=none")  # NCCL needs to see a rank's neighbours' GPUs
         return options
-
-
-def gpus_in(resources: str) -> int:
-    """Count the GPUs in a list of generic resources, such as gpu:8 or gres/gpu:h100:8,gres/nvme:1."""
-    count = 0
-    for resource in resources.split(","):
-        parts = re.split("[:=]", re.sub("^gres[:/]", "", resource))
-        if parts[0] == "gpu":
-            count += int(parts[-1]) if parts[-1].isdecimal() else 1
-    return count
 
 
 def own_environment(environment: Mapping[str, str], job: BatchJob) -> dict[str, str]:

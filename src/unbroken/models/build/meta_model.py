@@ -270,3 +270,14 @@ def vocabulary_modules(model: PreTrainedModel) -> list[nn.Module]:
 def vocabulary_tensors(model: PreTrainedModel) -> set[str]:
     parameters = {parameter for module in vocabulary_modules(model) for parameter in module.parameters()}
     return {name for name, parameter in model.named_parameters() if parameter in parameters}
+
+
+def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
+    """Return whether RoPE changes its frequencies once a batch outgrows the original context."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for layer in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if layer.get("rope_type") in ("dynamic", "longrope"):
+            original = layer.get("original_max_position_embeddings") or config.max_position_embeddings
+            if max_length > min(original, config.max_position_embeddings):
+                return True
+    return False

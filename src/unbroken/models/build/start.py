@@ -35,7 +35,7 @@ from unbroken.models.weights.pretrained import PretrainedWeights, UnexpectedKeys
 from unbroken.models.weights.tensor_files import TensorFiles
 from unbroken.models.weights.write import copy_custom_code, write_generation_config, write_model
 from unbroken.shards import TensorSource
-from unbroken.storage import Draft, strictly
+from unbroken.storage import StagingFolder, strictly
 
 if TYPE_CHECKING:
     from unbroken.models.lora.adapter import Adaptation
@@ -273,7 +273,7 @@ class StartingModel:
         if self.config.quantize and not self.quantized:
             raise UserError("model.quantize: the model's blocks have no frozen linear layer to quantize.")
 
-    def write_merged(self, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World) -> None:
+    def write_merged(self, weights: TensorSource, folder: StagingFolder, dtype: torch.dtype, world: World) -> None:
         """Write the model with these weights for plain `from_pretrained`, any adapter folded in."""
         whole = self.adaptation.merged(weights) if self.adaptation else (self.architecture, weights)
         self._write_whole(*whole, folder, dtype, world)
@@ -281,11 +281,11 @@ class StartingModel:
             note = "These weights are NF4's values plus an adapter. Rounding them to NF4 again loses most of that.\n"
             (folder.path / MERGED_INTO_NF4).write_text(note)
 
-    def write_base(self, folder: Draft, dtype: torch.dtype, world: World) -> None:
+    def write_base(self, folder: StagingFolder, dtype: torch.dtype, world: World) -> None:
         """Write the model that the adapter sits on."""
         self._write_whole(self.architecture, self._base_as_trained_on(), folder, dtype, world)
 
-    def write_tokenizer(self, folder: Draft) -> None:
+    def write_tokenizer(self, folder: StagingFolder) -> None:
         """Write the tokenizer, with the template and the stop token that it was trained with, and any processor."""
         tokenizer = copy.deepcopy(self.tokenizer)
         if self.stops.after_text not in (None, tokenizer.eos_token):
@@ -297,7 +297,7 @@ class StartingModel:
         strictly(lambda: tokenizer.save_pretrained(folder.path), folder.path)
         copy_processor(self.folder, folder.path, tokenizer.chat_template)
 
-    def write_generation_config(self, folder: Draft) -> None:
+    def write_generation_config(self, folder: StagingFolder) -> None:
         token_ids = dict(self.vocabulary.token_ids)
         if self.conversations or "eos_token_id" in token_ids:
             ids = self.eos_ids
@@ -305,7 +305,7 @@ class StartingModel:
         write_generation_config(self.architecture.meta_model(), self.folder, folder.path, token_ids)
 
     def _write_whole(
-        self, architecture: Architecture, weights: TensorSource, folder: Draft, dtype: torch.dtype, world: World
+        self, architecture: Architecture, weights: TensorSource, folder: StagingFolder, dtype: torch.dtype, world: World
     ) -> None:
         model = architecture.meta_model()
         write_model(model, weights, folder, dtype, world.rank, world.size, self.leftovers())

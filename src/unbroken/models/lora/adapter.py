@@ -23,7 +23,7 @@ from unbroken.models.weights.pretrained import Mismatches
 from unbroken.models.weights.tensor_files import TensorFiles
 from unbroken.seeds import derive_seed
 from unbroken.shards import WEIGHT, TensorSource
-from unbroken.storage import Draft
+from unbroken.storage import StagingFolder
 from unbroken.tensorfile import encode_header, write_tensors
 
 # An adapter's weights: fresh or saved on the way in; in peft's files, or merged, on the way out.
@@ -95,7 +95,7 @@ def write_adapter(
     config: peft.LoraConfig,
     kept: set[str],
     source: TensorSource,
-    folder: Draft,
+    folder: StagingFolder,
     dtype: torch.dtype,
 ) -> None:
     """Write peft's files: the adapter, and the base's parameters that are named in `kept`."""
@@ -177,7 +177,9 @@ class Adaptation:
         # DoRA starts as the base only up to rounding, which shows in half precision.
         return not self._files and not self._config.use_dora and all(map(is_adapters, trained))
 
-    def write(self, weights: TensorSource, folder: Draft, dtype: torch.dtype, base: str, revision: str | None) -> None:
+    def write(
+        self, weights: TensorSource, folder: StagingFolder, dtype: torch.dtype, base: str, revision: str | None
+    ) -> None:
         """Write peft's files, for the base model named `base`."""
         model = self.architecture.meta_model()
         config = self.add_to(model)

@@ -16,7 +16,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Literal
-from unittest.mock import patch
 
 import peft
 import torch
@@ -32,6 +31,7 @@ from unbroken.config.documents import read_document
 from unbroken.config.schema import LoraConfig
 from unbroken.errors import UserError, did_you_mean, summarise
 from unbroken.models.fast.mixers import is_recurrent
+from unbroken.swapping import swapped
 from unbroken.torch_internals import parameter_replaced
 
 # Fields whose meaning needs no more than one layer's weights at a time.
@@ -132,7 +132,7 @@ def inject(model: PreTrainedModel, config: peft.LoraConfig, key: str, excluded: 
 
 def _without_bitsandbytes() -> AbstractContextManager[object]:
     """Keep peft from importing bitsandbytes, which no layer here is from. On some CPUs that asks the Hub for code."""
-    return patch.multiple(peft.tuners.lora.model, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
+    return swapped(peft.tuners.lora.model, is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
 
 
 def check_parameters(model: PreTrainedModel, config: peft.LoraConfig) -> None:

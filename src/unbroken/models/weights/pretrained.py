@@ -27,7 +27,7 @@ from unbroken.models.build.meta_model import aliases
 from unbroken.models.transformers_internals import may_be_missing, may_be_unexpected
 from unbroken.models.weights.tensor_files import TensorFiles, rows_covering
 from unbroken.shards import WEIGHT
-from unbroken.storage import Draft
+from unbroken.storage import StagingFolder
 from unbroken.tensorfile import encode_header, write_tensors
 
 # What an export takes over from its base beside the model's own tensors, so that it loads wherever the base does.
@@ -58,7 +58,7 @@ class UnexpectedKeys:
         files = TensorFiles(folder / _UNUSED)
         return cls(read_document(folder / _NAMES), list(files.shapes), files)
 
-    def save(self, folder: Draft) -> None:
+    def save(self, folder: StagingFolder) -> None:
         if self.names or self.unused:
             (folder.path / _NAMES).write_text(json.dumps(self.names))
             with folder.open(_UNUSED) as file:

@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from unbroken.models.build.meta_model import aliases, blocks
 from unbroken.models.weights.pretrained import UnexpectedKeys
 from unbroken.shards import TensorSource
-from unbroken.storage import Draft, strictly
+from unbroken.storage import StagingFolder, strictly
 from unbroken.tensorfile import encode_header, write_tensors
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -27,7 +27,7 @@ _NONE = UnexpectedKeys()
 def write_model(
     model: PreTrainedModel,
     source: TensorSource,
-    folder: Draft,
+    folder: StagingFolder,
     dtype: torch.dtype,
     rank: int = 0,
     ranks: int = 1,

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from tests.support.waiting import until
 from unbroken.errors import RankError
-from unbroken.launch.rank import seats, take_seat
+from unbroken.launch.rendezvous import assignments, get_assignment
 
 
 @pytest.fixture
@@ -27,32 +27,32 @@ def store():
     ],
 )
 def test_each_hosts_ranks_are_numbered_from_zero(hosts, places):
-    assert [(seat.local_rank, seat.ranks_on_host) for seat in seats("p", list(hosts))] == places
+    assert [(assignment.local_rank, assignment.ranks_on_host) for assignment in assignments("p", list(hosts))] == places
 
 
 def test_each_start_agrees_on_a_new_prefix_whichever_rank_comes_first(store):
     prefixes = set()
     for order in ([0], [0, 1, 2], [2, 1, 0], [1, 0], [1, 0, 2]):
         with ThreadPoolExecutor(len(order)) as pool:
-            taken = [pool.submit(take_seat, store, rank, len(order), "host") for rank in order]
-        assert [seat.result().local_rank for seat in taken] == order
-        (prefix,) = {seat.result().prefix for seat in taken}
+            taken = [pool.submit(get_assignment, store, rank, len(order), "host") for rank in order]
+        assert [assignment.result().local_rank for assignment in taken] == order
+        (prefix,) = {assignment.result().prefix for assignment in taken}
         prefixes.add(prefix)
     assert len(prefixes) == 5
 
 
 def test_a_rank_that_signed_in_with_a_dead_rank_zero_joins_the_next(store):
-    store.set("roll-call", "dead")
+    store.set("rendezvous", "dead")
     with ThreadPoolExecutor(1) as pool:
-        early = pool.submit(take_seat, store, 1, 2, "b")
+        early = pool.submit(get_assignment, store, 1, 2, "b")
         until(lambda: store.check(["dead/present/1"]), 20)
         assert json.loads(store.get("dead/present/1"))["host"] == "b"
-        assert take_seat(store, 0, 2, "a").prefix == early.result().prefix != "dead"
+        assert get_assignment(store, 0, 2, "a").prefix == early.result().prefix != "dead"
 
 
 @pytest.mark.parametrize(("rank", "message"), [(0, "Not every rank has joined"), (1, "has not admitted rank 1")])
 def test_a_rank_that_stays_alone_says_so(store, rank, message):
-    store.set("roll-call", "dead")
+    store.set("rendezvous", "dead")
     store.set_timeout(timedelta(seconds=0.1))
     with pytest.raises(RankError, match=message):
-        take_seat(store, rank, 2, "a")
+        get_assignment(store, rank, 2, "a")

@@ -15,9 +15,9 @@ from tests.support.runs import assert_identical
 from tests.support.waiting import until
 from unbroken import UserError
 from unbroken.models.weights import write
-from unbroken.runs import claim as claims
 from unbroken.runs import inputs
-from unbroken.runs.claim import owning, recent_owner
+from unbroken.runs import lease as leases
+from unbroken.runs.lease import owning, recent_owner
 from unbroken.storage import Location
 from unbroken.training.checkpoints import CheckpointManager
 from unbroken.training.step import TrainStep
@@ -25,11 +25,11 @@ from unbroken.training.step import TrainStep
 
 @pytest.fixture(autouse=True)
 def short_lease(monkeypatch):
-    monkeypatch.setattr(claims, "SECONDS_BETWEEN_BEATS", 0.02)
-    monkeypatch.setattr(claims, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(leases, "SECONDS_BETWEEN_BEATS", 0.02)
+    monkeypatch.setattr(leases, "LEASE_SECONDS", 1.0)
 
 
-def test_a_live_claim_holds_and_a_released_one_does_not(tmp_path):
+def test_a_live_lease_holds_and_a_released_one_does_not(tmp_path):
     run = Location.of(tmp_path)
     with owning(run, "first") as first:
         with pytest.raises(UserError, match=f"live job .process {os.getpid()}"), owning(run, "second"):
@@ -40,20 +40,20 @@ def test_a_live_claim_holds_and_a_released_one_does_not(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_claim_from_a_lost_machine_expires(tmp_path):
+def test_a_lease_from_a_lost_machine_expires(tmp_path):
     (tmp_path / "claims").mkdir()
     lost = {"host": "gone", "pid": 1, "machine": "another", "time": time.time() + 1e3, "released": False}
     (tmp_path / "claims/00000007-lost.json").write_text(json.dumps(lost))
-    with owning(Location.of(tmp_path), "next") as claim:
-        assert claim.file.name == "00000008-next.json"
+    with owning(Location.of(tmp_path), "next") as lease:
+        assert lease.file.name == "00000008-next.json"
 
 
 def test_a_killed_owner_is_dead_before_its_parent_has_collected_it(tmp_path):
     run = Location.of(tmp_path)
     with subprocess.Popen(["sleep", "60"]) as owner:
-        with owning(run, "first") as claim:
-            record = claim.file.read_json()
-        claim.file.write_json(record | {"pid": owner.pid})
+        with owning(run, "first") as lease:
+            record = lease.file.read_json()
+        lease.file.write_json(record | {"pid": owner.pid})
         assert recent_owner(run)
         owner.kill()
         os.waitid(os.P_PID, owner.pid, os.WEXITED | os.WNOWAIT)
@@ -67,8 +67,8 @@ def test_of_jobs_that_start_together_at_most_one_may_commit(tmp_path):
         def contend(name, run=run, gate=gate, owners=owners):
             gate.wait()
             try:
-                with owning(run, name) as claim:
-                    owners.append(claim.holds())
+                with owning(run, name) as lease:
+                    owners.append(lease.holds())
                     gate.wait()
             except UserError:
                 gate.wait()
@@ -113,7 +113,7 @@ def _freeze(moment, pid_file, world):
     elif moment == "export":
         before(write, "write_tensors", lambda *_: stop())
     else:
-        checked_then_frozen(claims.Claim, "check", lambda: list(run.glob(".export*/new/README.md")))
+        checked_then_frozen(leases.Lease, "check", lambda: list(run.glob(".export*/new/README.md")))
 
 
 @pytest.mark.parametrize("moment", ["export", "publication"])
@@ -136,7 +136,7 @@ def contents_of(folder):
 
 
 def _with_a_short_lease(world):
-    claims.LEASE_SECONDS = 1.5
+    leases.LEASE_SECONDS = 1.5
 
 
 def _wait_in(owner, method, folder, world):
@@ -192,7 +192,7 @@ def test_a_live_job_on_slow_storage_is_not_evicted(tmp_path, monkeypatch):
     ("age", "is_stopped", "look", "lease"), [(1, False, 0, 6), (1, True, 0, 1), (500, False, 0, 1), (1, False, 14, 56)]
 )
 def test_a_lease_is_long_where_a_stall_could_pass_for_a_death(age, is_stopped, look, lease):
-    assert claims.lease_seconds(age, is_stopped, look) == lease
+    assert leases.lease_seconds(age, is_stopped, look) == lease
 
 
 def test_an_event_from_another_machine_goes_to_a_file_of_its_own(shop, monkeypatch):

@@ -16,7 +16,7 @@ from unbroken.distributed import World
 from unbroken.errors import RankError, UserError
 from unbroken.memory.model import MemoryModel
 from unbroken.runs.run_dir import RunDir
-from unbroken.storage import read_sealed
+from unbroken.storage import read_checksummed
 from unbroken.training import out_of_memory
 from unbroken.training.autotune import Autotuner, Settings
 from unbroken.training.time_model import Workload
@@ -32,8 +32,8 @@ class SteppedDown(RankError):
 
 
 @dataclass(frozen=True)
-class Sizing:
-    """`run_dir` is guarded on rank 0."""
+class StoredTuning:
+    """`run_dir` is fenced on rank 0."""
 
     autotuner: Autotuner
     run_dir: RunDir
@@ -47,16 +47,17 @@ class Sizing:
         autotuner = self.autotuner
         engine = autotuner.engine.model_dump(exclude={"name", "config"})
         size = autotuner.memory.size
-        return fingerprint(
+        layout = fingerprint(
             self._layout_before_auto_sharding(), engine, autotuner.hardware.device, size.total, size.trained
         )
+        return fingerprint(layout, "same bits") if autotuner.work.same_bits else layout
 
     def settings(self, step: int) -> tuple[Settings, int | None]:
         """Return the settings of the steps after `step`, and the step after which they change. Only rank 0 may ask.
 
         They change ahead of a fork or a replay whose original ran out of memory there.
         """
-        report = read_sealed(self.run_dir.out_of_memory)
+        report = read_checksummed(self.run_dir.out_of_memory)
         if report and report["leaner"]:  # only now is it known from which step the run goes on
             leaner = Tuning(**report["leaner"] | {"after_step": step})
             self.run_dir.update_state(lambda state: state.tuned(leaner))
@@ -64,10 +65,13 @@ class Sizing:
             self.run_dir.out_of_memory.remove()
         tunings = self.run_dir.state().tunings
         own = [each for each in tunings if each.layout == self.layout]
+        if not own and (own := self._from_before_auto_sharding(tunings)):
+            kept = [each for each in tunings if each.layout != self._layout_before_auto_sharding()]
+            self.run_dir.update_state(lambda state: replace(state, tunings=[*kept, *own]))
         until = next((each.after_step for each in own if each.after_step > step), None)
         if begun := [each for each in own if each.after_step <= step]:
             return _settings_in(begun[-1]), until
-        settings = self._from_before_auto_sharding(tunings) or self.autotuner.choose()
+        settings = self.autotuner.choose()
         first = Tuning(layout=self.layout, after_step=0, settings=asdict(settings))
         self.run_dir.update_state(lambda state: replace(state, tunings=[first, *state.tunings]))
         return settings, until
@@ -93,17 +97,22 @@ class Sizing:
             self.run_dir.events.record(attempt, STEPPED_DOWN, layout=self.layout, message=message, **asdict(leaner))
             raise SteppedDown(message) from error
 
-    def _from_before_auto_sharding(self, tunings: list[Tuning]) -> Settings | None:
+    def _from_before_auto_sharding(self, tunings: list[Tuning]) -> list[Tuning]:
+        """Return what a stored run chose on these ranks, under today's fingerprint."""
         engine = self.autotuner.engine
-        if engine.keep_gathered in (True, "weights") or engine.replicate_frozen is True:
-            return None
+        if (
+            engine.keep_gathered in (True, "weights")
+            or engine.replicate_frozen is True
+            or self.autotuner.work.same_bits
+        ):
+            return []
         memory = self.autotuner.memory  # which shards as such a run did: over all ranks, unless the config says
-        for tuning in tunings:
-            if tuning.layout == self._layout_before_auto_sharding():
-                return replace(
-                    _settings_in(tuning), shard_size=memory.shard_size, expert_parallel=memory.expert_parallel
-                )
-        return None
+        placement = {"shard_size": memory.shard_size, "expert_parallel": memory.expert_parallel}
+        return [
+            each.model_copy(update={"layout": self.layout, "settings": asdict(_settings_in(each)) | placement})
+            for each in tunings
+            if each.layout == self._layout_before_auto_sharding()
+        ]
 
     def describe(self, settings: Settings) -> str:
         return describe(settings, self.autotuner.memory)

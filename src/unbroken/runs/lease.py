@@ -1,8 +1,8 @@
 """Which attempt may commit to a run directory.
 
-Each attempt writes a claim of its own, numbered one above the last, and the highest number owns the run. No claim is
+Each attempt writes a lease of its own, numbered one above the last, and the highest number owns the run. No lease is
 ever overwritten by another attempt, so this needs no atomic create, and one that wakes up late cannot win it back.
-An attempt whose own claim has gone owns nothing: its folder was deleted or moved, and may now be another run's.
+An attempt whose own lease has gone owns nothing: its folder was deleted or moved, and may now be another run's.
 """
 
 import logging
@@ -17,44 +17,44 @@ from typing import Any
 
 import psutil
 
-from unbroken.errors import ClaimLost, UserError, summarise
+from unbroken.errors import LeaseLost, UserError, summarise
 from unbroken.resilience.repeat import repeating
 from unbroken.storage import Location
 
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_BEATS = 1.0
-# A claim that does not change for this long is dead. Only its content is compared, never two machines' clocks.
+# A lease that does not change for this long is dead. Only its content is compared, never two machines' clocks.
 LEASE_SECONDS = 5.0
-# A claim that was renewed lately gets several leases, since its owner's storage may only be stalling.
+# A lease that was renewed lately gets several times as long, since its owner's storage may only be stalling.
 _LEASES_IN_A_STALL = 6
 _LATELY_SECONDS = 120
 _FIELDS: dict[str, Any] = {"host": str, "pid": int, "time": (int, float), "released": bool}
 
 
 @dataclass(frozen=True)
-class Claim:
+class Lease:
     run: Location
     file: Location
     job: tuple[str, int] | None
 
     def check(self) -> None:
-        """Raise if a later attempt has taken the run over, or the claim has gone with its folder."""
+        """Raise if a later attempt has taken the run over, or the lease has gone with its folder."""
         if not self.holds():
-            raise ClaimLost.of(self.run)
+            raise LeaseLost.of(self.run)
 
     def __call__(self) -> None:
-        """The claim itself guards a location, since a record can be sent to other ranks and a method cannot."""
+        """The lease itself fences a location, since a record can be sent to other ranks and a method cannot."""
         self.check()
 
     def holds(self) -> bool:
-        claims = _claims(self.run)
-        return self.file in claims and not any(_number(file) > _number(self.file) for file in claims)
+        leases = _leases(self.run)
+        return self.file in leases and not any(_number(file) > _number(self.file) for file in leases)
 
     def beat(self, released: bool = False, is_new: bool = False) -> None:
-        """A renewal is guarded too, or a job that was suspended just before it would bring a deleted claim back."""
+        """A renewal is fenced too, or a job that was suspended just before it would bring a deleted lease back."""
         owner = {"host": socket.gethostname(), "pid": os.getpid(), "machine": _machine(), "job": self.job}
-        self.file.guarded(None if is_new else self).write_json(owner | {"time": time.time(), "released": released})
+        self.file.fenced(None if is_new else self).write_json(owner | {"time": time.time(), "released": released})
 
 
 @contextmanager
@@ -64,60 +64,60 @@ def owning(
     lost: Callable[[], None] = lambda: None,
     job: tuple[str, int] | None = None,
     was_used: Callable[[], bool] = lambda: True,
-) -> Iterator[Claim]:
-    """Claim the run, unless a live job holds it, and keep the claim alive. `lost` is called if that fails.
+) -> Iterator[Lease]:
+    """Take the run's lease, unless a live job holds it, and keep it alive. `lost` is called if that fails.
 
     A job that its scheduler has started again takes over from its earlier self, which may live on on a lost node.
-    Unless the claim `was_used`, it is withdrawn at the end, and so the one before it counts again.
+    Unless the lease `was_used`, it is withdrawn at the end, and so the one before it counts again.
     """
-    run = run.guarded(None)
-    earlier = _claims(run)
-    last_job = (_top_claim(run) or {}).get("job")
+    run = run.fenced(None)
+    earlier = _leases(run)
+    last_job = (_top_lease(run) or {}).get("job")
     succeeds = job and last_job and job[0] == last_job[0] and job[1] > last_job[1]
     if not succeeds and (owner := live_owner(run)):
         raise UserError(
             f"run_dir: {run} is in use by a live job (process {owner['pid']} on {owner['host']}). "
             f"Pause that with `unbroken stop {run}`, or name another run_dir."
         )
-    claim = Claim(run, run / "claims" / f"{max(map(_number, earlier), default=0) + 1:08d}-{attempt}.json", job)
-    claim.beat(is_new=True)
+    lease = Lease(run, run / "claims" / f"{max(map(_number, earlier), default=0) + 1:08d}-{attempt}.json", job)
+    lease.beat(is_new=True)
     # Of two that start together, at least the later one sees the other here.
-    if any(_number(file) >= _number(claim.file) and file != claim.file for file in _claims(run)):
-        claim.file.remove()
+    if any(_number(file) >= _number(lease.file) and file != lease.file for file in _leases(run)):
+        lease.file.remove()
         raise UserError(f"run_dir: another job is starting in {run} at this same moment.")
     for file in earlier[:-1]:
         file.remove()
 
     def release() -> None:
         if not was_used():
-            claim.file.remove()
+            lease.file.remove()
             return
-        claim.beat(released=True)
+        lease.beat(released=True)
         for file in earlier[-1:]:
             file.remove()
 
     def if_held(action: Callable[[], None]) -> None:
         try:
-            if claim.holds():
+            if lease.holds():
                 action()
             else:
                 lost()
-        except ClaimLost:
+        except LeaseLost:
             lost()
-        except OSError as error:  # saves report an outage; until it ends, the claim merely looks dead
-            log.debug("Cannot renew the claim on %s: %s", run, summarise(error))
+        except OSError as error:  # saves report an outage; until it ends, the lease merely looks dead
+            log.debug("Cannot renew the lease on %s: %s", run, summarise(error))
 
     try:
-        with repeating(lambda: if_held(claim.beat), SECONDS_BETWEEN_BEATS, "claim"):
-            yield claim
+        with repeating(lambda: if_held(lease.beat), SECONDS_BETWEEN_BEATS, "lease"):
+            yield lease
     finally:
         if_held(release)
 
 
 def live_owner(run: Location) -> dict[str, Any] | None:
-    """The claim of the job that is running there now. Telling takes up to a lease, if the job died elsewhere."""
+    """The lease of the job that is running there now. Telling takes some seconds, if the job died elsewhere."""
     began = time.monotonic()
-    first = owner = _top_claim(run)
+    first = owner = _top_lease(run)
     look_seconds = time.monotonic() - began
     while owner and not owner["released"] and _process_state(owner) != psutil.STATUS_DEAD:
         if owner != first:
@@ -128,40 +128,40 @@ def live_owner(run: Location) -> dict[str, Any] | None:
             return None
         time.sleep(0.1)
         looked_at = time.monotonic()
-        owner = _top_claim(run)
+        owner = _top_lease(run)
         look_seconds = max(look_seconds, time.monotonic() - looked_at)
     return None
 
 
 def lease_seconds(age: float, is_stopped: bool, look_seconds: float) -> float:
-    """How long to watch a claim that does not change. A renewal takes about as long as our own slowest look at it."""
-    lease = LEASE_SECONDS
+    """How long to watch a lease that does not change. A renewal takes about as long as our own slowest look at it."""
+    seconds = LEASE_SECONDS
     if age < _LATELY_SECONDS and not is_stopped:
-        lease *= _LEASES_IN_A_STALL
-    return max(lease, 4 * look_seconds)
+        seconds *= _LEASES_IN_A_STALL
+    return max(seconds, 4 * look_seconds)
 
 
 def recent_owner(run: Location) -> dict[str, Any] | None:
-    """Do as `live_owner` with little or no wait. A claim that looks old by this clock gets a few beats to change."""
-    owner = _top_claim(run)
+    """Do as `live_owner` with little or no wait. A lease that looks old by this clock gets a few beats to change."""
+    owner = _top_lease(run)
     if not owner or owner["released"] or _process_state(owner) == psutil.STATUS_DEAD:
         return None
     if abs(time.time() - owner["time"]) < 60:
         return owner
     time.sleep(2.5 * SECONDS_BETWEEN_BEATS)
-    return owner if _top_claim(run) != owner else None
+    return owner if _top_lease(run) != owner else None
 
 
-def _top_claim(run: Location) -> dict[str, Any] | None:
-    for file in _claims(run)[::-1]:
+def _top_lease(run: Location) -> dict[str, Any] | None:
+    for file in _leases(run)[::-1]:
         with suppress(FileNotFoundError, ValueError):  # withdrawn since the listing, or lost with its machine
-            claim = file.read_json()
-            if isinstance(claim, dict) and all(isinstance(claim.get(name), kind) for name, kind in _FIELDS.items()):
-                return claim | {"attempt": file.name[9:].removesuffix(".json")}
+            lease = file.read_json()
+            if isinstance(lease, dict) and all(isinstance(lease.get(name), kind) for name, kind in _FIELDS.items()):
+                return lease | {"attempt": file.name[9:].removesuffix(".json")}
     return None
 
 
-def _claims(run: Location) -> list[Location]:
+def _leases(run: Location) -> list[Location]:
     return [file for file in (run / "claims").children() if re.fullmatch(r"\d{8}-\w+\.json", file.name)]
 
 
@@ -177,7 +177,7 @@ def _machine() -> str | None:
 
 
 def _process_state(owner: dict[str, Any]) -> str | None:
-    """Return the state of the claim's process, or None if it is on another machine."""
+    """Return the state of the lease's process, or None if it is on another machine."""
     if owner.get("machine") is None or owner["machine"] != _machine():
         return None
     try:

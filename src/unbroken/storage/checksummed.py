@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 Document = dict[str, Any]
 
 
-def seal(document: Document) -> bytes:
+def checksummed_json(document: Document) -> bytes:
     """Encode a document with one more field, `crc32`."""
     as_read = json.loads(json.dumps(document))
     return json.dumps(as_read | {"crc32": _checksum(as_read)}, separators=(",", ":")).encode()
 
 
-def unseal(data: bytes, may_lack: Callable[[Document], bool] = lambda _: False) -> Document:
-    """Decode a sealed document, or raise `ValueError`. `may_lack` tells those written before they had checksums."""
+def parse_checksummed(data: bytes, may_lack: Callable[[Document], bool] = lambda _: False) -> Document:
+    """Decode such a document, or raise `ValueError`. `may_lack` tells those written before they had checksums."""
     try:
         document = json.loads(data)
     except RecursionError:
@@ -35,10 +35,10 @@ def unseal(data: bytes, may_lack: Callable[[Document], bool] = lambda _: False) 
     return document
 
 
-def read_sealed(file: Location, may_lack: Callable[[Document], bool] = lambda _: False) -> Document | None:
+def read_checksummed(file: Location, may_lack: Callable[[Document], bool] = lambda _: False) -> Document | None:
     """Read a document that can be made again. Return None if it is absent or damaged."""
     try:
-        return unseal(file.read_bytes(), may_lack)
+        return parse_checksummed(file.read_bytes(), may_lack)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except ValueError as error:
@@ -49,7 +49,7 @@ def read_sealed(file: Location, may_lack: Callable[[Document], bool] = lambda _:
 def remembered(file: Location, compute: Callable[[], Any]) -> Any:
     """Return what `compute` gives, keeping it in `file`. A file that cannot be used only costs the computation."""
     try:
-        if memo := read_sealed(file):
+        if memo := read_checksummed(file):
             return memo["value"]
     except OSError as error:
         log.debug("Cannot read %s: %s", file, summarise(error))
@@ -62,7 +62,7 @@ def remembered(file: Location, compute: Callable[[], Any]) -> Any:
 
 
 def remember(file: Location, value: Any) -> None:
-    file.write_bytes(seal({"value": value}))
+    file.write_bytes(checksummed_json({"value": value}))
 
 
 def _checksum(document: Document) -> int:

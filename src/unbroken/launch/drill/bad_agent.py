@@ -1,0 +1,35 @@
+"""An agent for the drill, whose rank gets one forward slightly wrong once a file has appeared.
+
+Run it as `python -m unbroken.launch.drill.bad_agent`, in place of `unbroken slurm-agent`.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from unbroken.launch import remote_agent
+from unbroken.launch.drill.session import FAULT_FILE
+from unbroken.launch.slurm import handover, task
+from unbroken.models.scorer import Scorer, Scores
+from unbroken.resilience.notices import Notices
+
+_ERROR = 1e-4
+_forward = Scorer.forward
+
+
+def _forward_with_a_fault(scorer: Scorer, *arguments: Any) -> Scores:
+    scores = _forward(scorer, *arguments)
+    file = Path(os.environ[FAULT_FILE])
+    if not torch.is_grad_enabled() or not file.exists():
+        return scores
+    file.unlink()
+    return scores._replace(logprobs=scores.logprobs * (1 + _ERROR))
+
+
+# A spawned rank imports this module too, under another name.
+Scorer.forward = _forward_with_a_fault  # type: ignore[method-assign, assignment]
+
+if __name__ == "__main__":
+    remote_agent.serve(handover.take_over(), Notices().listen(), task.node(), task.place())
