@@ -32,14 +32,15 @@ from unbroken.storage import without_retries, writable_folder
 from unbroken.tracking.console import warn
 
 # Of an agent to its controller, or the other way round. A mistake costs only a restart, since the agent calls again.
-SILENT_SECONDS = 8.0
+SILENT_SECONDS = 4.0
 # A controller whose record stands still for this long is dead.
-_SECONDS_TO_TAKE_OVER = 3.0
+_SECONDS_TO_TAKE_OVER = 2.5
 # A node that differs from the last controller waits longer, so that one of the run's own nodes comes first.
 _SECONDS_FOR_A_STRANGER = 20.0
 # A controller that has too few nodes may be on the smaller side of a partition.
 _SECONDS_TO_REPLACE_A_SHORT_ONE = 15.0
-_SECONDS_TO_CONNECT = 2.0
+_SECONDS_TO_CONNECT = 1.0
+_SECONDS_TO_WARN = 8.0
 _SECONDS_BETWEEN_LOOKS = 0.5
 # Whoever can read the run directory can try guesses against its records.
 _SHORTEST_SECRET = 16
@@ -218,7 +219,7 @@ class Node:
             raise news
         if isinstance(news, RunFailed):
             self._out_of_reach = self._out_of_reach or Stopwatch()
-            if self._out_of_reach.seconds() > SILENT_SECONDS:
+            if self._out_of_reach.seconds() > _SECONDS_TO_WARN:
                 self._warn_once(str(news))
             return None
         self._out_of_reach = self._apart_from_a_short_one = None

@@ -38,6 +38,7 @@ class Record(BaseModel, frozen=True):
         state: It is `short` while it has too few nodes, and has `resigned` if another is to go on.
         beat: Grows with each renewal.
         agreed: What all nodes must have in common.
+        followers: How many other nodes it has, which its successor can expect to call.
         excluded: The nodes that are to leave.
         has_run: Whether this command has had enough nodes to start ranks, under any of its controllers.
         code: The exit code of a run that has `ended`, with its `message`. They stay until ranks start again.
@@ -50,6 +51,7 @@ class Record(BaseModel, frozen=True):
     agreed: dict[str, str]
     state: Literal["running", "short", "resigned", "ended"] = "short"
     beat: int = 0
+    followers: int = 0
     excluded: list[str] = []
     has_run: bool = False
     code: int = 0
@@ -103,7 +105,8 @@ class Election:
         own = Record(term=term, node=node, address=address, agreed=self.agreed)
         if after and not self.difference(after):
             has_run = after.has_run and after.state != "ended"
-            own = own.model_copy(update={"has_run": has_run, "code": after.code, "message": after.message})
+            inherited = after.model_dump(include={"code", "message", "followers"})
+            own = own.model_copy(update=inherited | {"has_run": has_run})
         self._write(own)
         time.sleep(_SECONDS_TO_SETTLE)
         files = self._files()

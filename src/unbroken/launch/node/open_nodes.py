@@ -63,6 +63,8 @@ class OpenNodes(Controller):
         self._is_superseded = False
         self._in_use: list[RemoteAgent] = []
         self._sound_count = 0
+        # Once so many are here, no other is about to call with a snapshot.
+        self._expected = record.followers if record.has_run and record.followers else nodes.most
         self._growing_pays = False
         self._estimated_at = -math.inf
         self._looked_at = -math.inf
@@ -91,6 +93,7 @@ class OpenNodes(Controller):
         if not self._wait_for_nodes():
             return None
         self._in_use = self._sound()[: self._nodes.most]
+        self._expected = 0
         self._growing_pays = False
         ranks = sum(agent.place["ranks"] for agent in self._in_use)
         print(f"Starting {ranks} ranks on {some_of([agent.node for agent in self._in_use], 8)}", flush=True)
@@ -119,6 +122,7 @@ class OpenNodes(Controller):
         self._heed_the_election()
         self._dismiss_leavers(among=[agent for agent in self.agents.living() if agent not in self._in_use])
         self._sound_count = len(self._sound())
+        self._say(followers=max(0, self._sound_count - 1))
         if self._growing_pays:
             self.grow()
 
@@ -167,7 +171,7 @@ class OpenNodes(Controller):
                 changed_at = time.monotonic()
                 has_saved = False
             is_settled = time.monotonic() - changed_at > _SECONDS_FOR_MORE_TO_CALL
-            has_enough = count >= self._nodes.most or (is_settled and count >= self._nodes.least)
+            has_enough = count >= self._nodes.least and (is_settled or count >= min(self._expected, self._nodes.most))
             if is_settled and not has_enough and not has_saved:
                 self._begin_to_wait(count)
                 has_saved = True
@@ -178,6 +182,7 @@ class OpenNodes(Controller):
 
     def _begin_to_wait(self, count: int) -> None:
         self._say(state="short")
+        self._expected = self._nodes.most  # new machines come in batches
         if count:  # or else this node's own agent is still starting
             folder = self._election.folder
             print(f"Waiting for nodes that share {folder}: {count} of the {self._nodes.least} needed.", flush=True)
