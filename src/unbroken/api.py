@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -101,7 +101,7 @@ def evaluate(
 
 def export(
     run: str | Path,
-    checkpoint: str | int = "latest",
+    checkpoint: str | int | Sequence[int] = "latest",
     *,
     dtype: str | None = None,
     merge: bool = False,
@@ -113,7 +113,7 @@ def export(
     """Write a checkpoint for plain transformers or peft, as `unbroken export` does, and return the folder.
 
     Args:
-        checkpoint: "latest", "best" or a step.
+        checkpoint: "latest", "best" or a step; or several steps, for the mean of their weights.
         dtype: "fp32", "bf16" or "fp16". By default, the training precision.
         merge: Whether to fold an adapter into its base.
         output: A folder or URL. By default, one under exports/ in the run.
@@ -128,7 +128,8 @@ def export(
     from unbroken.exporting.publish import export_run
 
     folder = str(output) if output else None
-    return str(export_run(str(run), str(checkpoint), settings, folder, trust_remote_code))
+    which = str(checkpoint) if isinstance(checkpoint, str | int) else ",".join(map(str, checkpoint))
+    return str(export_run(str(run), which, settings, folder, trust_remote_code))
 
 
 def fork(

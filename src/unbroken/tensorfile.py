@@ -10,7 +10,7 @@ from typing import IO
 
 import torch
 
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.bfloat16: "BF16",
@@ -20,6 +20,7 @@ _DTYPE_NAMES = {
     torch.int16: "I16",
     torch.int8: "I8",
     torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
@@ -38,7 +39,7 @@ def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, st
     for name, tensor in tensors.items():
         start = end
         end += tensor.numel() * tensor.element_size()
-        entries[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+        entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text = text.ljust(size - _LENGTH.size)
     text += b" " * (-len(text) % 8)

@@ -20,6 +20,7 @@ from unbroken.models.weights import write
 from unbroken.models.weights.base import ScratchWeights
 from unbroken.models.weights.pretrained import PretrainedWeights
 from unbroken.models.weights.tensor_files import TensorFiles
+from unbroken.models.weights.write_config import write_config
 from unbroken.runs.inputs import gather_inputs
 from unbroken.storage import StagingFolder
 from unbroken.training.placement import Placement
@@ -42,6 +43,7 @@ def test_saved_weights_are_read_by_range_and_written_back_alike(kind, tmp_path, 
 
     monkeypatch.setattr(write, "MAX_FILE_BYTES", 50_000)
     write.write_model(meta_model, source, StagingFolder(tmp_path), torch.float32)
+    write_config(meta_model, {}, tmp_path, torch.float32)
     loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)

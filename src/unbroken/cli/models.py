@@ -23,7 +23,7 @@ class Dtype(StrEnum):
 
 def export(
     run: Run,
-    checkpoint: Annotated[str, typer.Option(help="latest, best or a step.")] = "latest",
+    checkpoint: Annotated[str, typer.Option(help="latest, best, a step, or steps to average: 20,40,50.")] = "latest",
     dtype: Annotated[Dtype | None, typer.Option(help="Default: the training precision.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Fold an adapter into its base.")] = False,
     output: Annotated[str | None, typer.Option(help="A folder or URL. Default: exports/ in the run.")] = None,

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from unbroken.errors import Interrupted, without_secrets
 from unbroken.models.build.start import StartingModel
 from unbroken.models.nf4.formats import BASE_QUANTIZATION, describe
 from unbroken.models.weights import write
+from unbroken.models.weights.scaled import quantization_of
 from unbroken.runs.sources import Sources
 from unbroken.shards import WEIGHT, TensorSource
 from unbroken.storage import Location, StagingFolder, writing_folder
@@ -47,7 +48,7 @@ class _Interruptible:
 def export(
     sources: Sources,
     config: Config,
-    checkpoint: Checkpoint,
+    checkpoints: Sequence[Checkpoint],
     dtype: torch.dtype,
     final: Location,
     merge: bool,
@@ -55,14 +56,14 @@ def export(
     world: World,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Write a folder that is complete or absent. Every rank must call this.
+    """Write the mean of the checkpoints as a folder that is complete or absent. Every rank must call this.
 
     `merge` folds any adapter into its base. `files` has further texts, by name. The weight files that are finished
     when it is `interrupted` or killed serve the next try.
     """
 
     def check_base() -> None:
-        sources.check(config, checkpoint.manifest.identity)
+        sources.check(config, checkpoints[-1].manifest.identity)
 
     def complete(folder: StagingFolder, stack: ExitStack) -> None:
         for name, text in files.items():
@@ -72,8 +73,9 @@ def export(
 
     world.on_rank_zero(check_base)
     start = sources.starting_model(config)
-    weights = _Interruptible(TrainedWeights(checkpoint, world.run_and_sync(start.weights)), interrupted)
-    content = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), merge, write.MAX_FILE_BYTES)
+    starting = world.run_and_sync(start.weights)
+    weights = [_Interruptible(TrainedWeights(checkpoint, starting), interrupted) for checkpoint in checkpoints]
+    content = fingerprint(*contents_of(checkpoints), str(dtype), merge, write.MAX_FILE_BYTES)
     with ExitStack() as stack:
         folder = world.on_rank_zero(lambda: stack.enter_context(writing_folder(final, content)))
         if merge and start.is_quantized:
@@ -85,18 +87,23 @@ def export(
         world.on_rank_zero(lambda: complete(folder, stack))
 
 
+def contents_of(checkpoints: Sequence[Checkpoint]) -> list[dict[str, Any]]:
+    """Return what tells checkpoints from all others. A file's name has its attempt, and its header a checksum."""
+    return [checkpoint.manifest.files[0].model_dump() for checkpoint in checkpoints]
+
+
 def _write_adapter(
     sources: Sources,
     start: StartingModel,
-    weights: TensorSource,
+    weights: Sequence[TensorSource],
     dtype: torch.dtype,
     folder: StagingFolder,
     final: Location,
     world: World,
 ) -> None:
     model = start.config
-    adaptation = start.adaptation
-    assert adaptation is not None
+    assert start.adaptation is not None
+    adaptation, mean = start.adaptation.averaged(weights)
     base = model.path
     revision = model.revision
     if not sources.model.revision:  # it is not on the Hub
@@ -110,7 +117,7 @@ def _write_adapter(
         revision = None
 
     def write_own_files() -> None:
-        adaptation.write(weights, folder, dtype, base, revision)
+        adaptation.write(mean, folder, dtype, base, revision)
         if start.is_quantized:
             settings = describe(start.architecture.meta_model(), start.quantized, dtype)
             (folder.path / BASE_QUANTIZATION).write_text(json.dumps(settings, indent=2))
@@ -125,6 +132,8 @@ def _write_adapter(
 
 _ADAPTER_OVER_NF4 = f"trained over the base in NF4; `{BASE_QUANTIZATION}` has the arguments of its `BitsAndBytesConfig`"
 _MERGED_INTO_NF4 = "merged into the base's weights as rounded to NF4, which it was trained over; stored unquantized"
+_ADAPTER_OVER_SCALED = "trained over the values of the base's quantized weights, with no activation quantized"
+_DEQUANTIZED = "none; the base was quantized, and these weights are stored as their values"
 
 
 def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -142,7 +151,9 @@ def metrics_at(checkpoint: Checkpoint) -> dict[str, Any]:
     return metrics
 
 
-def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: bool, quantized: bool) -> str:
+def model_card(
+    config: Config, start: StartingModel, steps: list[int], metrics: dict[str, Any], merged: bool, aborted: bool
+) -> str:
     model = config.model
     scratch = model.init == "scratch"
     has_lora = bool(model.lora or model.adapter)
@@ -169,8 +180,12 @@ def model_card(config: Config, metrics: dict[str, Any], merged: bool, aborted: b
         "Objective": _code(config.objective.name),
         "Data": ", ".join(_code(str(source)) for source in config.data.sources()[TRAIN]),
     }
-    if quantized:
+    if start.is_quantized:
         facts["Quantization"] = _ADAPTER_OVER_NF4 if is_adapter else _MERGED_INTO_NF4
+    elif not scratch and (start.is_published_with_scales or quantization_of(start.folder)):
+        facts["Quantization"] = _ADAPTER_OVER_SCALED if is_adapter else _DEQUANTIZED
+    if len(steps) > 1:
+        facts["Averaged"] = f"steps {', '.join(map(str, steps))}; the metrics are those of the last alone"
     if aborted:
         facts["Ended early"] = f"aborted at step {metrics['step']:,}"
     settings = dump_yaml(without_secrets(config.public()))

@@ -20,11 +20,12 @@ from unbroken.distributed import World
 from unbroken.errors import UserError, summarise
 from unbroken.exporting.folder import export
 from unbroken.models import nf4
-from unbroken.models.build.files import adapters_base, has_tokenizer, locate, read_config, read_tokenizer
+from unbroken.models.build.files import adapters_base, locate, read_config
 from unbroken.models.build.meta_model import Architecture, materialise, move_buffers, position_limit, stored_buffers
 from unbroken.models.build.start import StartingModel
+from unbroken.models.build.tokenizer_files import has_tokenizer, read_tokenizer
 from unbroken.models.build.vocabulary import masked_tokens, prompt_tokens, saved_eos_ids
-from unbroken.models.nf4.formats import is_published_in_nf4, was_trained_over_nf4
+from unbroken.models.nf4.formats import was_trained_over_nf4
 from unbroken.models.transforms import Kernels, Recipe, group_experts, pack_quantized
 from unbroken.models.weights.tensor_files import TensorFiles
 from unbroken.runs.chain import checkpoint_at, rebuild
@@ -71,17 +72,17 @@ def _loaded(name: str, trust: bool) -> Iterator[tuple[PreTrainedModel, PreTraine
     config, sources = rebuild(checkpoint, trust, "MODEL")
     start = sources.starting_model(config)
     if start.is_quantized:
-        model = _in_four_bits(start, TrainedWeights(checkpoint, start.weights()), start.eos_ids)
+        model = _as_trained(start, TrainedWeights(checkpoint, start.weights()), start.eos_ids)
         yield model, start.tokenizer, start.masked, sources.conversations
         return
     with tempfile.TemporaryDirectory(prefix="unbroken-") as scratch:
-        export(sources, config, checkpoint, _dtype(), Location.of(scratch) / "model", True, {}, World.alone())
+        export(sources, config, [checkpoint], _dtype(), Location.of(scratch) / "model", True, {}, World.alone())
         yield *_load(Path(scratch, "model"), trust), sources.conversations
 
 
 @torch.no_grad()
-def _in_four_bits(start: StartingModel, weights: TensorSource, stops: list[int]) -> PreTrainedModel:
-    """Build the model as it trained, since in 16 bits it may not fit the GPU that it trained on."""
+def _as_trained(start: StartingModel, weights: TensorSource, stops: list[int]) -> PreTrainedModel:
+    """Build a quantized model as training does. transformers may lack its format, and in 16 bits it may not fit."""
     fused = torch.cuda.is_available() and nf4.fused_is_right(_device(), _dtype())
     model = start.meta_model()
     recipe = Recipe(fast=False, kernels=Kernels(fused_nf4=fused), dtype=_dtype())
@@ -111,14 +112,14 @@ def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
     tokenizer_folder = folder if has_tokenizer(folder) else weights
     tokenizer = read_tokenizer(tokenizer_folder, "MODEL", trust)
     masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if was_trained_over_nf4(folder) or is_published_in_nf4(weights, "MODEL"):
-        adapter = folder if base else None
-        settings = ModelConfig(path=str(weights), trust_remote_code=trust)
-        if was_trained_over_nf4(folder):
-            settings = settings.model_copy(update={"adapter": str(folder), "quantize": "nf4"})
-        start = StartingModel(settings, weights, tokenizer_folder, adapter, masked, False, seed=0, key="MODEL")
+    settings = ModelConfig(path=str(weights), trust_remote_code=trust)
+    if was_trained_over_nf4(folder):
+        settings = settings.model_copy(update={"adapter": str(folder), "quantize": "nf4"})
+    adapter = folder if base else None
+    start = StartingModel(settings, weights, tokenizer_folder, adapter, masked, False, seed=0, key="MODEL")
+    if start.is_quantized or start.is_published_with_scales:
         start.check()
-        return _in_four_bits(start, start.weights(), saved_eos_ids(folder, config)), tokenizer, masked
+        return _as_trained(start, start.weights(), saved_eos_ids(folder, config)), tokenizer, masked
     family = Architecture(config, masked, knows_wrappers=not (base and _is_for_the_text_alone(folder))).family
     try:
         model = family.from_pretrained(weights, dtype=_dtype(), trust_remote_code=trust)

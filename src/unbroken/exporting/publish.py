@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -14,7 +14,7 @@ from unbroken.distributed import World
 from unbroken.engines import DTYPES
 from unbroken.errors import UserError
 from unbroken.exporting import hub
-from unbroken.exporting.folder import export, metrics_at, model_card
+from unbroken.exporting.folder import contents_of, export, metrics_at, model_card
 from unbroken.exporting.registry import METADATA, AdapterRegistry
 from unbroken.runs.chain import checkpoint_at, kept_checkpoint, rebuild, saved_config
 from unbroken.runs.migrations import precision_from_events
@@ -24,11 +24,13 @@ from unbroken.storage import Location, is_unfinished
 
 log = logging.getLogger(__name__)
 
+_STEPS_IN_A_NAME = 8
+
 
 def write_export(
     sources: Sources,
     config: Config,
-    checkpoint: Checkpoint,
+    checkpoints: Sequence[Checkpoint],
     aborted: bool,
     final: Location,
     world: World,
@@ -36,14 +38,15 @@ def write_export(
     interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
     """Write the export with its card, and the library's version if the config has a library. Every rank calls this."""
+    checkpoint = checkpoints[-1]
+    steps = [each.manifest.step for each in checkpoints]
     dtype = DTYPES.get(config.export.dtype or "", DTYPES.get(_trained_in(checkpoint), torch.float32))
     metrics = world.on_rank_zero(lambda: metrics_at(checkpoint))
-    origin = fingerprint(checkpoint.manifest.files[0].model_dump(), str(dtype), config.export.merge, aborted)
+    origin = fingerprint(*contents_of(checkpoints), str(dtype), config.export.merge, aborted)
 
     def write(folder: Location, merge: bool, more: dict[str, str], writers: World) -> None:
-        quantized = sources.starting_model(config).is_quantized
-        files = {"README.md": model_card(saved_config(checkpoint), metrics, merge, aborted, quantized)} | more
-        export(sources, config, checkpoint, dtype, folder, merge, files, writers, interrupted)
+        card = model_card(saved_config(checkpoint), sources.starting_model(config), steps, metrics, merge, aborted)
+        export(sources, config, checkpoints, dtype, folder, merge, {"README.md": card} | more, writers, interrupted)
 
     def register() -> None:  # rank 0 does it alone, since the other nodes need not see the library
         if config.library and (place := AdapterRegistry(config).place_for(checkpoint, metrics)):
@@ -83,19 +86,31 @@ def upload(settings: ExportConfig, folder: Location, step: int) -> None:
 
 
 def export_run(run: str, which: str, settings: ExportConfig, output: str | None, trust_remote_code: bool) -> Location:
-    """Export one of a run's checkpoints, and return the folder. `which` is latest, best or a step."""
-    checkpoint = choose_checkpoint(run, which)
+    """Export a run's checkpoint, and return the folder. `which` is latest, best or a step, or several to average."""
+    named = [choose_checkpoint(run, each.strip()) for each in which.split(",")]
+    checkpoints = sorted(named, key=lambda each: each.manifest.step)
+    steps = [each.manifest.step for each in checkpoints]
+    if len(set(steps)) < len(steps):
+        raise UserError(f"--checkpoint: {which} names a step twice, and a mean takes each once.")
+    checkpoint = checkpoints[-1]
     root = checkpoint.folder.parent.parent
     step = checkpoint.manifest.step
-    final = Location.of(output) if output else root / "exports" / f"step-{step:08d}{'-merged' * settings.merge}"
+    name = f"step-{step:08d}" if len(steps) == 1 else _name_of_a_mean(steps)
+    final = Location.of(output) if output else root / "exports" / f"{name}{'-merged' * settings.merge}"
     if settings.push_to:
         hub.check_access(settings.push_to, settings.private, "--push")
     config, sources = rebuild(checkpoint, trust_remote_code, "RUN")
     config = config.model_copy(update={"export": settings, "library": None})
     aborted = RunDir(root).results().get("aborted_at") == step
-    write_export(sources, config, checkpoint, aborted, final, World.alone(), may_move=not output)
+    write_export(sources, config, checkpoints, aborted, final, World.alone(), may_move=not output)
     upload(settings, final, step)
     return final
+
+
+def _name_of_a_mean(steps: list[int]) -> str:
+    if len(steps) > _STEPS_IN_A_NAME:
+        return f"mean-{steps[0]}-to-{steps[-1]}-{fingerprint(steps)[:8]}"
+    return f"mean-{'-'.join(map(str, steps))}"
 
 
 def choose_checkpoint(run: str, which: str) -> Checkpoint:

@@ -116,7 +116,7 @@ class ModelFinder:
         theirs, sources = rebuild(checkpoint, self.config.model.trust_remote_code, key)
         start = sources.starting_model(theirs)
         with writing_folder(run_dir.root / COPIES[key]) as folder:
-            start.write_merged(TrainedWeights(checkpoint, start.weights()), folder, torch.float32, World.alone())
+            start.write_merged([TrainedWeights(checkpoint, start.weights())], folder, torch.float32, World.alone())
             sources.check(theirs, checkpoint.manifest.identity)
             (folder.path / _ORIGIN).write_text(json.dumps(origin))
 

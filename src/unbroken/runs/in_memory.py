@@ -157,7 +157,8 @@ def _as_its_config_builds_it(model: "PreTrainedModel") -> "PreTrainedModel":
 
 
 def _own_tokenizer(model: "PreTrainedModel", trust_remote_code: bool) -> "PreTrainedTokenizerBase":
-    from unbroken.models.build.files import locate, read_tokenizer
+    from unbroken.models.build.files import locate
+    from unbroken.models.build.tokenizer_files import read_tokenizer
 
     if not model.name_or_path:
         raise UserError("model.tokenizer: the model came from no folder. Set this key, or pass tokenizer= too.")

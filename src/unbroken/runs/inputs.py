@@ -268,6 +268,8 @@ def _find_models(
     # A layout that is refused at the first start should cost no download of weights.
     defers_weights = weights and divides_model(config.engine) and not (located or state)
     sources = find(weights and not defers_weights)
+    if not state:  # a run that has begun goes on as it began
+        sources.starting_model(config).check_tokenizer()
     build_objective(config, sources.starting_model(config))
     for model in sources.models(config):
         check_length(config, model)

@@ -14,9 +14,10 @@ from unbroken.config.schema import EngineConfig, ModelConfig
 from unbroken.data.fingerprint import fingerprint, fingerprint_files
 from unbroken.data.read.files import Pins, pin_name
 from unbroken.errors import UserError, some_of
-from unbroken.models.build.files import ModelFiles, has_tokenizer, locate, on_this_node
+from unbroken.models.build.files import ModelFiles, locate, on_this_node
 from unbroken.models.build.meta_model import expert_layers
 from unbroken.models.build.start import BUILDING, StartingModel
+from unbroken.models.build.tokenizer_files import has_tokenizer
 from unbroken.models.fast.mixers import mixers
 from unbroken.models.parallel.expert_parallel import indivisible_reason
 from unbroken.models.self_check import why_not_fast

@@ -242,7 +242,7 @@ class Attempt:
         sources = replace(sources, reference=None)
         config = with_saved_template(spec.config, last)
         with self._recorder.timing("export", progress.step):
-            write_export(sources, config, last, aborted, export, world, interrupted=self._notices.pending)
+            write_export(sources, config, [last], aborted, export, world, interrupted=self._notices.pending)
         ending = {"aborted_at": progress.step if aborted else None}
         world.on_rank_zero(lambda: self._recorder.results(progress, last.manifest.step, facts | ending))
         world.on_rank_zero(self._run_dir.unfinished_evaluation.remove)

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, hf_hub_download, snapshot_download
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedConfig
 
 from unbroken.config.data import local_cache
 from unbroken.config.documents import read_document
 from unbroken.errors import UserError, did_you_mean, summarise
-from unbroken.models.nf4.formats import is_published_in_nf4
+from unbroken.models.build.tokenizer_files import TOKENIZER_FILES, reason_for
+from unbroken.models.weights.scaled import quantization_of, refusal, unreadable_format
 from unbroken.storage import Location, StorageError, from_the_hub, is_url, mirror, strictly
 
 # Applies `model.overrides` to a model's settings. A nested setting keeps whatever an override does not name.
@@ -101,10 +102,12 @@ def _merged(old: Any, new: Any) -> Any:
     return new
 
 
-# Finds a model's files, in a folder or on the Hub, and reads its config and tokenizer.
+# Finds a model's files, in a folder or on the Hub, and reads its config.
 
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
+# A model's terms bind what is made of it.
+LICENCES = ["LICEN[SC]E*", "NOTICE*", "USE_POLICY*"]
+_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.py", *TOKENIZER_FILES, *LICENCES]
 _SUBFOLDERS = ["*/*"]
 _WEIGHTS = ["*model*.safetensors", "*model*.bin"]
 
@@ -130,10 +133,10 @@ def locate(name: str, key: str, revision: str | None = None, weights: bool = Fal
     if path.exists() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise UserError(f"{key}: {name} is not a folder (from {Path.cwd()}). Name a model's folder or its Hub id.")
 
-    refusal = f"{key}: {name} is not a folder, and the Hub did not provide it."
-    folder = from_the_hub(partial(_snapshot, name, revision, _SMALL_FILES), name, refusal)
+    problem = f"{key}: {name} is not a folder, and the Hub did not provide it."
+    folder = from_the_hub(partial(_snapshot, name, revision, _SMALL_FILES), name, problem)
     if weights:
-        from_the_hub(partial(_download_weights, name, folder), name, refusal)
+        from_the_hub(partial(_download_weights, name, folder), name, problem)
     return ModelFiles(folder, revision=folder.name)
 
 
@@ -199,12 +202,6 @@ def adapters_base(name: str) -> tuple[str, str | None] | None:
     return str(settings.get("base_model_name_or_path")), settings.get("revision")
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any(
-        (folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
-    )
-
-
 def read_config(
     folder: Path, key: str, overrides: dict[str, Any], trust_remote_code: bool, joins_rope: bool = True
 ) -> PreTrainedConfig:
@@ -217,47 +214,23 @@ def read_config(
     except StorageError:
         raise
     except Exception as error:  # transformers raises half a dozen kinds for a bad file
-        raise UserError(f"{key}: cannot read the config in {folder}: {_reason(error)}") from error
-    is_quantized = is_published_in_nf4(folder, key)
+        raise UserError(f"{key}: cannot read the config in {folder}: {reason_for(error)}") from error
+    if name := unreadable_format(quantization_of(folder)):
+        raise UserError(f"{key}: {refusal(folder, name)}")
     if overrides:
-        config = _overridden(config, folder, overrides, joins_rope)
-    if is_quantized:  # the weights are read as their values
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)
+        settings = saved_settings(folder, config, overrides, joins_rope)
+        try:  # afresh, so that what the config derives from the values follows
+            config = type(config).from_dict(settings)
+        except Exception as error:  # each architecture validates in its own way
+            raise UserError(f"model.overrides: {summarise(error)}") from error
+    for part in (config, config.get_text_config()):  # the weights are read as their values
+        vars(part).pop("quantization_config", None)
+        vars(part).pop("compression_config", None)
     return config
 
 
-def _overridden(
-    config: PreTrainedConfig, folder: Path, overrides: dict[str, Any], joins_rope: bool
-) -> PreTrainedConfig:
-    """The config built afresh with other values, so that what it derives from them follows."""
+def saved_settings(folder: Path, config: PreTrainedConfig, overrides: Settings, joins_rope: bool) -> Settings:
+    """Return the settings of the `config` that was read from `folder`, as they are spelt there, with the overrides."""
     saved, _ = strictly(partial(type(config).get_config_dict, folder), folder)
-    settings = overridden(config, saved, overrides, joins_rope)
-    try:
-        return type(config).from_dict(settings)
-    except Exception as error:  # each architecture validates in its own way
-        raise UserError(f"model.overrides: {summarise(error)}") from error
-
-
-def read_tokenizer(folder: Path, key: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    advice = "Set model.tokenizer to a folder or Hub id that has one."
-    try:
-        tokenizer = strictly(
-            partial(AutoTokenizer.from_pretrained, folder, trust_remote_code=trust_remote_code), folder
-        )
-    except StorageError:
-        raise
-    except Exception as error:  # as for the config, and `tokenizers` raises a bare Exception
-        raise UserError(f"{key}: cannot load a tokenizer from {folder}. {advice} ({_reason(error)})") from error
-    # Given only a config.json, transformers makes up a tokenizer that knows nothing but its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise UserError(f"{key}: {folder} has no tokenizer files. {advice}")
-    if not tokenizer.chat_template and (file := folder / "chat_template.json").is_file():  # a processor's
-        tokenizer.chat_template = read_document(file).get("chat_template")
-    return tokenizer
-
-
-def _reason(error: Exception) -> str:
-    if "trust_remote_code" in str(error):
-        return "it needs code from its own repository. Read that code, then set model.trust_remote_code: true."
-    return summarise(error)
+    saved.pop("_commit_hash", None)
+    return overridden(config, saved, overrides, joins_rope)

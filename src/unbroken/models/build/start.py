@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +16,19 @@ from unbroken.config.schema import ModelConfig
 from unbroken.data.chat import Stops, extended_template, stops_of
 from unbroken.distributed import World
 from unbroken.errors import UserError
-from unbroken.models.build.files import has_tokenizer, read_config, read_tokenizer
+from unbroken.models.build.files import read_config, saved_settings
 from unbroken.models.build.freeze import freeze, keep_only_the_text, text_only_names
 from unbroken.models.build.meta_model import PER_LAYER_VOCABULARY, Architecture, has_dropout
+from unbroken.models.build.tokenizer_files import (
+    TEKKEN,
+    has_tokenizer,
+    read_tokenizer,
+    what_it_loses,
+    write_processor,
+    write_tokenizer,
+)
 from unbroken.models.build.vocabulary import (
+    CHATML,
     Vocabulary,
     add_special_tokens,
     compare_vocabularies,
@@ -31,11 +41,14 @@ from unbroken.models.nf4 import quantized
 from unbroken.models.nf4.formats import MERGED_INTO_NF4, RoundedWeights, SavedModelFiles, is_published_in_nf4
 from unbroken.models.nf4.quantized import Quantized, quantized_weights
 from unbroken.models.weights.base import BaseWeights
-from unbroken.models.weights.pretrained import PretrainedWeights, UnexpectedKeys, copy_processor
+from unbroken.models.weights.mean import MeanWeights
+from unbroken.models.weights.pretrained import PretrainedWeights
 from unbroken.models.weights.tensor_files import TensorFiles
-from unbroken.models.weights.write import copy_custom_code, write_generation_config, write_model
+from unbroken.models.weights.unexpected import UnexpectedKeys
+from unbroken.models.weights.write import copy_code_and_licences, write_generation_config, write_model
+from unbroken.models.weights.write_config import write_config
 from unbroken.shards import TensorSource
-from unbroken.storage import StagingFolder, strictly
+from unbroken.storage import StagingFolder
 
 if TYPE_CHECKING:
     from unbroken.models.lora.adapter import Adaptation
@@ -77,11 +90,32 @@ class StartingModel:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        key = "model.tokenizer" if self.config.tokenizer else "model.path"
-        tokenizer = read_tokenizer(self.tokenizer_folder, key, self.config.trust_remote_code)
+        tokenizer = self._shipped_tokenizer()
         give_chat_template(tokenizer, self.config.chat_template, needed=self.conversations)
         add_special_tokens(tokenizer, self.config.special_tokens, self.config.eos_token)
         return tokenizer
+
+    def _shipped_tokenizer(self) -> PreTrainedTokenizerBase:
+        return read_tokenizer(self.tokenizer_folder, self._tokenizer_key, self.config.trust_remote_code)
+
+    @property
+    def _tokenizer_key(self) -> str:
+        return "model.tokenizer" if self.config.tokenizer else "model.path"
+
+    def check_tokenizer(self) -> None:
+        """Refuse a tokenizer under which the model would learn from other text than it is given."""
+        key = self._tokenizer_key
+        if loss := what_it_loses(self.tokenizer):
+            raise UserError(
+                f"{key}: the tokenizer in {self.tokenizer_folder} does not give its text back: {loss}. "
+                "Set model.tokenizer to the one that the model was trained with."
+            )
+        is_mistrals = (self.tokenizer_folder / TEKKEN).is_file()
+        if is_mistrals and self.tokenizer.chat_template == CHATML and not self.config.chat_template:
+            raise UserError(
+                f"{key}: only Mistral's library knows the chat format of {TEKKEN}. "
+                "Run `pip install mistral-common`, or set model.chat_template."
+            )
 
     @property
     def supplied_template(self) -> str | None:
@@ -192,7 +226,14 @@ class StartingModel:
 
     @cached_property
     def is_published_in_nf4(self) -> bool:
-        return self.config.init == "pretrained" and is_published_in_nf4(self.folder, self.key)
+        return self.config.init == "pretrained" and is_published_in_nf4(self.folder)
+
+    @cached_property
+    def is_published_with_scales(self) -> bool:
+        """Whether the base is in FP8 or MXFP4. It is read as its values, and is then like any other."""
+        if self.has_only_buffers or not self.config.reads_base_weights:
+            return False
+        return self.base_weights().is_scaled()
 
     @property
     def is_quantized(self) -> bool:
@@ -225,9 +266,10 @@ class StartingModel:
         """How the base stores its tensors, and those that no model of its own size has a place for."""
         if self.has_only_buffers:
             return UnexpectedKeys.load(self.folder)
-        if self.masked or self.building == 1 or not self.config.reads_base_weights:
-            return UnexpectedKeys()
         own = self._read_architecture({})
+        is_unwrapped = self.building == 1 and own.config.get_text_config() is not own.config
+        if is_unwrapped or not self.config.reads_base_weights:
+            return UnexpectedKeys()
         model = own.meta_model()
         return PretrainedWeights(model, SavedModelFiles(self.folder, model)).leftovers(any_name=own.is_wrapped)
 
@@ -273,10 +315,14 @@ class StartingModel:
         if self.config.quantize and not self.quantized:
             raise UserError("model.quantize: the model's blocks have no frozen linear layer to quantize.")
 
-    def write_merged(self, weights: TensorSource, folder: StagingFolder, dtype: torch.dtype, world: World) -> None:
-        """Write the model with these weights for plain `from_pretrained`, any adapter folded in."""
-        whole = self.adaptation.merged(weights) if self.adaptation else (self.architecture, weights)
-        self._write_whole(*whole, folder, dtype, world)
+    def write_merged(
+        self, weights: Sequence[TensorSource], folder: StagingFolder, dtype: torch.dtype, world: World
+    ) -> None:
+        """Write the mean of the models with these weights for plain `from_pretrained`, any adapter folded in."""
+        architecture = self.architecture
+        if self.adaptation:
+            architecture, weights = self.adaptation.merged(weights)
+        self._write_whole(architecture, MeanWeights(weights), folder, dtype, world)
         if self.is_quantized and world.is_rank_zero:
             note = "These weights are NF4's values plus an adapter. Rounding them to NF4 again loses most of that.\n"
             (folder.path / MERGED_INTO_NF4).write_text(note)
@@ -292,10 +338,9 @@ class StartingModel:
             tokenizer.eos_token = self.stops.after_text
         if self.extends_template:
             tokenizer.chat_template = extended_template(self.tokenizer, self.stops)
-        if self.tokens_in_text:
-            tokenizer.init_kwargs[_TOKENS_IN_TEXT] = list(self.tokens_in_text)
-        strictly(lambda: tokenizer.save_pretrained(folder.path), folder.path)
-        copy_processor(self.folder, folder.path, tokenizer.chat_template)
+        more = {_TOKENS_IN_TEXT: list(self.tokens_in_text)} if self.tokens_in_text else {}
+        write_tokenizer(tokenizer, self._shipped_tokenizer(), self.tokenizer_folder, folder.path, more)
+        write_processor(tokenizer, self.folder, folder.path)
 
     def write_generation_config(self, folder: StagingFolder) -> None:
         token_ids = dict(self.vocabulary.token_ids)
@@ -308,9 +353,14 @@ class StartingModel:
         self, architecture: Architecture, weights: TensorSource, folder: StagingFolder, dtype: torch.dtype, world: World
     ) -> None:
         model = architecture.meta_model()
-        write_model(model, weights, folder, dtype, world.rank, world.size, self.leftovers())
+        base = self._read_architecture({}).config
+        texts = (base.get_text_config(), architecture.config.get_text_config())
+        leftovers = self.leftovers().fitted(*texts, self.vocabulary.origins)
+        write_model(model, weights, folder, dtype, world.rank, world.size, leftovers)
         if world.is_rank_zero:
-            copy_custom_code(model, self.folder, folder.path)
+            settings = saved_settings(self.folder, base, self.config.overrides, joins_rope=self.building > 1)
+            write_config(model, settings, folder.path, dtype)
+            copy_code_and_licences(model, self.folder, folder.path)
             self.write_generation_config(folder)
             self.write_tokenizer(folder)
 

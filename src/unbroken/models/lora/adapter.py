@@ -5,7 +5,7 @@ import math
 import operator
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import peft
@@ -19,6 +19,7 @@ from unbroken.models.build.freeze import beside_the_text, text_only_names
 from unbroken.models.build.meta_model import Architecture, aliases, materialise, vocabulary_modules, vocabulary_tensors
 from unbroken.models.lora.layers import adapter_layers, check_parameters, inject, new_adapter, saved_adapter
 from unbroken.models.lora.names import base_name, is_adapters, saved_name
+from unbroken.models.weights.mean import MeanWeights
 from unbroken.models.weights.pretrained import Mismatches
 from unbroken.models.weights.tensor_files import TensorFiles
 from unbroken.seeds import derive_seed
@@ -140,6 +141,30 @@ class MergedWeights:
         return self._source.read(self._tied.get(name, name), start, stop)
 
 
+class JoinedFactors:
+    """A `TensorSource` for the mean of several adapters, which is one with all of their ranks side by side.
+
+    The mean of the products B A is the product of [B1 B2 ...] / n and [A1; A2; ...], and not that of the means.
+    """
+
+    def __init__(self, model: PreTrainedModel, sources: Sequence[TensorSource]) -> None:
+        self._model = model
+        self._sources = sources
+
+    def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
+        path, _, part = name.partition(".lora_")
+        if not part or part.endswith(".bias"):
+            return MeanWeights(self._sources).read(name, start, stop)
+        shape = self._model.get_parameter(name).shape
+        factors = [source.read(name, 0, shape.numel()).float() for source in self._sources]
+        if part.startswith(("A.", "embedding_A.")):  # [experts, rank, inputs]
+            experts = getattr(self._model.get_submodule(path), "num_experts", 1)
+            joined = torch.cat([factor.view(experts, -1) for factor in factors], dim=1)
+        else:  # [outputs, rank, experts]
+            joined = torch.cat([factor.view(shape[0], -1) for factor in factors], dim=1) / len(factors)
+        return joined.flatten()[start:stop]
+
+
 # One run's adapter on one architecture: what it adds, what else it trains, and what it takes to save it.
 
 
@@ -202,13 +227,31 @@ class Adaptation:
         config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
         write_adapter(model, config, kept, weights, folder, dtype)
 
-    def merged(self, weights: TensorSource) -> tuple[Architecture, TensorSource]:
-        """The plain model that computes the same. An adapter on one end of a tie breaks the tie."""
+    def averaged(self, weights: Sequence[TensorSource]) -> tuple["Adaptation", TensorSource]:
+        """Return the adapter whose change to each matrix is the mean of those that these weights make."""
+        count = len(weights)
+        if count == 1:
+            return self, weights[0]
+        if self._config.use_dora:
+            raise UserError("--checkpoint: the mean of several DoRA adapters is no adapter. Add --merge.")
+        config = copy.deepcopy(self._config)
+        config.r *= count
+        config.rank_pattern = {name: rank * count for name, rank in (config.rank_pattern or {}).items()}
+        # peft scales the product by alpha over the rank, or over its root. That is to stay as it is.
+        factor = math.sqrt(count) if config.use_rslora else count
+        config.lora_alpha *= factor
+        config.alpha_pattern = {name: alpha * factor for name, alpha in (config.alpha_pattern or {}).items()}
+        wider = copy.copy(self)
+        wider._config = config  # noqa: SLF001  (a class's own)
+        return wider, JoinedFactors(self.meta_model(), weights)
+
+    def merged(self, weights: Sequence[TensorSource]) -> tuple[Architecture, Sequence[TensorSource]]:
+        """The plain models that compute the same. An adapter on one end of a tie breaks the tie."""
         model = self.meta_model()
         architecture = self.architecture
         if any(base_name(name) != name for pair in aliases(model).items() for name in pair):
             architecture = architecture.changed(tie_word_embeddings=False)
-        return architecture, MergedWeights(model, weights)
+        return architecture, [MergedWeights(model, each) for each in weights]
 
     def add_to(self, model: PreTrainedModel) -> peft.LoraConfig:
         """Add the adapter to a meta model of `architecture`, and return its config as peft saves it."""

@@ -11,11 +11,11 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from unbroken.config.documents import read_document
 from unbroken.errors import UserError
 from unbroken.models import nf4
 from unbroken.models.nf4.quantized import PACKED, Quantized
-from unbroken.models.weights.tensor_files import TensorFiles, rows_covering
+from unbroken.models.weights.scaled import ScaledFiles, quantization_of
+from unbroken.models.weights.tensor_files import rows_covering
 from unbroken.shards import WEIGHT, TensorSource
 
 # Reads models that were saved in bitsandbytes' 4-bit format, and describes our own 4-bit base in its terms.
@@ -30,23 +30,9 @@ _NESTED_PARTS = (".nested_absmax", ".nested_quant_map")
 _PARTS = (_STATE, ".absmax", ".quant_map", *_NESTED_PARTS)
 
 
-def is_published_in_nf4(folder: Path, key: str) -> bool:
-    """Return whether a model's config says that it is in NF4. Any other quantized format is an error."""
-    config = read_document(folder / "config.json")
-    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    if not settings:
-        return False
-    name = settings.get("quant_method", "an unnamed format")
-    if settings.get("load_in_8bit"):
-        name = "bitsandbytes' 8-bit format"
-    elif settings.get("load_in_4bit"):
-        if settings.get("bnb_4bit_quant_type") == "nf4":
-            return True
-        name = "bitsandbytes' fp4"
-    raise UserError(
-        f"{key}: {folder} is quantized in {name}, and only bitsandbytes' nf4 can be read. "
-        "Name its unquantized weights instead; model.quantize: nf4 holds them in 4 bits."
-    )
+def is_published_in_nf4(folder: Path) -> bool:
+    settings = quantization_of(folder)
+    return bool(settings.get("load_in_4bit")) and settings.get("bnb_4bit_quant_type") == "nf4"
 
 
 def was_trained_over_nf4(adapter: Path) -> bool:
@@ -65,15 +51,15 @@ def describe(model: nn.Module, quantized: Collection[str], dtype: torch.dtype) -
     }
 
 
-class SavedModelFiles(TensorFiles):
-    """A model's files, in which any 4-bit weight reads as its values, in the shape that `model` has for it.
+class SavedModelFiles(ScaledFiles):
+    """A model's files, in which a weight in NF4 reads as its values too, in the shape that `model` has for it.
 
     Attributes:
         states: For each such weight, what bitsandbytes has recorded of it.
     """
 
     def __init__(self, path: Path, model: nn.Module) -> None:
-        super().__init__(path)
+        super().__init__(path, model)
         self._transposed = any(isinstance(module, Conv1D) for module in model.modules())
         self.states = {key.removesuffix(_STATE): self._state(key) for key in self.shapes if key.endswith(_STATE)}
         for key, state in self.states.items():
@@ -88,7 +74,7 @@ class SavedModelFiles(TensorFiles):
 
     def read(self, name: str, start: int, stop: int, kind: str = WEIGHT) -> torch.Tensor:
         if name not in self.states:
-            return self.read_stored(name, start, stop)
+            return super().read(name, start, stop)
         shape = self.states[name]["shape"]
         count = math.ceil(math.prod(shape) / nf4.BLOCK)
         if self._transposed:
@@ -105,9 +91,9 @@ class SavedModelFiles(TensorFiles):
         """Return the values of these blocks. The codes may be stored as any dtype, as they are for FSDP."""
         in_a_block = nf4.BLOCK // 2 // self.read_stored(key, 0, 1).element_size()
         codes = self.read_stored(key, first * in_a_block, last * in_a_block).view(torch.uint8)
-        return nf4.dequantize(nf4.join(codes, self._scales(key, first, last)), (last - first) * nf4.BLOCK)
+        return nf4.dequantize(nf4.join(codes, self._absmax(key, first, last)), (last - first) * nf4.BLOCK)
 
-    def _scales(self, key: str, first: int, last: int) -> torch.Tensor:
+    def _absmax(self, key: str, first: int, last: int) -> torch.Tensor:
         scales = self.read_stored(f"{key}.absmax", first, last)
         state = self.states[key]
         if "nested_offset" not in state:

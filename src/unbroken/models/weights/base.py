@@ -108,7 +108,13 @@ class BaseWeights:
         if self._warm and str(found := self._warm.mismatches()):
             self._mismatch("model.weights", self.config.weights, str(found))
         if self.config.init == "pretrained" and (not self._warm or self._warm.mismatches().incomplete):
-            if (found := self._saved.mismatches()).incomplete:
+            found = self._saved.mismatches()
+            if found.incomplete and self._has_debertas_other_head():
+                raise UserError(
+                    f"{self.key}: {self.folder} holds the newer of DeBERTa's two heads, and its config does not say "
+                    "so. Set model.overrides.legacy: false."
+                )
+            if found.incomplete:
                 self._mismatch(self.key, self.folder, str(found))
             elif found.unexpected:
                 log.info("%s has tensors that this model does not use (%s).", self.key, found)
@@ -118,11 +124,19 @@ class BaseWeights:
         states = self._files.states
         return {name for name in self._saved.shapes if all(key in states for key in self._saved.keys_of(name))}
 
+    def is_scaled(self) -> bool:
+        """Return whether the saved model is in FP8 or MXFP4."""
+        return bool(self._files.scaled)
+
+    def _has_debertas_other_head(self) -> bool:
+        is_legacy = getattr(self.saved_as.config, "legacy", False) and not self.config.allow_mismatch
+        return is_legacy and any(key.startswith("lm_predictions.") for key in self._files.shapes)
+
     def _mismatch(self, key: str, path: object, report: str) -> None:
         if not self.config.allow_mismatch:
             raise UserError(
                 f"{key}: the weights in {path} do not fit the model: {report}. "
-                "To load those that do, set model.allow_mismatch: true."
+                "To load those that do, and start the others from random values, set model.allow_mismatch: true."
             )
         log.warning("%s: loading only the weights that fit (%s).", key, report)
 

@@ -1,13 +1,14 @@
-"""A model's saved weights: those that it has a place for, and the unexpected keys."""
+"""A model's saved weights under their in-memory names, read one range at a time.
+
+Names and shapes on disk can differ from those in memory (experts are stored apart and held fused), so this goes
+through transformers' own converters. It is the only reader that knows them.
+"""
 
 import copy
-import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
-from typing import Self
 
 import torch
 from transformers import PreTrainedModel
@@ -21,72 +22,12 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from unbroken.config.documents import read_document
 from unbroken.errors import UserError, some_of
 from unbroken.models.build.meta_model import aliases
 from unbroken.models.transformers_internals import may_be_missing, may_be_unexpected
 from unbroken.models.weights.tensor_files import TensorFiles, rows_covering
+from unbroken.models.weights.unexpected import UnexpectedKeys
 from unbroken.shards import WEIGHT
-from unbroken.storage import StagingFolder
-from unbroken.tensorfile import encode_header, write_tensors
-
-# What an export takes over from its base beside the model's own tensors, so that it loads wherever the base does.
-
-
-_NAMES = "tensor_names.json"
-_UNUSED = "unused.safetensors"
-_PROCESSOR_TEMPLATE = "chat_template.json"
-
-
-@dataclass(frozen=True)
-class UnexpectedKeys:
-    """The names under which the base's files store the model, and the tensors that they hold besides.
-
-    Attributes:
-        names: The key of each tensor that the base stores just as the model holds it.
-        unused: The keys in `files` that the model has no place for, such as a head that predicts several tokens.
-    """
-
-    names: dict[str, str] = field(default_factory=dict)
-    unused: list[str] = field(default_factory=list)
-    files: TensorFiles | None = None
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        if not (folder / _NAMES).is_file():
-            return cls()
-        files = TensorFiles(folder / _UNUSED)
-        return cls(read_document(folder / _NAMES), list(files.shapes), files)
-
-    def save(self, folder: StagingFolder) -> None:
-        if self.names or self.unused:
-            (folder.path / _NAMES).write_text(json.dumps(self.names))
-            with folder.open(_UNUSED) as file:
-                write_tensors(file, encode_header(dict(self.shapes()), {}), map(self.read, self.unused))
-
-    def shapes(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield each unused tensor without its values."""
-        for key in self.unused:
-            assert self.files
-            yield key, torch.empty(self.files.shapes[key], dtype=self.files.read(key, 0, 1).dtype, device="meta")
-
-    def read(self, key: str) -> torch.Tensor:
-        assert self.files
-        return self.files.whole(key)
-
-
-def copy_processor(original: Path, folder: Path, chat_template: object) -> None:
-    """Copy the settings for images, video and audio. A processor prefers its own template, so that is the run's."""
-    for file in original.glob("*processor_config.json"):
-        (folder / file.name).write_bytes(file.read_bytes())
-    if (original / _PROCESSOR_TEMPLATE).is_file() and isinstance(chat_template, str):
-        (folder / _PROCESSOR_TEMPLATE).write_text(json.dumps({"chat_template": chat_template}))
-
-
-# A model's saved weights under their in-memory names, read one range at a time.
-# Names and shapes on disk can differ from those in memory (experts are stored apart and held fused), so this goes
-# through transformers' own converters. It is the only reader that knows them.
-
 
 # What DDP, torch.compile and training frameworks put before every name.
 _WRAPPERS = re.compile(r"(module\.|_orig_mod\.|model\.)")
@@ -179,7 +120,7 @@ class PretrainedWeights:
         tied = aliases(self._model)
         names = {name: key for name, key in names.items() if name not in tied and key not in tied}
         unused = [key for key in self._unexpected if not _matches(key, [*_COMPUTED_BUFFERS, _CAUSAL_MASKS])]
-        return UnexpectedKeys(names, unused, self._files)
+        return UnexpectedKeys(names, {key: key for key in unused}, self._files)
 
     def keys_of(self, name: str) -> list[str]:
         """Return the keys on disk that a tensor is made from."""

@@ -13,6 +13,7 @@ from unbroken.errors import UserError, summarise
 from unbroken.shards import WEIGHT
 from unbroken.storage import Location
 from unbroken.storage.retries import is_a_failed_transfer
+from unbroken.tensorfile import DTYPE_NAMES
 
 _NAMES = ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin")
 # An open file keeps the pages that were read in memory, but a cluster's file system is slow to open one again.
@@ -41,23 +42,26 @@ def weight_files(path: Path) -> list[Path]:
 
 
 class TensorFiles:
-    """Tensors by their names on disk. It is for one thread."""
+    """Tensors by their names on disk, with `dtypes` as safetensors names them. It is for one thread."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         self._homes: dict[str, tuple[Path, tuple[int, ...]]] = {}
         self._opened: dict[Path, Any] = {}
         self._bytes_since_opening = 0
         for file in weight_files(path):
             try:
-                shapes = _shapes(file)
+                listed = _list(file)
             except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 if is_a_failed_transfer(error):
                     raise
                 raise UserError(f"{file} is not a readable file of plain tensors: {summarise(error)}") from error
-            self.shapes |= shapes
-            self._homes |= {key: (file, shape) for key, shape in shapes.items()}
+            for key, (shape, dtype) in listed.items():
+                self.shapes[key] = shape
+                self.dtypes[key] = dtype
+                self._homes[key] = (file, shape)
 
     def whole(self, key: str) -> torch.Tensor:
         return self.read(key, 0, math.prod(self.shapes[key])).view(self.shapes[key])
@@ -97,11 +101,12 @@ def rows_covering(
     return read_rows(first, -(-stop // width)).flatten()[start - first * width : stop - first * width]
 
 
-def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
+def _list(file: Path) -> dict[str, tuple[tuple[int, ...], str]]:
     if file.suffix != ".safetensors":
-        return {key: tuple(tensor.shape) for key, tensor in _state_dict(file).items()}
+        return {key: (tuple(each.shape), DTYPE_NAMES.get(each.dtype, "")) for key, each in _state_dict(file).items()}
     with safe_open(file, "pt") as tensors:
-        return {key: tuple(tensors.get_slice(key).get_shape()) for key in tensors.keys()}  # noqa: SIM118
+        slices = {key: tensors.get_slice(key) for key in tensors.keys()}  # noqa: SIM118
+        return {key: (tuple(each.get_shape()), each.get_dtype()) for key, each in slices.items()}
 
 
 def _state_dict(file: Path) -> dict[str, torch.Tensor]:

@@ -1,8 +1,8 @@
 """Writes a model for plain `from_pretrained`, holding one block of it at a time."""
 
-import copy
 import json
 import math
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,11 @@ import torch
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from unbroken.models.build.files import LICENCES
 from unbroken.models.build.meta_model import aliases, blocks
-from unbroken.models.weights.pretrained import UnexpectedKeys
+from unbroken.models.weights.unexpected import UnexpectedKeys
 from unbroken.shards import TensorSource
-from unbroken.storage import StagingFolder, strictly
+from unbroken.storage import StagingFolder
 from unbroken.tensorfile import encode_header, write_tensors
 
 MAX_FILE_BYTES = 5 * 10**9
@@ -33,9 +34,11 @@ def write_model(
     ranks: int = 1,
     leftovers: UnexpectedKeys = _NONE,
 ) -> None:
-    """Write the weights and the config of the meta `model`. Several ranks take the weight files in turn."""
+    """Write the weights of the meta `model`. Several ranks take the files in turn."""
     parameters = dict(model.named_parameters())
     unused = dict(leftovers.shapes())
+    # Dequantized matrices are in fp32, and the export is to hold what its config says.
+    unused |= {key: like.to(dtype) for key, like in unused.items() if like.dtype == torch.float32 and like.ndim > 1}
     unconverted = {*leftovers.names, *unused}
 
     def on_disk(group: Tensors, value_of: Callable[[str, torch.Tensor], torch.Tensor]) -> Tensors:
@@ -67,7 +70,6 @@ def write_model(
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(_bytes(planned) for _, planned in groups)}, "weight_map": homes}
         (folder.path / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    _write_config(model, folder.path, dtype)
 
 
 def _groups(model: PreTrainedModel) -> Iterator[Tensors]:
@@ -99,19 +101,11 @@ def _bytes(tensors: Tensors) -> int:
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def _write_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        if part is not None:
-            part.dtype = dtype
-    strictly(lambda: config.save_pretrained(folder), folder)
-
-
-def copy_custom_code(model: PreTrainedModel, original: Path, folder: Path) -> None:
-    if hasattr(model.config, "auto_map"):
-        for file in original.glob("*.py"):
-            (folder / file.name).write_bytes(file.read_bytes())
+def copy_code_and_licences(model: PreTrainedModel, original: Path, folder: Path) -> None:
+    code = ["*.py"] if hasattr(model.config, "auto_map") else []
+    for pattern in (*code, *LICENCES):
+        for file in filter(Path.is_file, original.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
 
 
 def write_generation_config(model: PreTrainedModel, original: Path, folder: Path, token_ids: dict[str, Any]) -> None:
