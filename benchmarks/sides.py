@@ -77,7 +77,7 @@ def peer(job: dict, micro_batch: int, options: dict) -> dict:
 
     pass_turn()
     with tempfile.TemporaryDirectory() as scratch:
-        trainer, precomputing = _trainer(job, _arguments(job, micro_batch, scratch) | options)
+        trainer, precomputing = _trainer(job, peer_arguments(job, micro_batch, scratch) | options)
         trainer.add_callback(Clock())
         trainer.train()
     first = next(trainer.model.parameters())
@@ -114,7 +114,7 @@ def _fit_for_fsdp(bert) -> dict:
     return {"fsdp_config": {"transformer_layer_cls_to_wrap": ["BertLayer"]}}
 
 
-def _arguments(job: dict, micro_batch: int, scratch: str) -> dict:
+def peer_arguments(job: dict, micro_batch: int, scratch: str) -> dict:
     import torch
 
     return {

@@ -66,7 +66,7 @@ def test_too_few_nodes_never_wait_on_a_run_that_has_ended(shop, node):
     election.renew(election.latest().model_copy(update={"state": "running", "message": ""}))  # its last write is lost
     assert says(node(), "is now the controller").wait(120) == 0
     (run.folder / "abort").unlink()
-    says(node(), "1 of the 2 needed")
+    says(node(), "The run is aborted. It goes on if enough nodes come")
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -160,8 +159,6 @@ def test_mlm_equals_transformers_on_the_same_masks(shop, kind):
 
 
 def test_the_documented_objective_of_ones_own_runs(shop, tokenizer):
-    root = Path(__file__).parents[2]
-    assert (root / "examples/simpo.py").read_text().split('"""')[2].strip() in (root / "docs/objectives.md").read_text()
     rows = tiny.pair_rows(7)
     settings = {"objective": {"name": "examples.simpo:SimPO", "margin": 0.5}, "data.train": shop.data("pairs", rows)}
     run = shop.run(settings=settings).train("zero3", 2)

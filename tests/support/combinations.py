@@ -9,8 +9,9 @@ from tests.support.runs import ENGINES
 
 _LORA = {"model.lora.r": 3, "model.lora.alpha": 6}
 _LEAN = {"train.activation_checkpointing": True, "train.tile_tokens": 7, "train.offload_activations": True}
-_PAIRED = dict.fromkeys(["dpo", "orpo", "simpo"], tiny.pair_rows)
+_PAIRED = dict.fromkeys(["dpo", "orpo", "simpo", "reward"], tiny.pair_rows)
 _ROWS = {"causal": tiny.completion_rows, "mlm": tiny.text_rows, "kto": tiny.vote_rows} | _PAIRED
+_ROWS |= {"distill": tiny.completion_rows, "classify": tiny.labelled_rows}
 # Each kind of model as a decoder, and as an encoder if there is one.
 _FAMILIES = {
     "dense": ("llama", "bert"),
@@ -104,6 +105,9 @@ class Combination(NamedTuple):
         }
         for feature, choice in self._asdict().items():
             settings |= FEATURES[feature][choice]
+        if self.objective == "distill":
+            teacher = shop.folder / "teacher"
+            settings["objective.teacher"] = str(teacher if teacher.exists() else tiny.save_model("mixtral", teacher, 1))
         if self.layout == "expert" and self.ranks == 3:  # the nearest layout to 2 would divide no experts
             settings["engine.expert_parallel"] = 3
         return settings
@@ -112,7 +116,7 @@ class Combination(NamedTuple):
         if folder.exists():
             return folder
         decoder, encoder = _FAMILIES[self.family]
-        if self.objective == "mlm" and encoder:
+        if self.objective in ("mlm", "classify") and encoder:
             return tiny.save_model(encoder, folder)
         return families.save(decoder, folder)
 

@@ -117,3 +117,7 @@ def pair_rows(count, seed=0):
 
 def vote_rows(count, seed=0):
     return [row | {"label": number % 3 > 0} for number, row in enumerate(completion_rows(count, seed))]
+
+
+def labelled_rows(count, seed=0):
+    return [row | {"label": WORDS[number % 3]} for number, row in enumerate(text_rows(count, seed))]

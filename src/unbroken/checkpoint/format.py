@@ -90,6 +90,8 @@ class RunState(BaseModel):
         excluded_rows: For each entry of `data.exclude`, a fingerprint of the examples that it named.
         extends_template: Whether the chat template was given a place for more than it had.
         trains_vocabulary: Whether the embeddings and the head train beside an adapter, so that it learns to stop.
+        classes: The classes of each column that the objective asks for, in order.
+        head: The `labels` and the `problem_type` of the head that scores whole sequences.
         building: The version of the rules by which the config became a model.
         batch_size: The examples in a step, which `train.batch_tokens` alone does not say for rows.
         useful_seconds: The time spent in the steps up to this one.
@@ -108,6 +110,8 @@ class RunState(BaseModel):
     excluded_rows: dict[str, str] = {}
     extends_template: bool = False
     trains_vocabulary: bool = False
+    classes: dict[str, list[str]] = {}
+    head: dict[str, Any] | None = None
     building: int = 1
     batch_size: int | None = None
     useful_seconds: float | None = None

@@ -84,7 +84,7 @@ def generate(
     seed: int = 0,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Continue a prompt, answer it as a chat, or fill its masks."""
+    """Continue a prompt, answer it as a chat, fill its masks, or classify it."""
     from unbroken.exporting import generate as generating
     from unbroken.tracking.console import printable, show_log
 

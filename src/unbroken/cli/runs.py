@@ -220,6 +220,7 @@ def batch(
             loss = "" if example.loss is None else f"loss {example.loss:.4g}, "
             console.print(printable(f"\n{rows}"), style="bold")
             facts = f"{loss}{example.tokens:,} tokens, position {example.position:,}, from {example.source}"
+            facts += "".join(f", {name} {value}" for name, value in example.values.items())
             console.print(printable(facts), style="dim")
             print_parts(console, example.parts)
     leave(0)

@@ -68,6 +68,7 @@ ROWS = [
     Row("loss_type", "", "pref_loss", "`objective.loss`"),
     Row("ref_model", "", "ref_model", "`objective.reference`"),
     Row("precompute_ref_log_probs", "", "", "`objective.reference_mode`"),
+    Row("teacher_model_name_or_path", "", "", "`objective.teacher`"),
     _alike("eval_steps", "`eval.every_steps`"),
     _alike("save_steps", "`checkpoint.every_steps`"),
     _alike("save_total_limit", "`checkpoint.keep`"),

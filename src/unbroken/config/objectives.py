@@ -16,12 +16,12 @@ from unbroken.config.section import (
     Section,
 )
 
-_BUILT_IN = ("causal", "mlm", "dpo", "kto", "orpo", "simpo")
+_BUILT_IN = ("causal", "mlm", "dpo", "kto", "orpo", "simpo", "distill", "reward", "classify")
 
 
 class CausalConfig(Section):
     name: Refused[Literal["causal"]] = "causal"
-    """`causal`, `mlm`, `dpo`, `kto`, `orpo`, `simpo` or `package.module:Class`."""
+    """`causal`, `mlm`, `dpo`, `kto`, `orpo`, `simpo`, `distill`, `reward`, `classify` or `package.module:Class`."""
 
 
 class MlmConfig(Section):
@@ -107,6 +107,50 @@ class SimpoConfig(Section):
     max_prompt_length: Refused[Count | None] = None
 
 
+class DistillConfig(Section):
+    name: Refused[Literal["distill"]]
+    teacher: ByContent[Name | None] = None
+    """distill: anything that `model.path` takes."""
+    teacher_quantize: Refused[Literal["nf4"] | None] = None
+    """distill: `nf4` holds the teacher's blocks in 4 bits."""
+    beta: Refused[Fraction] = 0.0
+    """distill: 0 is KL(teacher || student), 1 the reverse, and between them is Jensen-Shannon's divergence."""
+    temperature: Refused[Positive] = 1.0
+    """distill: what both models' logits are divided by."""
+    sft_share: Refused[Fraction] = 0.0
+    """distill: the share of the loss that is the ordinary one."""
+
+
+class RewardConfig(Section):
+    name: Refused[Literal["reward"]]
+    center_rewards_coefficient: Refused[NonNegative] = 0.0
+    """reward: the weight of the square of a pair's sum, which keeps rewards around zero."""
+
+
+class ClassifyConfig(Section):
+    name: Refused[Literal["classify"]]
+    labels: Refused[Annotated[list[Name], Field(min_length=2)] | None] = None
+    """classify: the classes in order. Defaults to those of the model's head, or else of the training data."""
+    regression: Refused[bool | Literal["auto"]] = "auto"
+    """classify: `auto` regresses on labels that have fractions, or are in a column `score`."""
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _are_names(cls, labels: Any) -> Any:
+        if not isinstance(labels, list):
+            return labels
+        names = [str(each).lower() if isinstance(each, bool) else str(each) for each in labels]
+        if len({name.casefold() for name in names}) < len(names):
+            raise ValueError("it names a class twice")
+        return names
+
+    @model_validator(mode="after")
+    def _is_one_or_the_other(self) -> Self:
+        if self.labels and self.regression is True:
+            raise ValueError("labels names classes, and a regression has none; set it to null")
+        return self
+
+
 class CustomConfig(ReferenceConfig):
     """A user's own objective, which reads any further keys as attributes."""
 
@@ -136,6 +180,9 @@ ObjectiveConfig = Annotated[
     | Annotated[KtoConfig, Tag("kto")]
     | Annotated[OrpoConfig, Tag("orpo")]
     | Annotated[SimpoConfig, Tag("simpo")]
+    | Annotated[DistillConfig, Tag("distill")]
+    | Annotated[RewardConfig, Tag("reward")]
+    | Annotated[ClassifyConfig, Tag("classify")]
     | Annotated[CustomConfig, Tag("custom")],
     Discriminator(_tag),
 ]

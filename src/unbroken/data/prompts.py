@@ -3,7 +3,7 @@
 import hashlib
 
 from unbroken.data.read.records import Document, TokenDocument
-from unbroken.data.rows import Conversation, Row, TokenIds, messages_in
+from unbroken.data.rows import Conversation, Row, Texts, TokenIds, messages_in
 from unbroken.data.rows.messages import SYSTEM_ROLES, Message
 
 # What a hash stands for. Each entry has one PROMPT: all that precedes its row's last reply, or a document's text.
@@ -25,6 +25,8 @@ def marks_of(row: Row) -> list[tuple[int, int]]:
         return [(_hash(row.ids.tobytes()), PROMPT)]
     if isinstance(row, Document):
         return [(_hash(row.text.strip().encode()), PROMPT)]
+    if isinstance(row, Texts):
+        return [(_hash("\0".join(text.strip() for text in row.texts).encode()), PROMPT)]
     if isinstance(row, TokenIds):
         given = [token for token, is_target in zip(row.ids, row.targets, strict=True) if not is_target]
         return [(_hash(str(given if len(given) > 1 else row.ids).encode()), PROMPT)]

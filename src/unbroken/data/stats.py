@@ -8,7 +8,17 @@ from typing import Any, Self
 # Of a filtered column's values, those that were asked for are all counted, and this many of the others.
 _OTHER_VALUES = 40
 _UNUSED_COLUMNS = 200
+MOST_CLASSES = 10_000
+# With a column's name, the keys of `firsts` for a fraction in it and for its being called a score.
+FRACTIONS = "fraction in"
+SCORES = "score as"
 _COUNTERS = ("counts", "shapes", "notes", "lengths")
+_CLASS = "class of "
+
+
+def first_of_a_class(column: str, name: str) -> str:
+    """Return the key of `firsts` for the first row of a class."""
+    return f"{_CLASS}{column}: {name}"
 
 
 @dataclass
@@ -26,6 +36,7 @@ class DatasetStats:
             and where each note first applied.
         longest: The tokens of the longest row, before truncation.
         unused: The columns with text that no example holds.
+        classes: For each class column that the objective asks for, rows by their value, unless that is a fraction.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -37,11 +48,13 @@ class DatasetStats:
     largest_id: int = 0
     longest: int = 0
     unused: list[str] = field(default_factory=list)
+    classes: dict[str, Counter[str]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> Self:
         counters: dict[str, Any] = {name: Counter(saved[name]) for name in _COUNTERS}
         counters["values"] = defaultdict(Counter, {column: Counter(seen) for column, seen in saved["values"].items()})
+        counters["classes"] = {column: Counter(seen) for column, seen in saved.get("classes", {}).items()}
         return cls(**saved | counters)
 
     @property
@@ -55,8 +68,12 @@ class DatasetStats:
         for column, seen in other.values.items():
             for value, rows in seen.items():
                 self.saw(column, value, wanted, rows)
+        for column, seen in other.classes.items():
+            for name, rows in seen.items():
+                self.saw_class(column, name, other.firsts[first_of_a_class(column, name)], rows)
         for kind, where in other.firsts.items():
-            self.firsts.setdefault(kind, where)
+            if not kind.startswith(_CLASS):
+                self.firsts.setdefault(kind, where)
         self.largest_id = max(self.largest_id, other.largest_id)
         self.longest = max(self.longest, other.longest)
         self.name_unused(other.unused)
@@ -69,6 +86,12 @@ class DatasetStats:
         for note in sorted(notes):
             self.notes[note] += 1
             self.firsts.setdefault(note, where)
+
+    def saw_class(self, column: str, name: str, where: str, rows: int = 1) -> None:
+        seen = self.classes.setdefault(column, Counter())
+        if name in seen or len(seen) < MOST_CLASSES:
+            seen[name] += rows
+            self.firsts.setdefault(first_of_a_class(column, name), where)
 
     def saw(self, column: str, value: str, wanted: dict[str, list[str]], rows: int = 1) -> None:
         seen = self.values[column]

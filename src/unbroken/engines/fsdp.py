@@ -38,6 +38,7 @@ class Sharded:
     def __init__(self, scorer: Scorer, setup: Setup) -> None:
         world = setup.world
         self.scorer = scorer
+        scorer.borrows_weights = True
         self._world = world
         self._mesh = setup.mesh
         self.replicas = self._mesh.replicate

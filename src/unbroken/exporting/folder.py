@@ -109,7 +109,8 @@ def _write_adapter(
     if not sources.model.revision:  # it is not on the Hub
         base = str(start.folder.resolve())
         revision = None
-    if sources.model.private or model.init == "scratch" or model.weights or model.overrides or model.allow_mismatch:
+    is_changed = model.init == "scratch" or model.weights or model.overrides or model.allow_mismatch
+    if sources.model.private or is_changed or (start.head and start.has_a_new_head):
         # The adapter's base exists nowhere else.
         subfolder = world.on_rank_zero(lambda: folder.subfolder("base"))
         world.run_and_sync(lambda: start.write_base(subfolder, dtype, world))
@@ -158,9 +159,10 @@ def model_card(
     scratch = model.init == "scratch"
     has_lora = bool(model.lora or model.adapter)
     is_adapter = has_lora and not merged
+    task = "fill-mask" if config.objective.name == "mlm" else "text-generation"
     header: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "fill-mask" if config.objective.name == "mlm" else "text-generation",
+        "pipeline_tag": "text-classification" if start.head else task,
         "tags": ["unbroken"],
     }
     if model.revision and not scratch:

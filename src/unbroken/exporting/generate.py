@@ -20,7 +20,8 @@ from unbroken.distributed import World
 from unbroken.errors import UserError, summarise
 from unbroken.exporting.folder import export
 from unbroken.models import nf4
-from unbroken.models.build.files import adapters_base, locate, read_config
+from unbroken.models.build.files import adapters_base, head_of, locate, read_config
+from unbroken.models.build.head import has_a_head
 from unbroken.models.build.meta_model import Architecture, materialise, move_buffers, position_limit, stored_buffers
 from unbroken.models.build.start import StartingModel
 from unbroken.models.build.tokenizer_files import has_tokenizer, read_tokenizer
@@ -52,6 +53,8 @@ class GenerateOptions:
 
 def generate(name: str, request: GenerateOptions) -> str:
     with _loaded(name, request.trust_remote_code) as (model, tokenizer, masked, conversations):
+        if has_a_head(model):
+            return _scores(model, tokenizer, request)
         if masked:
             return _fill(model, tokenizer, request.prompt)
         if (request.chat or request.system) and not tokenizer.chat_template:
@@ -116,8 +119,10 @@ def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
     if was_trained_over_nf4(folder):
         settings = settings.model_copy(update={"adapter": str(folder), "quantize": "nf4"})
     adapter = folder if base else None
-    start = StartingModel(settings, weights, tokenizer_folder, adapter, masked, False, seed=0, key="MODEL")
-    if start.is_quantized or start.is_published_with_scales:
+    start = StartingModel(
+        settings, weights, tokenizer_folder, adapter, masked, False, seed=0, key="MODEL", head=head_of(weights)
+    )
+    if start.is_quantized or start.is_published_with_scales or start.head:
         start.check()
         return _as_trained(start, start.weights(), saved_eos_ids(folder, config)), tokenizer, masked
     family = Architecture(config, masked, knows_wrappers=not (base and _is_for_the_text_alone(folder))).family
@@ -132,6 +137,21 @@ def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
             model.resize_token_embeddings(len(tokenizer))
         model = PeftModel.from_pretrained(model, folder).merge_and_unload()
     return model.to(_device()).eval(), tokenizer, masked
+
+
+@torch.no_grad()
+def _scores(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, request: GenerateOptions) -> str:
+    """Give a classifier's likeliest labels for the prompt, or its one score."""
+    inputs = tokenizer(request.prompt)["input_ids"]
+    if request.chat:
+        inputs = tokenizer.apply_chat_template([{"role": "user", "content": request.prompt}])["input_ids"]
+    _room(model, inputs)
+    outputs = model(torch.tensor([inputs], device=model.device)).logits[0].float()
+    if len(outputs) == 1:
+        return f"{outputs.item():.6g}"
+    best = outputs.softmax(-1).topk(min(_FILLS_SHOWN, len(outputs)))
+    labels = [model.config.id2label[number] for number in best.indices.tolist()]
+    return "  ".join(f"{label} {chance:.1%}" for label, chance in zip(labels, best.values.tolist(), strict=True))
 
 
 @torch.no_grad()

@@ -17,7 +17,9 @@ from unbroken.config import Config
 from unbroken.engines import engine_kind
 from unbroken.memory.widths import Widths
 from unbroken.models import nf4
+from unbroken.models.build.head import output_layer
 from unbroken.models.build.meta_model import blocks, expert_layers, experts, experts_for_a_token
+from unbroken.models.fast.divergence import CHUNK_DIVISOR
 from unbroken.models.fast.head import chunk_rows, padded_vocabulary
 from unbroken.models.fast.last_block import narrowing_changes_dropout
 from unbroken.models.fast.tiles import dense_feed_forwards
@@ -82,7 +84,7 @@ class Size:
         layers = list(blocks(model))
         each = [_count(block) for block in layers]
         each_trained = [_count(block, trained=True) for block in layers]
-        head = model.get_output_embeddings().weight
+        head = output_layer(model).weight
         stacks = (layer for layer in expert_layers(model) if getattr(layer, "is_transposed", True))
         inputs_first = (parameter for layer in stacks for parameter in layer.parameters())
         idle = next((place for place, count in enumerate(each_trained) if count), len(layers))
@@ -177,6 +179,7 @@ class MemoryModel:
         offloads: Whether the recomputed blocks' inputs wait on the host.
         keep_gathered: As the config's key. It and `replicate_frozen` count under fsdp alone.
         batch_size: A step's examples, of which none has more than `longest` tokens. Zero if that is not known.
+        teacher_head: The values in the head of a teacher, if the model is compared with one.
     """
 
     size: Size
@@ -198,6 +201,7 @@ class MemoryModel:
     replicate_frozen: bool = False
     batch_size: int = 0
     longest: int = 0
+    teacher_head: int = 0
 
     @classmethod
     def of(
@@ -210,7 +214,7 @@ class MemoryModel:
         rule = update_rule(config.optimizer)
         state = size.matrices * len(rule.state_kinds)
         state += (size.trained - size.matrices) * len(rule.for_the_rest().state_kinds)
-        is_one_sequence = config.objective.name in ("causal", "mlm")  # others may have a pair's two answers
+        is_one_sequence = config.objective.name in ("causal", "mlm", "distill", "classify")  # others may be pairs
         return cls(
             size=size,
             engine=engine,
@@ -417,10 +421,12 @@ class MemoryModel:
         # The last norm, the targets' rows and their gradient.
         ends = tokens * size.widths.hidden * size.widths.streams * (8 + 4 * width)
         if not self.fast:
-            head = (12 + width) * tokens * size.vocabulary
+            head = (12 + width + 20 * bool(self.teacher_head)) * tokens * size.vocabulary
         else:
             logits = min(math.ceil(self.target_share * tokens), chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
             head = logits * (2 * width if self.compiled else 8 + 2 * width)
+            if self.teacher_head:  # up to seven tensors in fp32, beside a copy of the teacher's head if that is sharded
+                head = logits * (28 + 2 * width) // CHUNK_DIVISOR + width * self.teacher_head * (self.shards > 1)
             head += width * size.head * (padded_vocabulary(size.vocabulary, "cuda") != size.vocabulary)
             if size.head_trains:
                 head = 4 * size.head + max(head, width * size.head)

@@ -11,6 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from unbroken.data.load.pack import Pack, to_device
+from unbroken.models.build.head import has_a_head
 from unbroken.models.build.meta_model import experts
 
 
@@ -45,6 +46,8 @@ class Routing(NamedTuple):
 
 def has_balancing_loss(model: PreTrainedModel) -> bool:
     """Return whether transformers gives the model that loss. Some configs have a coefficient that nothing reads."""
+    if has_a_head(model):
+        return False
     return experts(model.config.get_text_config()) > 0 and hasattr(inspect.getmodule(model), "load_balancing_loss_func")
 
 

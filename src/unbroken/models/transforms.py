@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from unbroken.models import attention
+from unbroken.models.build.head import has_a_head
 from unbroken.models.fast import experts, head, mixers
 from unbroken.models.fast.compiler import BlockCompiler
 from unbroken.models.fast.last_block import TargetsOnly, narrowing_changes_dropout
@@ -106,7 +107,7 @@ def divide_experts(model: PreTrainedModel, recipe: Recipe) -> None:
 
 
 def chunk_head(model: PreTrainedModel, recipe: Recipe) -> None:
-    if recipe.fast:
+    if recipe.fast and not has_a_head(model):
         head.install(model.get_output_embeddings())
 
 

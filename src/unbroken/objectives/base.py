@@ -11,7 +11,9 @@ from transformers import PreTrainedTokenizerBase
 from unbroken.data.example import Example, Kind
 from unbroken.data.load.batches import MicroBatch
 from unbroken.data.load.corpus import Corpus
-from unbroken.data.load.pack import Pack, Sequence
+from unbroken.data.load.pack import Pack, Pooling, Sequence
+from unbroken.data.values import Columns
+from unbroken.models.fast.divergence import Distribution, Divergence
 from unbroken.models.scorer import Scores
 
 MAIN = "main"
@@ -25,14 +27,19 @@ class Sum(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """One micro-batch's sums. The loss is the sum of its parts' means, and each metric's mean is reported by name."""
+    """One micro-batch's sums. The loss is the sum of its parts' means, and each metric's mean is reported by name.
+
+    A metric whose name begins with an underscore is only for `Objective.derived`.
+    """
 
     loss: list[Sum]
     metrics: dict[str, Sum]
 
 
 class Policy(Protocol):
-    def __call__(self, pack: Pack, summed: bool = False, details: bool = False) -> Scores: ...
+    def __call__(
+        self, pack: Pack, summed: bool = False, details: bool = False, divergence: Divergence | None = None
+    ) -> Scores: ...
 
 
 @dataclass(frozen=True)
@@ -44,11 +51,13 @@ class Context:
         reference: From a view's name to the reference's log-probability of each of its sequences. Asking
             again for the same micro-batch costs nothing.
         prepass: The means that `Objective.prepass` found over the whole global batch.
+        teacher: From a pack to the teacher's distribution at its targets, of which the policy takes a `Divergence`.
     """
 
     policy: Policy
     reference: Callable[[str], torch.Tensor]
     prepass: dict[str, float]
+    teacher: Callable[[Pack], Distribution]
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,7 @@ class Job:
     seed: int
     max_length: int
     attend_across_documents: bool
+    pooling: Pooling | None = None
 
 
 class Objective(ABC):
@@ -67,12 +77,21 @@ class Objective(ABC):
 
     Attributes:
         kind: The rows that it trains on.
+        columns: What else it needs of each row, as a `Number` or a `Class` by name. See `MicroBatch.column`.
+        head: The number of outputs of a head on each sequence's pooled state, or the column that it predicts. The
+            policy then gives `outputs` for the sequences of `pooled`, and no log-probabilities.
+        uses_teacher: Whether it calls `Context.teacher`, which is the model that `objective.teacher` names.
+        has_dropout: Whether the policy trains with the dropout that it has.
         uses_reference: Whether it calls `Context.reference`. If so, the policy runs without dropout.
         reference_views: The views that it asks the reference about, if not all.
         needs_previous: Whether `views` is given the example before in the global batch.
     """
 
     kind: ClassVar[Kind]
+    columns: ClassVar[Columns] = {}
+    head: ClassVar[int | str | None] = None
+    uses_teacher: ClassVar[bool] = False
+    has_dropout: ClassVar[bool] = True
     uses_reference: ClassVar[bool] = False
     reference_views: tuple[str, ...] | None = None
     needs_previous: bool = False
@@ -80,6 +99,25 @@ class Objective(ABC):
     def __init__(self, job: Job) -> None:
         self.job = job
         self.config = job.config
+
+    @classmethod
+    def columns_for(cls, config: Any) -> Columns:
+        """Override this if the columns depend on the config."""
+        return cls.columns
+
+    @classmethod
+    def trains_with_dropout(cls) -> bool:
+        return cls.has_dropout and not cls.uses_reference  # it would blur the comparison
+
+    def pooled(self, example: Example) -> list[Sequence]:
+        """Return an example's sequence for the head, or a pair's two. A decoder computes their beginning once."""
+        pooling = self.job.pooling
+        assert pooling is not None, "only an objective with a head has pooled sequences"
+        if self.kind == "pairs":
+            shared, *sides = example.shared_and_sides()
+            return [pooling.sequence(side, shared) for side in sides]
+        _, *second = example.parts
+        return [pooling.sequence(example.tokens, second_segment=second[0].start if second else None)]
 
     def check(self, corpus: Corpus, key: str) -> None:  # noqa: B027  (optional)
         """Raise `UserError`, or log a warning, about the prepared data of config key `key`."""

@@ -27,4 +27,8 @@ class Causal(Objective):
     def derived(self, metrics: dict[str, float], training: bool) -> dict[str, float]:
         if training:
             return {}
-        return {"perplexity": math.exp(metrics["loss"]) if metrics["loss"] < 700 else math.inf}
+        return {"perplexity": perplexity(metrics["loss"])}
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf

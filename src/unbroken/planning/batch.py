@@ -1,6 +1,6 @@
 """What `unbroken batch` does: find the examples that a run took at a step, and score each by itself."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -55,6 +55,7 @@ class Shown:
     tokens: int
     parts: list[list[tuple[str, bool]]]
     loss: float | None = None
+    values: dict[str, float | str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         """`targets` has the start and the stop of each stretch of them in `text`."""
@@ -67,6 +68,8 @@ class Shown:
         file, row = self.documents[0]
         entry = {"position": self.position, "source": self.source, "file": file, "row": row, "tokens": self.tokens}
         entry |= {"text": text, "targets": targets, "documents": [{"file": f, "row": r} for f, r in self.documents]}
+        if self.values:
+            entry["values"] = self.values
         if self.loss is not None:
             entry["loss"] = self.loss
         return entry
@@ -171,7 +174,10 @@ class RunBatches:
                 documents = [each for each in documents if not _is_among(each, config.data.exclude)] or documents
                 name = str(config.data.sources()[TRAIN][source])
                 parts = decoded(example, targets, model.tokenizer)
-                shown.append(Shown(Draw(index, epoch), position, name, documents, len(example.stored), parts))
+                values = named_values(example, inputs.sources.classes)
+                shown.append(
+                    Shown(Draw(index, epoch), position, name, documents, len(example.stored), parts, None, values)
+                )
         return shown
 
     def scored(self, examples: list[Shown], step: int, world: World) -> tuple[list[Shown], int]:
@@ -212,6 +218,10 @@ def _is_among(origin: Origin, excluded: list[str]) -> bool:
     return any(
         rows.names(origin.file) and rows.first <= origin.row <= rows.last for rows in map(RowRange.parse, excluded)
     )
+
+
+def named_values(example: Example, classes: dict[str, list[str]]) -> dict[str, float | str]:
+    return {name: classes[name][int(value)] if name in classes else value for name, value in example.values.items()}
 
 
 def decoded(example: Example, targets: np.ndarray, tokenizer: PreTrainedTokenizerBase) -> list[list[tuple[str, bool]]]:

@@ -18,6 +18,7 @@ from transformers.utils import CHAT_TEMPLATE_DIR
 
 from unbroken.data.fingerprint import fingerprint
 from unbroken.models.build.files import ModelFiles, download_folder, is_small_file
+from unbroken.models.build.head import head_modules, output_layer
 from unbroken.models.build.meta_model import language_model, stored_buffers
 from unbroken.models.build.start import BUFFERS, StartingModel
 from unbroken.runs.run_dir import RunDir
@@ -91,7 +92,8 @@ class BaseFiles:
 def _own_parameters(start: StartingModel) -> list[torch.nn.Parameter]:
     """The language model's parameters, without a wrapper's."""
     model = start.meta_model()
-    return [*language_model(model).parameters(), *model.get_output_embeddings().parameters()]
+    head = (parameter for module in head_modules(model).values() for parameter in module.parameters())
+    return [*language_model(model).parameters(), *output_layer(model).parameters(), *head]
 
 
 def _write_what_does_not_train(start: StartingModel, folder: StagingFolder) -> None:

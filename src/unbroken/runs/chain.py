@@ -7,7 +7,7 @@ import re
 import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,7 +26,15 @@ from unbroken.models.build.files import ModelFiles, on_this_node
 from unbroken.models.build.start import rounding_again
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.run_dir import RunDir, pins_of
-from unbroken.runs.sources import CONVERSATIONS, Sources, locate_pinned, locate_sources, needs_base_weights
+from unbroken.runs.sources import (
+    CONVERSATIONS,
+    REFERENCE,
+    TEACHER,
+    Sources,
+    locate_pinned,
+    locate_sources,
+    needs_base_weights,
+)
 from unbroken.storage import Location, writing_folder
 
 log = logging.getLogger(__name__)
@@ -62,7 +70,7 @@ def refuse_stored_code(
 # Making the copy needs the old run's own base, unless that run has kept what it needs in base_files/.
 
 
-COPIES = {"model.path": "starting_model", "objective.reference": "reference_model"}
+COPIES = {"model.path": "starting_model", REFERENCE: "reference_model", TEACHER: "reference_model"}
 _ORIGIN = "origin.json"
 _STARRED_URL = re.compile(r"://(\*\*\*@|\S*\?\*\*\*)")
 _PATHS = ("tokenizer", "chat_template", "weights", "adapter")
@@ -156,7 +164,7 @@ def rebuild(
 ) -> tuple[Config, Sources]:
     """The config of a checkpoint's run, and as much as is needed of what it started from.
 
-    That must not have changed since. The reference is found only for a config that the run is to be `scored_under`.
+    That must not have changed since. A second model is found only for a config that the run is to be `scored_under`.
     The run's own objective is never imported.
     """
     saved = saved_config(checkpoint)
@@ -180,7 +188,8 @@ def rebuild(
     config = with_saved_template(saved.model_copy(update={"model": model, "data": data}), checkpoint)
     wanted = config
     if not scored_under:
-        wanted = config.model_copy(update={"objective": config.objective.model_copy(update={"reference": None})})
+        alone = config.objective.model_copy(update={"reference": None, "teacher": None})
+        wanted = config.model_copy(update={"objective": alone})
     pins = pins_of(checkpoint.manifest)
 
     def their_locator(its_key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
@@ -193,14 +202,15 @@ def rebuild(
         kept = BaseFiles(run_dir).find(identity)
     try:
         sources = locate_sources(wanted, their_locator, pins, True, identity[CONVERSATIONS], kept)
+        sources = sources.as_in(checkpoint.manifest)
         if own_classes(config, trains=False):
             config = _with_a_built_in_objective(config, sources)
-        for name, value in sources.identity(config).items():
+        for name, value in replace(sources, reference=None).identity(config).items():
             if name.startswith("model.") and identity[name] != value:
                 raise UserError(f"{name} no longer holds what it did.")
     except UserError as error:
         raise UserError(f"{key}: cannot rebuild the model of {checkpoint.folder}, whose {error}") from error
-    return config, sources.as_in(checkpoint.manifest)
+    return config, sources
 
 
 def _with_a_built_in_objective(config: Config, sources: Sources) -> Config:

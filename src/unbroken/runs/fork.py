@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 # What a run needs beside its checkpoints, if it has them.
 _FOLDERS = ("base_files", "starting_model", "reference_model", "inputs", "reference_scores")
-_PATHS = ["data.train", "data.eval", "data.cache", "objective.reference", "engine.config", "model.path"]
-_PATHS += ["model.tokenizer", "model.chat_template", "model.weights", "model.adapter"]
+_PATHS = ["data.train", "data.eval", "data.cache", "objective.reference", "objective.teacher", "engine.config"]
+_PATHS += ["model.path", "model.tokenizer", "model.chat_template", "model.weights", "model.adapter"]
 
 
 def fork(

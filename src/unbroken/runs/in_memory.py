@@ -150,8 +150,10 @@ def _as_its_config_builds_it(model: "PreTrainedModel") -> "PreTrainedModel":
     kind = type(model)
     if not kind.__module__.startswith(("transformers.", "transformers_modules.")):
         raise UserError(f"model: {kind.__name__} is a class of your own, and only config and weights are taken.")
-    if model.get_output_embeddings() is None:
-        raise UserError(f"model: {kind.__name__} has no language-model head. Load it for causal or masked LM.")
+    if model.get_output_embeddings() is None and not kind.__name__.endswith("ForSequenceClassification"):
+        raise UserError(
+            f"model: {kind.__name__} has no head that trains. Load it for causal or masked LM, or as a classifier."
+        )
     with torch.device("meta"):
         return kind(copy.deepcopy(model.config))
 

@@ -21,11 +21,14 @@ from unbroken.data.prepare.source import Source
 from unbroken.data.prepare.write import CHATS_VERSION, PrepareOptions, address, is_prepared, prepare, prepare_again
 from unbroken.data.read.files import Pins
 from unbroken.data.rows.columns import check_mapping
+from unbroken.data.stats import DatasetStats
+from unbroken.data.values import Columns
 from unbroken.errors import UserError, some_of
 from unbroken.models.build.start import StartingModel
 from unbroken.objectives import Job, Objective, objective_class
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.chain import ModelFinder
+from unbroken.runs.classes import asked_columns, check_classes, columns_to_prepare, settled_columns, with_classes
 from unbroken.runs.data_settings import (
     as_begun,
     as_saved,
@@ -37,7 +40,7 @@ from unbroken.runs.data_settings import (
     with_data,
 )
 from unbroken.runs.run_dir import RunDir
-from unbroken.runs.sources import CONVERSATIONS, Sources, check_layout, divides_model, locate_sources
+from unbroken.runs.sources import CONVERSATIONS, Sources, check_layout, divides_model, locate_sources, with_a_first_head
 from unbroken.storage import Location, writable_folder
 from unbroken.tracking.console import warn
 
@@ -82,8 +85,12 @@ class Inputs:
         return with_data(config, self.data_settings)
 
     def whole_datasets(self, config: Config) -> dict[str, list[Dataset]]:
+        columns = settled_columns(config, self.sources)
         return {
-            key: [Dataset(folder, partial(self._repair, config, key, number)) for number, folder in enumerate(folders)]
+            key: [
+                Dataset(folder, partial(self._repair, config, key, number), columns)
+                for number, folder in enumerate(folders)
+            ]
             for key, folders in self.data.items()
         }
 
@@ -142,8 +149,11 @@ class Inputs:
 
     def _raw(self, config: Config, key: str, source_number: int) -> Source:
         cache = self.data[key][source_number].parent.parent
-        version = self.renderings[key][source_number].version
-        return _find_source(config, key, config.data.sources()[key][source_number], dict(self.pins), cache, version)
+        rendering = self.renderings[key][source_number]
+        named = config.data.sources()[key][source_number]
+        return _with_columns(
+            _find_source(config, key, named, dict(self.pins), cache, rendering.version), rendering.columns
+        )
 
     def _prepare_again(
         self, config: Config, key: str, source_number: int, source: Source, unit: int, number: int
@@ -198,17 +208,31 @@ def gather_inputs(
 
     limit = automatic_limit(config, state, sources.models(config))
     window = window_of(config, state, limit)
-    renderings = {key: [_rendering(config, start, each, window, limit) for each in raw[key]] for key in raw}
-    earlier = _as_first_prepared(raw[TRAIN], start, renderings[TRAIN], checkpoint) if checkpoint else None
+    renderings: dict[str, list[Rendering]] = {}
     folders: dict[str, Sequence[Location | None]] = {}
-    for key, listed in raw.items():
+    earlier = None
+    # The training data comes first, since it settles the classes that the other sets may have.
+    columns = columns_to_prepare(config, start)
+    if state and not (trains or config.data.holdout):
+        columns = settled_columns(config, sources)
+    for key in raw:
+        raw[key] = [_with_columns(source, columns) for source in raw[key]]
+        renderings[key] = [_rendering(config, start, source, window, limit) for source in raw[key]]
+        if key == TRAIN and checkpoint:
+            earlier = _as_first_prepared(raw[TRAIN], start, renderings[TRAIN], checkpoint)
         if key == TRAIN and earlier:
             folders[key] = earlier
         else:
-            each = zip(listed, renderings[key], strict=True)
+            each = zip(raw[key], renderings[key], strict=True)
             folders[key] = [prepare(source, start.tokenizer, rendering, options) for source, rendering in each]
+        if key == TRAIN and columns:
+            stats = _stats_of(folders[TRAIN])
+            sources = sources if state else with_classes(config, sources, columns, stats)
+            columns = settled_columns(config, sources)
+            check_classes(columns, stats)
     if not all(map(all, folders.values())):
         raise PartlyPrepared
+    start = sources.starting_model(config)
     data = {key: list(filter(None, listed)) for key, listed in folders.items()}
     inputs = Inputs(sources, data, pins, renderings, 1 if earlier else version, limit)
     datasets = inputs.whole_datasets(config)
@@ -242,6 +266,19 @@ def gather_inputs(
     return inputs
 
 
+def _with_columns(source: Source, columns: Columns) -> Source:
+    return source if source.columns == columns else replace(source, columns=columns)
+
+
+def _stats_of(folders: Sequence[Location | None]) -> DatasetStats:
+    stats = DatasetStats()
+    for folder in folders:
+        if folder is None:
+            raise PartlyPrepared
+        stats.add(Dataset(folder).stats, {})
+    return stats
+
+
 def _find_models(
     config: Config,
     training: list[Source],
@@ -263,18 +300,31 @@ def _find_models(
             found = found.as_in(state)
         if "questions" in first_rows and found.starting_model(config).tokenizer.chat_template:
             found = replace(found, conversations=True)
-        return found
+        return with_a_first_head(config, found)
 
     # A layout that is refused at the first start should cost no download of weights.
     defers_weights = weights and divides_model(config.engine) and not (located or state)
     sources = find(weights and not defers_weights)
     if not state:  # a run that has begun goes on as it began
         sources.starting_model(config).check_tokenizer()
+    _check_objective(config, sources)
     build_objective(config, sources.starting_model(config))
     for model in sources.models(config):
         check_length(config, model)
     check_layout(config, sources.models(config))
     return find(with_weights=True) if defers_weights else sources
+
+
+def _check_objective(config: Config, sources: Sources) -> None:
+    name = config.objective.name
+    if objective_class(name).uses_teacher:
+        if not getattr(config.objective, "teacher", None):
+            raise UserError(f"objective.teacher: {name} needs one. Name anything that model.path takes.")
+        if teacher := sources.named_reference(config):
+            teacher.check_can_teach()
+    if sources.head and (config.eval.prompts or config.tracking.inspect_every_steps):
+        key = "eval.prompts" if config.eval.prompts else "tracking.inspect_every_steps"
+        raise UserError(f"{key}: it shows predicted tokens, and a model that is trained by {name} predicts none.")
 
 
 def with_batch_size(config: Config, inputs: Inputs) -> Config:
@@ -295,9 +345,8 @@ def locate_models(config: Config, weights: bool) -> Inputs:
     """Find the models, and leave the data alone."""
     run_dir = RunDir.of(config.run_dir)
     pins = run_dir.pins()
-    return Inputs(
-        locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations=False), {}, {}
-    )
+    sources = locate_sources(config, ModelFinder(config, run_dir, pins), pins, weights, conversations=False)
+    return Inputs(with_a_first_head(config, sources), {}, {})
 
 
 def follow_inputs(config: Config, on_rank_zero: Inputs, identity: dict[str, Any], options: PrepareOptions) -> None:
@@ -326,22 +375,24 @@ def follow_data(
 
 
 def build_objective(config: Config, start: StartingModel) -> Objective:
-    job = Job(config.objective, start.tokenizer, config.seed, config.data.length, config.data.attend_across_documents)
+    data = config.data
+    job = Job(config.objective, start.tokenizer, config.seed, data.length, data.attend_across_documents, start.pooling)
     return objective_class(config.objective.name)(job)
 
 
 def _find_data(config: Config, pins: Pins, version: int) -> dict[str, list[Source]]:
     named = config.data.sources()
+    asked = [*asked_columns(config), *["text_pair"] * (objective_class(config.objective.name).kind == "texts")]
     for key, sources in named.items():
         for source in sources:
-            check_mapping(source, key)
+            check_mapping(source, key, asked)
     cache = writable_folder(config.data.cache_url, "data.cache")
     return {key: [_find_source(config, key, source, pins, cache, version) for source in named[key]] for key in named}
 
 
 def _find_source(config: Config, key: str, source: SourceConfig, pins: Pins, cache: Location, version: int) -> Source:
     kind = objective_class(config.objective.name).kind
-    return Source.find(source, key, pins, cache, kind, config.data.bad_rows == "skip", version)
+    return Source.find(source, key, pins, cache, kind, config.data.bad_rows == "skip", version, asked_columns(config))
 
 
 def _corrects_first_rows(source: Source, dataset: Dataset) -> bool:
@@ -381,7 +432,10 @@ def _rendering(config: Config, start: StartingModel, source: Source, window: int
     chats = ChatRendering(
         config.data.split_turns, config.data.chat_template_kwargs, start.saved_stops, start.final_token
     )
-    return Rendering(source.kind, length, longest_prompt, config.data.mask, chats, start.tokens_in_text, source.version)
+    rendering = Rendering(
+        source.kind, length, longest_prompt, config.data.mask, chats, start.tokens_in_text, source.version
+    )
+    return replace(rendering, is_whole=bool(start.head), columns=source.columns)
 
 
 def _with_the_datas_template(sources: Sources, training: list[Dataset]) -> Sources:

@@ -15,7 +15,8 @@ from unbroken.data.fingerprint import fingerprint, fingerprint_files
 from unbroken.data.read.files import Pins, pin_name
 from unbroken.errors import UserError, some_of
 from unbroken.models.build.files import ModelFiles, locate, on_this_node
-from unbroken.models.build.meta_model import expert_layers
+from unbroken.models.build.head import Head, output_layer
+from unbroken.models.build.meta_model import expert_layers, pools_by_mean
 from unbroken.models.build.start import BUILDING, StartingModel
 from unbroken.models.build.tokenizer_files import has_tokenizer
 from unbroken.models.fast.mixers import mixers
@@ -30,6 +31,8 @@ from unbroken.storage import Location
 
 
 CONVERSATIONS = "data.train (messages or not)"
+REFERENCE = "objective.reference"
+TEACHER = "objective.teacher"
 BASE_KEYS = ("model.path", "model.tokenizer", "model.weights")
 
 # From the key that names a model, its name, its revision and whether its weights are wanted.
@@ -50,7 +53,8 @@ class Sources:
     """The folders of a run's models.
 
     `conversations` says whether the data needs a chat template, which can add tokens to the model. With `kept`, the
-    model's folder has no weights, so all must come from a checkpoint.
+    model's folder has no weights, so all must come from a checkpoint. `reference` is also where a teacher lies.
+    `classes` and `head` are settled by the training data.
     """
 
     model: ModelFiles
@@ -62,26 +66,32 @@ class Sources:
     trains_vocabulary: bool = False
     building: int = BUILDING
     extends_template: bool = False
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    head: Head | None = None
     _models: dict[str, StartingModel] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def as_in(self, state: RunState) -> "Sources":
         """Return these sources with the choices that a run made at its first start."""
         choices = {name: getattr(state, name) for name in ("trains_vocabulary", "building", "extends_template")}
-        return replace(self, **choices)
+        head = state.head and Head(tuple(state.head["labels"]), state.head["problem_type"])
+        return replace(self, classes=state.classes, head=head or None, **choices)
 
     def starting_model(self, config: Config) -> StartingModel:
         adapter = self.adapter.folder if self.adapter else None
         return self._model(config, config.model, self.model.folder, adapter, "model.path")
 
     def named_reference(self, config: Config) -> StartingModel | None:
-        """The reference, if it is not the starting model. It is fitted to the policy's tokenizer in the same way."""
+        """The teacher, or the reference if that is not the starting model. It is fitted to the policy's tokenizer."""
         if not self.reference:
             return None
         shared = config.model.model_dump(
             include={"tokenizer", "chat_template", "eos_token", "special_tokens", "trust_remote_code"}
         )
         model = ModelConfig(path=str(self.reference.folder), **shared)
-        return self._model(config, model, self.reference.folder, None, "objective.reference")
+        key, _ = second_model(config)
+        if key == TEACHER:  # nothing of it trains, so it needs no adapter to be quantized
+            model = model.model_copy(update={"quantize": getattr(config.objective, "teacher_quantize", None)})
+        return self._model(config, model, self.reference.folder, None, key)
 
     def models(self, config: Config) -> list[StartingModel]:
         """Return the starting model, and then the reference if that is another."""
@@ -95,7 +105,7 @@ class Sources:
     def check(self, config: Config, identity: dict[str, Any]) -> None:
         """Refuse files that are no longer those with this identity. Unless they have changed, it reads none."""
         for key, value in self._fingerprints(config).items():
-            if value != identity[key] and (self.reference or key != "objective.reference"):
+            if value != identity.get(key) and (self.reference or key != REFERENCE):
                 raise UserError(f"{key} no longer holds what it did. Put back the files that the run began with.")
 
     def _fingerprints(self, config: Config) -> dict[str, Any]:
@@ -110,10 +120,9 @@ class Sources:
             paths = [*files.folder.glob(settings), *(weight_files(files.folder) if weights else [])]
             return fingerprint_files(list(map(Location.of, paths)), cache)
 
-        others = {
-            "model.adapter": of(self.adapter, "adapter_config.json"),
-            "objective.reference": of(self.reference, "config.json"),
-        }
+        others = {"model.adapter": of(self.adapter, "adapter_config.json"), REFERENCE: None}
+        if self.reference:
+            others[second_model(config)[0]] = of(self.reference, "config.json")
         if self.kept:
             return self.kept.identity | others
         warm = weight_files(Path(model.weights).expanduser()) if model.weights else []
@@ -127,7 +136,7 @@ class Sources:
         masked = objective_class(config.objective.name).kind == "masked"
         has_only_buffers = self.kept is not None and key == "model.path"
         arguments = (model, folder, self.tokenizer, adapter, masked, self.conversations, config.seed, key)
-        choices = (self.trains_vocabulary, self.building, self.extends_template)
+        choices = (self.trains_vocabulary, self.building, self.extends_template, self.head)
         return self._models.setdefault(repr(arguments), StartingModel(*arguments, has_only_buffers, *choices))
 
 
@@ -136,8 +145,8 @@ def locate_sources(
 ) -> Sources:
     """Find the config's models. `pins` is consulted and added to. With `kept`, the base is not looked for."""
     settings = config.model
-    named = getattr(config.objective, "reference", None)
-    reference = locate_model("objective.reference", named, None, weights) if named else None
+    key, named = second_model(config)
+    reference = locate_model(key, named, None, weights) if named else None
     if kept:
         return Sources(kept.model, kept.tokenizer, None, reference, conversations, kept)
     model = locate_model("model.path", settings.path, settings.revision, weights and settings.init == "pretrained")
@@ -149,6 +158,25 @@ def locate_sources(
     else:
         tokenizer = model.folder
     return Sources(model, tokenizer, adapter, reference, conversations)
+
+
+def second_model(config: Config) -> tuple[str, str | None]:
+    """Return the key of the frozen model that the objective compares with, and its value."""
+    teacher = getattr(config.objective, "teacher", None)
+    if teacher and objective_class(config.objective.name).uses_teacher:
+        return TEACHER, teacher
+    return REFERENCE, getattr(config.objective, "reference", None)
+
+
+def with_a_first_head(config: Config, sources: Sources) -> Sources:
+    """Give the model the head that the objective asks for, as far as that is known before the data."""
+    asked = objective_class(config.objective.name).head
+    if not asked or sources.head:
+        return sources
+    saved = sources.starting_model(config).saved_head
+    if saved and (isinstance(asked, str) or len(saved.labels) == asked):
+        return replace(sources, head=saved)
+    return replace(sources, head=Head.unnamed(2 if isinstance(asked, str) else asked))
 
 
 def locate_pinned(pins: Pins, key: str, name: str, revision: str | None, weights: bool) -> ModelFiles:
@@ -197,7 +225,7 @@ def why_no_fast_path(config: Config, models: list[StartingModel]) -> str | None:
     """Return why the run must take the plain path. Policy and reference score the same packs, so both count."""
     if not config.model.fast_path:
         return "model.fast_path is off"
-    if models[0].adaptation and not isinstance(models[0].meta_model().get_output_embeddings(), nn.Linear):
+    if models[0].adaptation and not isinstance(output_layer(models[0].meta_model()), nn.Linear):
         return "its output head has an adapter"
     for model in models:
         if reason := why_not_fast(model.architecture, config.data.length):
@@ -209,6 +237,8 @@ def why_no_context_parallel(models: list[StartingModel], plain_path_reason: str 
     if plain_path_reason:
         return f"it takes the plain path: {plain_path_reason}"
     for model in models:
+        if model.head and pools_by_mean(model.saved_as.config):
+            return "its head takes the mean of whole sequences"
         if kinds := sorted({type(mixer).__name__ for mixer in mixers(model.meta_model())}):
             return f"its {some_of(kinds)} layers need whole sequences"
     return None

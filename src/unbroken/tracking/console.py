@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5.0
 _ROWS_SHOWN = 20
-_ACCURACIES = {"rewards/accuracies": "reward accuracy", "masked_accuracy": "accuracy"}
+_ACCURACIES = {"rewards/accuracies": "reward accuracy", "masked_accuracy": "accuracy", "accuracy": "accuracy"}
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONGEST_STRETCH = 400
 

@@ -75,3 +75,8 @@ def means(totals: Mapping[str, float], counts: Mapping[str, float]) -> dict[str,
         if counts[per] or name == "loss":
             result[name] = result.get(name, 0.0) + total / max(1.0, counts[per])
     return result
+
+
+def reported(metrics: dict[str, float]) -> dict[str, float]:
+    """Leave out the means that only serve an objective to derive others."""
+    return {name: value for name, value in metrics.items() if not name.startswith("_")}

@@ -146,7 +146,7 @@ def _layout_matters(run: Run) -> bool:
     """Return whether the run has dropout or a router loss for each micro-batch, which differ with the layout."""
     if run.setup.same_bits:
         return False
-    dropout = not run.objective.uses_reference and run.start.has_dropout()
+    dropout = run.objective.trains_with_dropout() and run.start.has_dropout()
     return dropout or (run.model.scorer.has_router_loss and run.spec.config.train.router_loss_over == "micro_batch")
 
 

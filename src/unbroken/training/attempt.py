@@ -170,7 +170,7 @@ class Attempt:
             run = self._under_its_conditions(run)
             tuning = run.tuning
             assert tuning is not None
-            flops = Flops(run.start.meta_model(), causal=not run.start.masked)
+            flops = Flops(run.start.meta_model(), causal=not run.start.saved_as.masked)
             meter = Meter(flops, world, spec.config.tracking.peak_tflops, self._run_dir.root)
             with checkpoints.holding(run, meter):
                 trainer = Trainer(run, self._monitor, checkpoints, self._recorder, meter, compile_cache)

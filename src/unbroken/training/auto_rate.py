@@ -12,7 +12,9 @@ log = logging.getLogger(__name__)
 
 WARMUP_RATIO = 0.05
 # For full training, by the objective's kind. They are the defaults of TRL, and for masked models of the Trainer.
-_FINE_TUNING = {"causal": 2e-5, "masked": 5e-5, "pairs": 1e-6, "unpaired": 1e-6}
+_FINE_TUNING = {"causal": 2e-5, "masked": 5e-5, "pairs": 1e-6, "unpaired": 1e-6, "texts": 2e-5}
+# A reward model learns a new head, and has no reference to stay near. Published ones took from 2e-6 to 2e-5.
+_FOR_PAIRS_UNDER_A_HEAD = 1e-5
 # Larger models take less, by the root of their size. That gives about the rates of Tulu 3 at 8B and 70B.
 _LARGEST_AT_THE_FULL_RATE = 4e9
 # An adapter's factors start at zero and move a low-rank part only, so they need about ten times the rate.
@@ -34,22 +36,24 @@ def with_the_saved_rate(config: Config, saved: Config) -> Config:
     return _settled(config, had.peak_lr, had.warmup_steps or 0, had.warmup_ratio or 0.0)
 
 
-def with_a_rate(config: Config, parameters: int) -> Config:
+def with_a_rate(config: Config, parameters: int, is_an_encoder: bool = False) -> Config:
     """`parameters` are those that a token goes through, frozen or not."""
     if config.optimizer.lr != "auto":
         return _settled(config, config.optimizer.lr, 0, 0.0)
     _check_is_like_adam(config.optimizer)
-    kind = objective_class(config.objective.name).kind
+    objective = objective_class(config.objective.name)
+    kind = objective.kind
     model = config.model
     has_adapter = bool(model.lora or model.adapter)
     if model.init == "scratch" and not model.weights and not has_adapter:
         way = "from scratch"
         rate = min(_HIGHEST_FROM_SCRATCH, _FROM_SCRATCH * (_FROM_SCRATCH_PARAMETERS / parameters) ** (1 / 3))
-        if kind == "masked":
+        if kind == "masked" or is_an_encoder:
             rate *= _FOR_AN_ENCODER_FROM_SCRATCH
     else:
         way = "with an adapter" if has_adapter else "in full"
-        rate = _FINE_TUNING[kind] * min(1.0, _LARGEST_AT_THE_FULL_RATE / parameters) ** 0.5
+        rate = _FOR_PAIRS_UNDER_A_HEAD if objective.head and kind == "pairs" else _FINE_TUNING[kind]
+        rate *= min(1.0, _LARGEST_AT_THE_FULL_RATE / parameters) ** 0.5
         if has_adapter:
             rate *= _FOR_AN_ADAPTER
     rate = float(f"{rate:.1e}")

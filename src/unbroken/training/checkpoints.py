@@ -468,6 +468,8 @@ def _settled_state(run: Run) -> RunState:
         excluded_rows=inputs.excluded_rows,
         extends_template=inputs.sources.extends_template,
         trains_vocabulary=inputs.sources.trains_vocabulary,
+        classes=inputs.sources.classes,
+        head=vars(inputs.sources.head) if inputs.sources.head else None,
         building=inputs.sources.building,
         batch_size=run.plan.batch_size,
         precision=next(name for name, dtype in DTYPES.items() if dtype == run.setup.dtype),

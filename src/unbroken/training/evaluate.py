@@ -10,7 +10,7 @@ from unbroken.config.load import config_from, parse_override
 from unbroken.data.prepare.write import PrepareOptions
 from unbroken.distributed import World
 from unbroken.errors import UserError
-from unbroken.models.build.files import adapters_base, locate
+from unbroken.models.build.files import adapters_base, head_of, locate
 from unbroken.models.nf4.formats import was_trained_over_nf4
 from unbroken.objectives import objective_class
 from unbroken.runs.chain import ModelFinder, checkpoint_at, rebuild, refuse_stored_code
@@ -80,7 +80,10 @@ def _settings_for(target: str, data: str | None) -> dict[str, Any]:
     if base:
         quantize = "nf4" if was_trained_over_nf4(locate(target, "MODEL").folder) else None
         model = {"path": base[0], "revision": base[1], "adapter": target, "quantize": quantize}
-    return {"run_dir": "memory://evaluation", "model": model, "data": {"train": data or "unused"}}
+    settings = {"run_dir": "memory://evaluation", "model": model, "data": {"train": data or "unused"}}
+    if head := head_of(locate(base[0] if base else target, "MODEL", base[1] if base else None).folder):
+        settings["objective"] = {"name": "classify" if len(head.labels) > 1 or head.problem_type else "reward"}
+    return settings
 
 
 def _for_evaluation(settings: dict[str, Any], data: str | None, overrides: list[str], where: str) -> Config:

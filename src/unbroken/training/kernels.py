@@ -82,7 +82,7 @@ def choose_kernels(
         kernels = adopt(name, kernels, replace(kernels, attention=(name, *kernels.attention)))
     if dequantizes:
         kernels = adopt("fused dequantization", kernels, replace(kernels, fused_nf4=True))
-    if compiled and fast:
+    if compiled and fast and not models[0].head:
         kernels = adopt("the fused head", kernels, replace(kernels, fused_head=True))
     if compiled:
         kernels = adopt("compiled blocks", kernels, replace(kernels, compiled_blocks=True))
@@ -133,9 +133,9 @@ def _probe(config: Config, model: StartingModel, setup: Setup, fast: bool, train
     tokens = preferred_tokens(config.train, Size.of(model.meta_model()), fast, device.type)
     return Probe(
         meta_model=model.meta_model if trains else lambda: model.meta_model().requires_grad_(False),
-        masked=model.masked,
+        masked=model.saved_as.masked,
         fast=fast,
-        training=trains and not objective_class(config.objective.name).uses_reference,
+        training=trains and objective_class(config.objective.name).trains_with_dropout(),
         device=device,
         dtype=setup.dtype,
         autocast=setup.config.name == "ddp" and setup.dtype != torch.float32,

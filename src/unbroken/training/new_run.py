@@ -32,11 +32,14 @@ def check_new_run(spec: RunSpec) -> None:
 
 
 def _check_head(start: StartingModel) -> None:
+    if start.head:
+        return
     heads = filter(_WITH_A_HEAD.fullmatch, start.saved_as.config.architectures or ())
     if start.config.init == "pretrained" and not start.config.allow_mismatch and (head := next(heads, None)):
         raise UserError(
             f"model.path: {start.config.path} is a {head}, and this run would drop that head and export a language "
-            "model. Name the language model that it was made from, or set model.allow_mismatch: true."
+            "model. To go on training the head, set objective.name to classify or reward. Otherwise name the "
+            "language model that it was made from, or set model.allow_mismatch: true."
         )
 
 

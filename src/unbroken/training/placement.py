@@ -236,7 +236,7 @@ class Placement:
         self._compile_without_gradients(engine)
         for details in (False, True):
             with self.watching():
-                engine.ordered.backward(engine(self.first_pack, not details, details).logprobs.sum(), adds=False)
+                engine.ordered.backward(engine(self.first_pack, not details, details).values.sum(), adds=False)
 
     @torch.no_grad()
     def _compile_without_gradients(self, placed: Frozen) -> None:

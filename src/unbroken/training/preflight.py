@@ -124,7 +124,8 @@ def resolve_after(checkpoint: Checkpoint | None, config: Config, options: Prepar
 
 def _as_a_new_run(spec: RunSpec) -> RunSpec:
     """Settle what a run then keeps, and refuse one that would give the wrong model."""
-    spec = replace(spec, config=with_a_rate(spec.config, active_parameters(spec.models()[0].meta_model())))
+    start = spec.models()[0]
+    spec = replace(spec, config=with_a_rate(spec.config, active_parameters(start.meta_model()), start.saved_as.masked))
     if _trains_vocabulary(spec):
         spec = replace(spec, inputs=replace(spec.inputs, sources=replace(spec.inputs.sources, trains_vocabulary=True)))
     check_new_run(spec)

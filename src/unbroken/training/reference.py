@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,11 +17,12 @@ from safetensors.numpy import load, save
 
 from unbroken.config import Config
 from unbroken.data.load.batches import Batches, Draw, MicroBatch, prefetched
-from unbroken.data.load.pack import to_device
+from unbroken.data.load.pack import Pack, to_device
 from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen
 from unbroken.errors import Interrupted, StorageError, UserError
 from unbroken.models.build.start import StartingModel
+from unbroken.models.fast.divergence import Distribution
 from unbroken.objectives import objective_class
 from unbroken.resilience.notices import Notices
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE, Watchdog
@@ -40,7 +41,10 @@ Reference = Callable[[MicroBatch, str], torch.Tensor]
 
 def reference_mode(config: Config, start: StartingModel, repeats: float) -> str | None:
     """Choose copy, adapter_off or precompute, or None without a reference. The run makes `repeats` passes."""
-    if not objective_class(config.objective.name).uses_reference:
+    objective = objective_class(config.objective.name)
+    if objective.uses_teacher:
+        return "copy"
+    if not objective.uses_reference:
         return None
     mode = getattr(config.objective, "reference_mode", "auto")
     named = getattr(config.objective, "reference", None)
@@ -66,6 +70,20 @@ def reference_mode(config: Config, start: StartingModel, repeats: float) -> str 
 def score_sequences(model: Frozen, batch: MicroBatch, view: str) -> torch.Tensor:
     pack = batch.packs[view]
     return pack.per_sequence(model(pack).logprobs)
+
+
+@dataclass(frozen=True)
+class FrozenCopy:
+    """A `Reference` that is a second model, and so can be a teacher too."""
+
+    model: Frozen
+
+    def __call__(self, batch: MicroBatch, view: str) -> torch.Tensor:
+        return score_sequences(self.model, batch, view)
+
+    @torch.no_grad()
+    def distribution(self, pack: Pack) -> Distribution:
+        return cast(Distribution, self.model(pack, teaches=True))
 
 
 def adapter_off_reference(engine: Engine) -> Reference:

@@ -32,7 +32,7 @@ from unbroken.errors import UserError
 from unbroken.memory.model import MemoryModel, Size
 from unbroken.models.build.meta_model import rope_depends_on_length
 from unbroken.models.build.start import StartingModel
-from unbroken.objectives import Objective
+from unbroken.objectives import Objective, objective_class
 from unbroken.optim import update_rule
 from unbroken.optim.groups import matching_groups
 from unbroken.resilience.watchdog import FIRST_TIME_PATIENCE
@@ -52,12 +52,12 @@ from unbroken.training.monitor import Monitor
 from unbroken.training.placement import Placement
 from unbroken.training.policy import is_out_of_patience
 from unbroken.training.reference import (
+    FrozenCopy,
     Reference,
     adapter_off_reference,
     no_reference,
     precompute,
     reference_mode,
-    score_sequences,
 )
 from unbroken.training.schedule import Plan, learning_rate, ramp_for
 from unbroken.training.stored_tuning import StoredTuning, check_length_fits
@@ -114,9 +114,15 @@ class RunSpec:
         if mode == "copy":
             reference = round(Size.of(meta_models[-1]).weight_bytes(dtype.itemsize) / dtype.itemsize)
         memory = MemoryModel.of(config, Size.of(meta_models[0]), ranks, dtype, reference, self.fast, compiled)
+        teaches = objective_class(config.objective.name).uses_teacher
+        if teaches:
+            memory = replace(memory, teacher_head=Size.of(meta_models[-1]).head)
         workload = Workload.of(config, data, ranks, memory.context_parallel)
         length = min(workload.mean * memory.context_parallel, config.data.length)
-        work = Work.of(config, meta_models[0], not models[0].masked, length, mode)
+        work = Work.of(config, meta_models[0], not models[0].saved_as.masked, length, mode)
+        if teaches:  # it may be many times as large
+            theirs = Work.of(config, meta_models[-1], True, length, None).forward
+            work = replace(work, references=round(sum(theirs) / sum(work.forward)))
         divisible = self.fast and not why_no_expert_parallel(meta_models, 1)
         most_expert_parallel = fewest_experts(meta_models) if divisible else 1
         return Autotuner(config.train, config.engine, memory, hardware, work, workload, most_expert_parallel)
@@ -336,10 +342,10 @@ def _built(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, 
     first_pack = probe_pack(config, start, setup, spec.fast) if config.same_bits and compiled else None
     placement = Placement(setup, spec.fast, verdict.kernels, watching, settings.tile_tokens, first_pack)
     reference: Reference = no_reference
-    if mode and trains:
+    if objective.uses_reference and trains:
         log.info("Reference mode: %s", mode)
     if mode == "copy":
-        reference = partial(score_sequences, placement.frozen(models[-1]))
+        reference = FrozenCopy(placement.frozen(models[-1]))
     elif mode == "precompute":
         work = [(train_batches, plan.start, plan.stop)]
         work += [(each, 0, len(each.corpus)) for each in eval_batches.values()]
@@ -355,7 +361,7 @@ def _built(spec: RunSpec, world: World, point: StartingPoint, monitor: Monitor, 
         engine = placement.policy(start, settings.recomputed_blocks, selective, settings.offloads)
         stack.enter_context(closing(engine))
         placement.restore(engine, start, point.snapshot or checkpoint, progress.adam_steps)
-        placement.compile_policy(engine, not objective.uses_reference, mode == "adapter_off")
+        placement.compile_policy(engine, objective.trains_with_dropout(), mode == "adapter_off")
         if mode == "adapter_off":
             reference = adapter_off_reference(engine)
         model = engine

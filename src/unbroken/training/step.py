@@ -14,16 +14,18 @@ from unbroken.data.load.batches import Batches, MicroBatch, prefetched
 from unbroken.data.load.pack import Pack
 from unbroken.distributed import World
 from unbroken.engines import Engine, Frozen
+from unbroken.errors import UserError
+from unbroken.models.fast.divergence import Distribution, Divergence
 from unbroken.models.scorer import Scores
 from unbroken.objectives import MAIN, Context, Objective, Sum, Terms
 from unbroken.seeds import derive_seed
 from unbroken.shards import WEIGHT
 from unbroken.tracking.metrics import DIGEST
-from unbroken.training.accumulator import Counts, MetricAccumulator, count, means
+from unbroken.training.accumulator import Counts, MetricAccumulator, count, means, reported
 from unbroken.training.balancing import Balancing
 from unbroken.training.evaluation_state import EvaluationTotals, SetTotals
 from unbroken.training.recheck import Evidence, Mismatch, digest_of
-from unbroken.training.reference import Reference, StoredScores
+from unbroken.training.reference import FrozenCopy, Reference, StoredScores
 from unbroken.training.schedule import spans
 
 # A limit that every gradient's norm exceeds.
@@ -108,7 +110,7 @@ class Evaluator:
 
     def _named(self, prefix: str, metrics: dict[str, float]) -> dict[str, float]:
         metrics = metrics | self.objective.derived(metrics, training=False)
-        return {f"{prefix}_{name}": value for name, value in metrics.items()}
+        return {f"{prefix}_{name}": value for name, value in reported(metrics).items()}
 
     def _add_up(
         self, batches: Batches, batch_size: int, stop: int, interrupted: Callable[[], bool], totals: SetTotals
@@ -164,8 +166,10 @@ class Evaluator:
     def _context(self, each: _Loaded, prepass: dict[str, float], scored: list[Scores] | None = None) -> Context:
         """What the policy returns is also added to `scored`."""
 
-        def policy(pack: Pack, summed: bool = False, details: bool = False) -> Scores:
-            scores = self.engine(pack, summed, details)
+        def policy(
+            pack: Pack, summed: bool = False, details: bool = False, divergence: Divergence | None = None
+        ) -> Scores:
+            scores = self.engine(pack, summed, details, divergence)
             self.beat()
             if each.batch.is_counted:
                 self.count(pack, torch.is_grad_enabled())
@@ -173,7 +177,14 @@ class Evaluator:
                 scored.append(scores)
             return scores
 
-        return Context(policy, each.reference, prepass)
+        return Context(policy, each.reference, prepass, self._teacher)
+
+    def _teacher(self, pack: Pack) -> Distribution:
+        if not (self.objective.uses_teacher and isinstance(self.reference, FrozenCopy)):
+            raise UserError("objective.name: this objective asks for a teacher, so it must set uses_teacher = True.")
+        distribution = self.reference.distribution(pack)
+        self.beat()
+        return distribution
 
     def _seed(self, *purpose: str | int) -> None:
         seed = derive_seed(self.objective.job.seed, *purpose)
@@ -262,7 +273,7 @@ class TrainStep(Evaluator):
         self._seed("dropout", 0, self.world.rank, 0)
         self.engine.begin(True)
         pack = batch.to(self.world.device).packs[MAIN]
-        loss = -self.engine(pack, True, False).logprobs / max(1, len(pack.labels))
+        loss = -self.engine(pack, True, False).values.sum() / max(1, len(pack.labels))
         if self.engine.ordered:
             self.engine.ordered.backward(loss, adds=self.world.is_rank_zero)
         else:
@@ -271,7 +282,7 @@ class TrainStep(Evaluator):
         return self.world.sum({"loss": loss.item()})["loss"] / self.world.size, norm
 
     def _set_training_mode(self) -> None:
-        self.engine.scorer.train(not self.objective.uses_reference)  # dropout would blur the comparison
+        self.engine.scorer.train(self.objective.trains_with_dropout())
 
     def _look_ahead(self, each: _Loaded, whole: _GlobalBatch, balancing: Balancing) -> None:
         if balancing.looks_ahead:

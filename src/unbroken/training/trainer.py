@@ -22,6 +22,7 @@ from unbroken.runs.outcome import Outcome
 from unbroken.runs.progress import Baseline, Progress
 from unbroken.runs.recorder import Recorder
 from unbroken.tracking.metrics import DIGEST
+from unbroken.training.accumulator import reported
 from unbroken.training.announce import before_first_step
 from unbroken.training.checkpoints import CheckpointManager, EmergencyCheckpoint
 from unbroken.training.compile_cache import CompileCache
@@ -208,7 +209,7 @@ class Trainer:
         elif not rates.applies(taken.grad_norm):
             metrics["skipped"] = 1
         place = {"step": now.step, "epoch": position / self.run.train_batches.order.size, "position": position}
-        self._unrecorded = place | metrics | speed
+        self._unrecorded = place | reported(metrics) | speed
         # From here on, an emergency checkpoint holds this step. So the objective's own code comes after.
         self.train_step.updating.clear()
         if metrics["examples"]:
@@ -402,7 +403,8 @@ class Trainer:
         batches = self.run.train_batches
         with self.checkpoints.watching(FIRST_TIME_PATIENCE):
             loss, norm = self.train_step.probe(batches.share_of(batches.stand_in())[0])
-        if self.progress.health.bad_steps:  # then doing far worse than a uniform guess counts as diverged too
+        # After skipped steps, guessing tokens far worse than uniformly counts as diverged too.
+        if self.progress.health.bad_steps and not self.run.start.head:
             return math.isfinite(norm) and loss < 2 * math.log(self.run.start.vocabulary.size)
         return math.isfinite(loss) and (math.isfinite(norm) or self.run.scales_loss)
 

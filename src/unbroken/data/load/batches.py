@@ -13,7 +13,7 @@ from unbroken.data.example import Example
 from unbroken.data.load.corpus import Corpus
 from unbroken.data.load.dealing import Budget, Rechecks, Slot, balance, deal
 from unbroken.data.load.order import Extended, Mixture, Order, Skips
-from unbroken.data.load.pack import Pack, Sequence, pack
+from unbroken.data.load.pack import Pack, Sequence, pack, to_device
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,6 +52,11 @@ class MicroBatch:
     def is_counted(self) -> bool:
         """Whether this rank adds it to the step's counts and metrics."""
         return not (self.filler or self.repeated)
+
+    def column(self, name: str) -> torch.Tensor:
+        """Return [examples] of one of the objective's `columns`, beside the packs: fp32 numbers, or classes' places."""
+        values = torch.tensor([example.values[name] for example in self.examples])
+        return to_device(values, next(iter(self.packs.values())).tokens.device)
 
     def to(self, device: torch.device) -> Self:
         return replace(self, packs={name: packed.to(device) for name, packed in self.packs.items()})

@@ -12,11 +12,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from unbroken.data.example import INDEX, MARK, OPENS_PART, STORED, Example, Flags, Ints, Stored
+from unbroken.data.example import INDEX, MARK, OPENS_PART, STORED, VALUE, WORDS_IN_A_VALUE, Example, Flags, Ints, Stored
 from unbroken.data.fingerprint import fingerprint
 from unbroken.data.load import ranges
 from unbroken.data.prompts import TOKENS
 from unbroken.data.stats import DatasetStats
+from unbroken.data.values import Columns
 from unbroken.errors import StorageError, UserError
 from unbroken.storage import Location, read_checksummed
 
@@ -115,6 +116,7 @@ class Dataset:
 
     A shard that is missing or damaged is given to `repair`, and is then read again. `only` and `without` give a part
     of a dataset, whose examples close up: its indices count examples, while entries and tokens keep their numbers.
+    `columns` say what the stored values mean.
 
     Attributes:
         windows: Whether the data is plain text.
@@ -122,7 +124,7 @@ class Dataset:
         fingerprint: Equal for two datasets only if they hold the same examples.
     """
 
-    def __init__(self, folder: Location, repair: Repair | None = None) -> None:
+    def __init__(self, folder: Location, repair: Repair | None = None, columns: Columns | None = None) -> None:
         if not (description := read_description(folder)):
             raise DamagedData(
                 f"The prepared data in {folder} has gone or is damaged. The next start prepares it again."
@@ -130,6 +132,9 @@ class Dataset:
         manifest, self._shards = description
         self._has_checksums = manifest["version"] > 1
         self._repair = repair
+        self._columns = columns or {}
+        self._stored_columns: list[str] = manifest.get("columns", [])
+        self._value_words = WORDS_IN_A_VALUE * len(self._stored_columns)
         self._repairing = threading.Lock()
         self.folder = folder
         self.stats = DatasetStats.read(manifest["census"])
@@ -176,10 +181,15 @@ class Dataset:
         return self._whole_size - self.taken.size
 
     @property
+    def token_count(self) -> int:
+        """Of the whole dataset. Its counts take the words of the rows' values for tokens too."""
+        return self.stats.counts["tokens"] - self._value_words * self.stats.counts["entries"]
+
+    @property
     def mean_length(self) -> float:
         if self.windows:
             return self.taken.size / max(1, len(self))
-        return self.stats.counts["tokens"] / self._whole_size
+        return self.token_count / self._whole_size
 
     @property
     def longest(self) -> int:
@@ -200,13 +210,12 @@ class Dataset:
         """How many tokens an example has at most, from the index alone."""
         if self.windows:
             return min(self._window, self.taken.size - index * self._window) + self._wrapping
-        return int(self._entry(self.entry_of(index))[1]["length"])
+        return int(self._entry(self.entry_of(index))[1]["length"]) - self._value_words
 
     def read(self, index: int, kept: Flags | None = None) -> Example:
         """Return an example. Of a window's own tokens, only those that are `kept` stay."""
         if not self.windows:
-            entry = self.entry_of(index)
-            return Example(index, None, self.tokens(*self.tokens_of_entry(entry)), bool(self._entry(entry)[1]["label"]))
+            return self._row(index)
         text = np.concatenate([self.tokens(*span) for span in self.tokens_of_window(index)])
         if kept is not None:
             text = text[kept]
@@ -217,6 +226,14 @@ class Dataset:
         if self._has_own_marks and np.array_equal(text[len(text) - len(closing) :], closing):
             closing = closing[:0]
         return Example(index, None, np.concatenate([opening, text, closing]))
+
+    def _row(self, index: int) -> Example:
+        entry = self.entry_of(index)
+        stored = self.tokens(*self.tokens_of_entry(entry))
+        end = len(stored) - self._value_words
+        encoded = dict(zip(self._stored_columns, np.frombuffer(stored[end:].tobytes(), VALUE).tolist(), strict=True))
+        values = {name: column.decode(encoded[name]) for name, column in self._columns.items()}
+        return Example(index, None, stored[:end], bool(self._entry(entry)[1]["label"]), values)
 
     def entry_of(self, index: int) -> int:
         """Return the entry that a row's example is."""

@@ -23,11 +23,13 @@ class Sequence:
         tokens: [length]
         labels: [length] The token to predict at each position, or IGNORE. Already shifted, for a causal model.
         prefix: Tokens that come first and predict nothing. Neighbours that hold the same array compute it once.
+        second_segment: Where a pair's second text begins, for a model that has token types.
     """
 
     tokens: Ints
     labels: Ints
     prefix: Ints | None = None
+    second_segment: int | None = None
 
     def joined(self) -> "Sequence":
         if self.prefix is None:
@@ -55,6 +57,23 @@ def completions(prompt: Ints, *endings: Ints, targets: list[Flags] | None = None
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """Where a head reads a sequence, as transformers does: an encoder's first token, or the last before padding."""
+
+    is_an_encoder: bool
+    pad_token_id: int | None
+
+    def sequence(self, tokens: Ints, prefix: Ints | None = None, second_segment: int | None = None) -> Sequence:
+        """Return a sequence whose one target is that token."""
+        if prefix is not None and (self.is_an_encoder or not len(prefix) or (tokens == self.pad_token_id).all()):
+            tokens = np.concatenate([prefix, tokens])
+            prefix = None
+        labels = np.full(len(tokens), IGNORE)
+        labels[0 if self.is_an_encoder else np.flatnonzero(tokens != self.pad_token_id).max(initial=0)] = 0
+        return Sequence(tokens, labels, prefix, second_segment)
+
+
+@dataclass(frozen=True)
 class Pack:
     """One micro-batch, as the scorer takes it.
 
@@ -69,6 +88,7 @@ class Pack:
         sequences: How many sequences were packed.
         moved_rows: `target_rows` on the device and on the host, once the pack has been moved.
         is_long: Whether it, or the pack that another rank runs beside it, has an example that needs the leanest way.
+        token_types: Like `tokens`, if any sequence has a second segment.
     """
 
     tokens: torch.Tensor
@@ -81,6 +101,7 @@ class Pack:
     sequences: int
     moved_rows: tuple[torch.Tensor, torch.Tensor] | None = None
     is_long: bool = False
+    token_types: torch.Tensor | None = None
 
     def to(self, device: torch.device) -> Self:
         tensors = {f.name: value for f in fields(self) if isinstance(value := getattr(self, f.name), torch.Tensor)}
@@ -141,6 +162,10 @@ def pack(sequences: list[Sequence], padded: bool) -> Pack:
 
     labels = laid_out([span.labels for span in spans], IGNORE).flatten()
     rows = (labels != IGNORE).nonzero().flatten()
+    token_types = None
+    if any(span.second_segment for span in spans):
+        types = (np.arange(len(span.tokens)) >= (span.second_segment or len(span.tokens)) for span in spans)
+        token_types = laid_out([each.astype(np.int64) for each in types], 0)
     return Pack(
         tokens=laid_out([span.tokens for span in spans], 0),
         positions=laid_out([start + np.arange(length) for start, length in zip(starts, lengths, strict=True)], 0),
@@ -150,4 +175,5 @@ def pack(sequences: list[Sequence], padded: bool) -> Pack:
         labels=labels[rows],
         owners=torch.from_numpy(np.repeat(owners, widths))[rows],
         sequences=len(sequences),
+        token_types=token_types,
     )

@@ -17,9 +17,11 @@ from unbroken.data.chat import ChatRenderer, ChatRendering, Trained, only_after,
 from unbroken.data.example import CONTINUES_WORD, ID_BITS, OPENS_PART, RENDERING, STORED, TARGET, Example, Kind, Stored
 from unbroken.data.prefix import shared_length
 from unbroken.data.prepare.literals import BREAK, Literals
+from unbroken.data.prepare.whole import WholeRenderer, as_a_pair
 from unbroken.data.read.records import Document, TokenDocument
-from unbroken.data.rows import Conversation, Prompted, Text, TokenIds
+from unbroken.data.rows import Conversation, Prompted, Text, Texts, TokenIds
 from unbroken.data.rows.messages import Message
+from unbroken.data.values import Columns
 from unbroken.errors import UserError
 
 # Cuts a long row's text where that changes none of its tokens. A tokenizer needs a hundred times a text's size.
@@ -68,6 +70,9 @@ class Shortener:
         if isinstance(row, Conversation):
             return replace(row, messages=self._messages(row.messages))
         return replace(row, prompt=self._either(row.prompt), completions=tuple(map(self._either, row.completions)))
+
+    def texts(self, row: Texts) -> Texts:
+        return Texts(tuple(map(self._text, row.texts)))
 
     def _either(self, text: str | list[Message]) -> str | list[Message]:
         if isinstance(text, str):
@@ -130,6 +135,8 @@ class Rendering:
         chats: What only conversations depend on.
         tokens_in_text: The special tokens that users' text may hold as tokens.
         version: Of the rules. A run keeps the one that it began with.
+        is_whole: Whether a head scores whole sequences, and no token is predicted.
+        columns: Those that the objective asks for.
     """
 
     kind: Kind
@@ -139,6 +146,8 @@ class Rendering:
     chats: ChatRendering = field(default_factory=ChatRendering)
     tokens_in_text: tuple[str, ...] = ()
     version: int = RENDERING
+    is_whole: bool = False
+    columns: Columns = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -191,13 +200,17 @@ class Renderer:
                 stored = self._causal_document(document)
             yield Rendered(stored, len(stored) if is_whole else 0)
 
-    def row(self, row: Conversation | Prompted | TokenIds, notes: set[str]) -> list[Rendered]:
+    def row(self, row: Conversation | Prompted | TokenIds | Texts, notes: set[str]) -> list[Rendered]:
         """Render a row as one example, or a pair as two unpaired ones. `notes` gathers what the template leaves out."""
         if isinstance(row, TokenIds):
             return [self._given_ids(row)]
+        if isinstance(row, Texts):
+            return self._texts(self._shortener.texts(row), notes)
         row = self._in_the_models_format(self._shortener.row(row))
         if self._literals:
             row = self._as_text(row, self._literals, notes)
+        if self._rendering.is_whole:
+            return self._for_a_head(row)
         if isinstance(row, Conversation):
             return self._conversation(row.messages, row.template_arguments, notes, as_prompted=False)
         if self._rendering.kind == "causal" and not isinstance(row.prompt, str):
@@ -214,9 +227,9 @@ class Renderer:
         labels = (True, False) if row.label is None else (row.label,)
         return [self._branched([whole], label) for whole, label in zip(wholes, labels, strict=True)]
 
-    def is_in_the_template(self, row: Conversation | Prompted | TokenIds) -> bool:
+    def is_in_the_template(self, row: Conversation | Prompted | TokenIds | Texts) -> bool:
         """Return whether a row trains the model to answer as a chat, by our rendering or by its own."""
-        if isinstance(row, TokenIds):
+        if isinstance(row, TokenIds | Texts):
             return False
         row = self._in_the_models_format(row)
         if isinstance(row, Prompted) and isinstance(row.prompt, str):
@@ -227,6 +240,35 @@ class Renderer:
     def _chats(self) -> ChatRenderer:
         rendering = self._rendering
         return ChatRenderer(self._tokenizer, rendering.chats, rendering.max_length, rendering.version)
+
+    @cached_property
+    def _whole(self) -> WholeRenderer:
+        rendering = self._rendering
+        return WholeRenderer(self._tokenizer, rendering.max_length, rendering.chats.arguments, self._encode)
+
+    def _texts(self, row: Texts, notes: set[str]) -> list[Rendered]:
+        if not self._rendering.is_whole:
+            (document,) = self.documents([Document(row.texts[0])], notes)
+            return [self._cut(document.stored)]
+        if self._literals and (texts := tuple(map(self._literals.in_plain_text, row.texts))) != row.texts:
+            row = Texts(texts)
+            notes.add(_SPELLS_TOKENS)
+        return self._for_a_head(row)
+
+    def _for_a_head(self, row: Texts | Conversation | Prompted) -> list[Rendered]:
+        sides = self._whole.sides(row)
+        limit = self._rendering.max_length
+        if self._rendering.kind != "pairs":
+            labels = (True, False) if len(sides) == 2 else (bool(getattr(row, "label", False)),)
+            each = zip(sides, labels, strict=True)
+            return [Rendered(side.stored, side.length, side.length > limit, label) for side, label in each]
+        chosen, rejected = sides
+        length = max(chosen.length, rejected.length)
+        if length > limit or not min(chosen.length, rejected.length):  # a cut answer is not the one that was judged
+            return [Rendered(_store([]), length, length > limit)]
+        if np.array_equal(chosen.stored, rejected.stored):
+            return [Rendered(_store([]), length, is_identical=True)]
+        return [Rendered(as_a_pair(chosen.stored, rejected.stored), length)]
 
     def _in_the_models_format(self, row: Conversation | Prompted) -> Conversation | Prompted:
         """A question and its answer are a chat for a model that has a template, and otherwise plain text."""

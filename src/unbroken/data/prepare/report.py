@@ -4,7 +4,8 @@ import math
 
 from unbroken.data.load.dataset import Dataset
 from unbroken.data.prepare.write import EXACT_DUPLICATES
-from unbroken.data.stats import DatasetStats
+from unbroken.data.stats import FRACTIONS, DatasetStats
+from unbroken.errors import some_of
 
 _BAR = 40
 _LOSSES = {
@@ -26,10 +27,13 @@ def summary(dataset: Dataset, why_missing: str) -> str:
     shapes = ", ".join(f"{rows:,} {shape}" if several else shape for shape, rows in stats.shapes.most_common())
     parts = [
         f"{_counted(len(dataset), unit)} from {_counted(counts['rows'], origin)} ({shapes}), "
-        f"{counts['tokens']:,} tokens, {counts['targets']:,} targets"
+        f"{dataset.token_count:,} tokens, {counts['targets']:,} targets"
     ]
     if "unpaired" in stats.shapes or counts["desirable"]:
         parts.append(f"{counts['desirable']:,} desirable and {counts['entries'] - counts['desirable']:,} undesirable")
+    for column, seen in stats.classes.items():
+        if f"{FRACTIONS} {column}" not in stats.firsts:
+            parts.append(f"{column}: {some_of((f'{name} ({rows:,})' for name, rows in seen.most_common()), 10)}")
     parts += [f"{counts[name]:,} {what}" for name, what in _LOSSES.items() if counts[name]]
     if dataset.missing:
         parts.append(f"{_counted(dataset.missing, 'token' if dataset.windows else 'more example')} {why_missing}")

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unbroken.config.data import Reading, SourceConfig
-from unbroken.data.example import ID_BITS, INDEX, MARK, ORIGIN, RENDERING, STORED, Kind, Stored
+from unbroken.data.example import ID_BITS, INDEX, MARK, ORIGIN, RENDERING, STORED, VALUE, Kind, Stored
 from unbroken.data.fingerprint import Stamp, fingerprint, fingerprint_files, stamp_of
 from unbroken.data.prepare.render import Rendered, Renderer
 from unbroken.data.prompts import marks_of
@@ -20,10 +20,12 @@ from unbroken.data.read import read_records, records
 from unbroken.data.read.files import File, Pins, find_files, is_remote
 from unbroken.data.read.json_rows import parse_line
 from unbroken.data.read.records import Document, JsonLine, Record, Unreadable, pieces
-from unbroken.data.rows import Conversation, Prompted, Row, is_a_chat
+from unbroken.data.rows import Conversation, Prompted, Row, Texts, is_a_chat
 from unbroken.data.rows.columns import look_up, normal, wanted_values
 from unbroken.data.rows.recognise import recognise
-from unbroken.data.stats import DatasetStats
+from unbroken.data.rows.texts import take_value
+from unbroken.data.stats import FRACTIONS, SCORES, DatasetStats
+from unbroken.data.values import Class, Columns, encode, name_of
 from unbroken.errors import Offline, StorageError, UserError, summarise
 from unbroken.migrations import as_addressed
 from unbroken.storage import (
@@ -64,12 +66,25 @@ class _Made(NamedTuple):
     record: Record
     marks: list[tuple[int, int]]
     is_a_document: bool = False
+    values: tuple[int, ...] = ()
 
 
 class RowReader:
     """Turns one source's records into rows: parses, filters and recognises them."""
 
-    def __init__(self, reading: Reading, kind: Kind, skips_bad_rows: bool, version: int = RENDERING) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        kind: Kind,
+        skips_bad_rows: bool,
+        version: int = RENDERING,
+        columns: Columns | None = None,
+    ) -> None:
+        self._columns = columns or {}
+        # A label that says whether a completion is good is part of the row's shape too.
+        self._taken = {normal(name) for name in self._columns} - ({"label"} if kind == "unpaired" else set())
+        mapping = {ours: theirs for ours, theirs in reading.columns.items() if normal(ours) not in self._taken}
+        self._for_the_shape = reading.model_copy(update={"columns": mapping})
         self._version = version
         self._reading = reading
         self._kind = kind
@@ -78,6 +93,10 @@ class RowReader:
 
     def of(self, record: Record, stats: DatasetStats) -> Row | None:
         """Return the record's row, or None if it is not selected, teaches nothing, or is bad and may be skipped."""
+        return self.with_values(record, stats)[0]
+
+    def with_values(self, record: Record, stats: DatasetStats) -> tuple[Row | None, tuple[int, ...]]:
+        """Return that, and the encoded values of the columns that the objective asks for."""
         begins = record.opens_a_row
         stats.counts["rows"] += begins
         try:
@@ -86,20 +105,50 @@ class RowReader:
             value = _parsed(record.value)
             if not self._selects(value, stats):
                 stats.counts["unselected"] += begins
-                return None
-            shape, row, unused, notes = recognise(value, self._kind, self._reading, self._version)
+                return None, ()
+            rest, values = self._take_values(value)
+            shape, row, unused, notes = recognise(rest, self._kind, self._for_the_shape, self._version)
         except UserError as error:
             self.refuse(record, error, stats)
-            return None
+            return None, ()
         stats.shapes[shape] += begins
         if is_a_chat(row):
             stats.counts["chats"] += 1
         stats.note(notes, record.where)
         stats.name_unused(unused)
         if row is None:
-            return None
+            return None, ()
+        if values and isinstance(row, Document):  # a window would mix it with rows of other values
+            row = Texts((row.text,))
+        self._count_classes(values, record, stats)
         stats.firsts.setdefault("document" if isinstance(row, Document) else "row", record.where)
-        return row
+        return row, tuple(encode(value) for value, _ in values.values())
+
+    def _take_values(self, row: Any) -> tuple[Any, dict[str, tuple[float | str, str]]]:
+        """Return the rest of a row, and each value with what the row calls its column."""
+        if not self._columns:
+            return row, {}
+        if isinstance(row, Document):
+            raise UserError(f"plain text has no {' and '.join(self._columns)}. Save it as rows, with a column text.")
+        cells = row if isinstance(row, dict) else {}
+        values = {name: take_value(cells, name, column, self._reading) for name, column in self._columns.items()}
+        if not cells:
+            return row, values
+        taken = {normal(theirs) for name, (_, theirs) in values.items() if normal(name) in self._taken} | self._taken
+        kept = {normal(theirs) for theirs in self._for_the_shape.columns.values()}
+        return {name: cell for name, cell in row.items() if normal(name) not in taken - kept}, values
+
+    def _count_classes(self, values: dict[str, tuple[float | str, str]], record: Record, stats: DatasetStats) -> None:
+        for name, (value, theirs) in values.items():
+            column = self._columns[name]
+            if not isinstance(column, Class):
+                continue
+            if normal(theirs) == "score":
+                stats.firsts.setdefault(f"{SCORES} {name}", record.where)
+            if isinstance(value, float) and not value.is_integer() and column.may_be_a_number:
+                stats.firsts.setdefault(f"{FRACTIONS} {name}", record.where)
+            else:
+                stats.saw_class(name, name_of(value), record.where)
 
     def refuse(self, record: Record, error: UserError, stats: DatasetStats) -> None:
         if not self._skips:
@@ -133,7 +182,8 @@ def tokenise(chunk: list[Record], rows: RowReader, renderer: Renderer) -> Chunk:
     examples: list[_Made] = []
     for record in chunk:
         notes: set[str] = set()
-        if isinstance(row := rows.of(record, stats), Document):
+        row, values = rows.with_values(record, stats)
+        if isinstance(row, Document):
             is_cut_already = row is record.value  # by the reader of its file
             documents = [row] if is_cut_already else list(_in_pieces(row))
             for document, rendered in zip(documents, renderer.documents(documents, notes), strict=True):
@@ -141,7 +191,7 @@ def tokenise(chunk: list[Record], rows: RowReader, renderer: Renderer) -> Chunk:
         elif row is not None:
             marks = marks_of(row)
             try:
-                examples += [_Made(rendered, record, marks) for rendered in renderer.row(row, notes)]
+                examples += [_Made(rendered, record, marks, values=values) for rendered in renderer.row(row, notes)]
             except UserError as error:
                 rows.refuse(record, error, stats)
                 continue
@@ -174,7 +224,7 @@ def _laid_out(examples: list[_Made], stats: DatasetStats) -> Chunk:
     kept = []
     origins = []
     prompts = []
-    for example, record, marks, is_a_document in examples:
+    for example, record, marks, is_a_document, values in examples:
         if example.is_identical:
             counts["identical"] += 1
             counts["identical_once_cut"] += example.truncated
@@ -188,18 +238,23 @@ def _laid_out(examples: list[_Made], stats: DatasetStats) -> Chunk:
         if not targets:
             counts["dropped_for_length" if example.truncated else "dropped_empty"] += 1
             continue
-        digest = hashlib.sha256(example.stored.tobytes() + bytes([example.label])).digest()
-        entries.append((counts["tokens"], len(example.stored), targets, example.label, int.from_bytes(digest[:8])))
-        kept.append(example.stored)
+        stored = example.stored
+        if values:
+            stats.largest_id = max(stats.largest_id, int((stored & ID_BITS).max()))
+            stored = np.concatenate([stored, np.array(values, VALUE).view(STORED)])
+        digest = hashlib.sha256(stored.tobytes() + bytes([example.label])).digest()
+        entries.append((counts["tokens"], len(stored), targets, example.label, int.from_bytes(digest[:8])))
+        kept.append(stored)
         origins.append((record.file, record.row))
         prompts += [(len(entries) - 1, *mark) for mark in marks]
-        counts["tokens"] += len(example.stored)
+        counts["tokens"] += len(stored)
         counts["targets"] += targets
         counts["truncated"] += example.truncated
         counts["desirable"] += example.label
     counts["entries"] = len(entries)
     tokens = np.concatenate(kept, dtype=STORED) if kept else np.empty(0, STORED)
-    stats.largest_id = int((tokens & ID_BITS).max(initial=0))
+    if not any(example.values for example in examples):
+        stats.largest_id = int((tokens & ID_BITS).max(initial=0))
     return Chunk(tokens, np.array(entries, INDEX), np.array(origins, ORIGIN), np.array(prompts, MARK), stats)
 
 
@@ -226,20 +281,29 @@ class Source:
     skips_bad_rows: bool = False
     version: int = RENDERING
     last_seen: dict[str, Any] | None = None
+    columns: Columns = field(default_factory=dict)
 
     @classmethod
     def find(
-        cls, config: SourceConfig, key: str, pins: Pins, cache: Location, kind: Kind, skips: bool, version: int
+        cls,
+        config: SourceConfig,
+        key: str,
+        pins: Pins,
+        cache: Location,
+        kind: Kind,
+        skips: bool,
+        version: int,
+        columns: Columns,
     ) -> "Source":
         """Find a source's files. The cache remembers a remote one, so that a node with no network can start."""
         if not is_remote(config):
-            return cls(config, find_files(config, key, pins, version), cache, kind, skips, version)
+            return cls(config, find_files(config, key, pins, version), cache, kind, skips, version, None, columns)
         settings = _as_addressed(config.model_dump(exclude={"weight"}), version)
-        memo = cache / "sources" / f"{fingerprint(key, settings, kind, skips)}.json"
+        memo = cache / "sources" / f"{fingerprint(key, settings, kind, skips, *columns)}.json"
 
         def look() -> "Source":
             own_pins = dict(pins)
-            source = cls(config, find_files(config, key, own_pins, version), cache, kind, skips, version)
+            source = cls(config, find_files(config, key, own_pins, version), cache, kind, skips, version, None, columns)
             used = {name: urls for name, urls in own_pins.items() if name.startswith(f"{key} ")}
             seen = {"contents": source.contents, "first_rows": source.first_rows, "pins": used}
             if seen != last_seen:
@@ -256,7 +320,7 @@ class Source:
         except (StorageError, Offline) as error:
             log.warning("%s: using %s as it was last prepared. (%s)", key, config, summarise(error))
         pins.update(last_seen["pins"])
-        return cls(config, [], cache, kind, skips, version, last_seen)
+        return cls(config, [], cache, kind, skips, version, last_seen, columns)
 
     @cached_property
     def contents(self) -> str:
@@ -271,11 +335,12 @@ class Source:
         formats = [file.format for file in self.files]
         if "xlsx" in formats:
             reading["sheet"] = self.config.split
-        return fingerprint(files, formats, reading, as_addressed(self.kind, self.version), self.skips_bad_rows)
+        kind = as_addressed(self.kind, self.version)
+        return fingerprint(files, formats, reading, kind, self.skips_bad_rows, *self.columns)
 
     @cached_property
     def rows(self) -> RowReader:
-        return RowReader(self.config, self.kind, self.skips_bad_rows, self.version)
+        return RowReader(self.config, self.kind, self.skips_bad_rows, self.version, self.columns)
 
     @cached_property
     def first_rows(self) -> FirstRows:

@@ -240,6 +240,8 @@ def address(
     """The folder in the cache for the source's tokens, named by all that they depend on."""
     version = version or rendering_version(source)
     settings = asdict(rendering) | {"kind": as_addressed(rendering.kind, version)}
+    if not (rendering.is_whole or rendering.columns):  # so that other data keeps its address
+        del settings["is_whole"], settings["columns"]
     if version <= CHATS_VERSION:
         del settings["tokens_in_text"], settings["version"]
     if version < CHATS_VERSION:
@@ -299,7 +301,13 @@ def prepare(
             check_source()
             unit_file(folder, unit).write_bytes(checksummed_json({"shards": shards}))
 
-    fields = {"rendering": source.version, "max_length": rendering.max_length, "limited": bool(source.config.limit)}
+    fields: dict[str, Any] = {
+        "rendering": source.version,
+        "max_length": rendering.max_length,
+        "limited": bool(source.config.limit),
+    }
+    if rendering.columns:
+        fields["columns"] = list(rendering.columns)
     wrapping: dict[str, Any] = {"opening": [], "closing": []}
     if rendering.kind == "masked":
         wrapping = {"opening": renderer.opening, "closing": renderer.closing}

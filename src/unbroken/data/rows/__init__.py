@@ -56,7 +56,14 @@ class TokenIds:
     targets: list[bool]
 
 
-Row = Document | Conversation | Prompted | TokenIds
+@dataclass(frozen=True)
+class Texts:
+    """A text that is an example by itself, and no part of a window; or a pair of them."""
+
+    texts: tuple[str, ...]
+
+
+Row = Document | Conversation | Prompted | TokenIds | Texts
 
 
 def messages_in(text: Text, role: str) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -195,9 +196,9 @@ def is_complete(names: list[str], reading: Reading) -> bool:
     return any(columns <= ours for shape, columns in SHAPES.items() if shape != "unpaired")
 
 
-def check_mapping(reading: Reading, key: str) -> None:
+def check_mapping(reading: Reading, key: str, asked_for: Iterable[str] = ()) -> None:
     for ours, theirs in reading.columns.items():
-        if normal(ours) not in KNOWN:
+        if normal(ours) not in {*KNOWN, *map(normal, asked_for)}:
             hint = f" Did you mean {theirs}: {ours}?" if normal(theirs) in KNOWN else did_you_mean(ours, KNOWN)
             raise UserError(f"{key}: columns maps our names to yours, and {ours} is none of ours.{hint}")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from unbroken.config.data import Reading
 from unbroken.data.read.records import Document
-from unbroken.data.rows import Conversation, Prompted, Row, Text, TokenIds, messages_in
+from unbroken.data.rows import Conversation, Prompted, Row, Text, Texts, TokenIds, messages_in
 from unbroken.data.rows.cells import as_text, holds_bytes, holds_prose, holds_text, is_blank, parsed
 from unbroken.data.rows.columns import Columns, Meaning, meaning_of, normal, squeezed
 from unbroken.data.rows.messages import SYSTEM_ROLES, Message, messages_of, preview
@@ -101,7 +101,7 @@ def with_extra_columns(row: Row, extras: Columns, reading: Reading, may_be_parti
         if may_be_partial:
             _refuse_a_lone_prompt(row, extras, found["answer"])
         return row
-    if isinstance(row, TokenIds):
+    if isinstance(row, TokenIds | Texts):
         _refuse_other_inputs(extras)
         return row
     _refuse_media(row, extras, found["media"])

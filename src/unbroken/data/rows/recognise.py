@@ -42,6 +42,7 @@ from unbroken.data.rows.messages import (
     tools_of,
 )
 from unbroken.data.rows.other_layouts import SET_ASIDE, respelled
+from unbroken.data.rows.texts import texts_in
 from unbroken.errors import UserError, some_of
 
 # Checks a built row's messages, so that it trains on the replies that were meant, and on all of each.
@@ -315,6 +316,8 @@ class Recognised(NamedTuple):
 
 def recognise(value: Any, kind: Kind, reading: Reading, version: int) -> Recognised:
     """Read a value by the rules of a rendering's version. Before the fourth, only a shape's own columns counted."""
+    if kind == "texts":
+        return _whole_texts(value, reading, version)
     if isinstance(value, Document):
         _choose({"text"}, kind, None, {"text": value})
         return Recognised("text", value)
@@ -360,6 +363,15 @@ def recognise(value: Any, kind: Kind, reading: Reading, version: int) -> Recogni
         kept = whole if isinstance(whole, Conversation) and not whole.may_be_plain else None
         return Recognised(name, kept, unused, {"have an empty reply, which is not trained on"})
     return Recognised(name, whole, unused, notes)
+
+
+def _whole_texts(value: Any, reading: Reading, version: int) -> Recognised:
+    if isinstance(value, dict):
+        check_cells(value)
+        if found := texts_in(mapped(without_ignored(value, reading)[0], reading)):
+            row, unused = found
+            return Recognised("text" if len(row.texts) == 1 else "pair of texts", row, unused)
+    return recognise(value, "causal", reading, version)
 
 
 def _built(

@@ -16,16 +16,17 @@ from unbroken.models.scorer import Scorer, Scores
 from unbroken.resilience.notices import Notices
 
 _ERROR = 1e-4
+_TRAINED_ON = ("logprobs", "divergences", "outputs")
 _forward = Scorer.forward
 
 
-def _forward_with_a_fault(scorer: Scorer, *arguments: Any) -> Scores:
-    scores = _forward(scorer, *arguments)
+def _forward_with_a_fault(scorer: Scorer, *arguments: Any, **options: Any) -> object:
+    scores = _forward(scorer, *arguments, **options)
     file = Path(os.environ[FAULT_FILE])
-    if not torch.is_grad_enabled() or not file.exists():
+    if not isinstance(scores, Scores) or not torch.is_grad_enabled() or not file.exists():
         return scores
     file.unlink()
-    return scores._replace(logprobs=scores.logprobs * (1 + _ERROR))
+    return scores._replace(**{name: getattr(scores, name) * (1 + _ERROR) for name in _TRAINED_ON})
 
 
 # A spawned rank imports this module too, under another name.

@@ -14,6 +14,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from unbroken.config.data import local_cache
 from unbroken.config.documents import read_document
 from unbroken.errors import UserError, did_you_mean, summarise
+from unbroken.models.build.head import Head
 from unbroken.models.build.tokenizer_files import TOKENIZER_FILES, reason_for
 from unbroken.models.weights.scaled import quantization_of, refusal, unreadable_format
 from unbroken.storage import Location, StorageError, from_the_hub, is_url, mirror, strictly
@@ -200,6 +201,11 @@ def adapters_base(name: str) -> tuple[str, str | None] | None:
         return str(folder / "base"), None
     settings = read_document(folder / "adapter_config.json")
     return str(settings.get("base_model_name_or_path")), settings.get("revision")
+
+
+def head_of(folder: Path) -> Head | None:
+    """Return the head of the model in a folder, if that is a sequence classifier."""
+    return Head.saved_in(read_document(folder / "config.json")) if (folder / "config.json").is_file() else None
 
 
 def read_config(

@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError, some_of
+from unbroken.models.build.head import output_layer
 from unbroken.models.build.meta_model import blocks, language_model
 
 # A language model inside a multimodal checkpoint. Only it trains, and the towers beside it are never even loaded.
@@ -51,7 +52,7 @@ def text_only_names(model: PreTrainedModel) -> dict[str, str]:
 
 def _text_paths(model: PreTrainedModel) -> tuple[str, str]:
     paths = {module: path for path, module in model.named_modules()}
-    return paths[language_model(model)], paths[model.get_output_embeddings()]
+    return paths[language_model(model)], paths[output_layer(model)]
 
 
 # What the config freezes.

@@ -15,10 +15,12 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
+from unbroken.data.load.pack import Pooling
 from unbroken.errors import UserError, summarise
 
 # Reads what architectures spell in different ways out of a language model's config.
@@ -81,12 +83,16 @@ class Architecture:
     Attributes:
         knows_wrappers: Whether a multimodal checkpoint is built as its own class, with only its text to train. The
             first release built whatever `AutoModelForCausalLM` made of it.
+        has_a_head: Whether it scores whole sequences. It is then `masked` if it attends in both directions.
+        pad_token_id: What such a model skips at a sequence's end.
     """
 
     config: PreTrainedConfig
     masked: bool = False
     trust_remote_code: bool = False
     knows_wrappers: bool = True
+    has_a_head: bool = False
+    pad_token_id: int | None = None
 
     @property
     def is_wrapped(self) -> bool:
@@ -109,11 +115,18 @@ class Architecture:
     def build(self, **options: Any) -> PreTrainedModel:
         """The model in fp32, with real and freshly initialised weights."""
         config = copy.deepcopy(self.config)
-        return self.family.from_config(config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options)
+        model = self.family.from_config(
+            config, dtype=torch.float32, trust_remote_code=self.trust_remote_code, **options
+        )
+        if self.pad_token_id is not None:  # only now, or that token's embedding would get no gradient
+            model.config.get_text_config().pad_token_id = self.pad_token_id
+        return model
 
     @property
     def family(self) -> Any:
         """The auto class that loads it."""
+        if self.has_a_head:
+            return AutoModelForSequenceClassification
         if self.masked:
             return AutoModelForMaskedLM
         if self.is_wrapped:
@@ -134,7 +147,9 @@ class Architecture:
             with init_empty_weights(include_buffers=False), _NoWastedWork():
                 model = self.build()
         except Exception as error:  # a constructor given impossible sizes can raise anything
-            kind = "masked" if self.masked else "causal"
+            kind = "a masked language model" if self.masked else "a causal language model"
+            if self.has_a_head:
+                kind = "a sequence classifier"
             reason = summarise(error)
             advice = "Check objective.name and model.overrides."
             if "Unrecognized configuration" in str(error):
@@ -142,7 +157,7 @@ class Architecture:
                 if type(self.config) in MODEL_FOR_MASKED_LM_MAPPING:
                     advice = "Set objective.name=mlm."
             raise UserError(
-                f"model.path: cannot build {self.config.model_type} as a {kind} language model: {reason}. {advice}"
+                f"model.path: cannot build {self.config.model_type} as {kind}: {reason}. {advice}"
             ) from error
         self._check(model.config.get_text_config())
         model.tie_weights()  # moving each parameter to the meta device untied them
@@ -206,6 +221,14 @@ def language_model(model: PreTrainedModel) -> PreTrainedModel:
     embeddings = model.get_input_embeddings()
     inner = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     return [each for each in inner if embeddings in each.modules()][-1]
+
+
+def pooling_of(model: PreTrainedModel) -> Pooling:
+    return Pooling(Architecture(model.config).is_an_encoder, model.config.get_text_config().pad_token_id)
+
+
+def pools_by_mean(config: PreTrainedConfig) -> bool:
+    return getattr(config, "classifier_pooling", None) == "mean"
 
 
 def has_dropout(model: PreTrainedModel) -> bool:

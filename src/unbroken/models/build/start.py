@@ -3,21 +3,23 @@
 import copy
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from unbroken.config.schema import ModelConfig
 from unbroken.data.chat import Stops, extended_template, stops_of
+from unbroken.data.load.pack import Pooling
 from unbroken.distributed import World
-from unbroken.errors import UserError
-from unbroken.models.build.files import read_config, saved_settings
+from unbroken.errors import UserError, some_of
+from unbroken.models.build.files import head_of, read_config, saved_settings
 from unbroken.models.build.freeze import freeze, keep_only_the_text, text_only_names
+from unbroken.models.build.head import Head
 from unbroken.models.build.meta_model import PER_LAYER_VOCABULARY, Architecture, has_dropout
 from unbroken.models.build.tokenizer_files import (
     TEKKEN,
@@ -73,6 +75,7 @@ class StartingModel:
         has_only_buffers: Whether `folder` lacks the parameters that train, because a checkpoint has them all.
         trains_vocabulary: Whether the embeddings and the head train beside an adapter, even with no new token.
         extends_template: Whether the data needed more than the chat template has a place for.
+        head: What scores whole sequences, in the place of the language model's head.
     """
 
     config: ModelConfig
@@ -87,6 +90,7 @@ class StartingModel:
     trains_vocabulary: bool = False
     building: int = BUILDING
     extends_template: bool = False
+    head: Head | None = None
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -139,7 +143,42 @@ class StartingModel:
     def _read_architecture(self, overrides: dict[str, Any]) -> Architecture:
         trust = self.config.trust_remote_code
         config = read_config(self.folder, self.key, overrides, trust, joins_rope=self.building > 1)
-        return Architecture(config, self.masked, trust, knows_wrappers=self.building > 1)
+        architecture = Architecture(config, self.masked, trust, knows_wrappers=self.building > 1)
+        if not self.head:
+            return architecture
+        self.head.put_into(config)
+        pad_token_id = self._pad_token_id(config)
+        return replace(architecture, masked=architecture.is_an_encoder, has_a_head=True, pad_token_id=pad_token_id)
+
+    def _pad_token_id(self, config: PreTrainedConfig) -> int | None:
+        """A head must know the padding, to score a batch. One that has been trained keeps what it knows."""
+        own = getattr(config.get_text_config(), "pad_token_id", None)
+        candidates = [self.tokenizer.pad_token_id, own, self.tokenizer.eos_token_id]
+        if head_of(self.folder):
+            candidates.insert(0, own)
+        return next((each for each in candidates if each is not None and 0 <= each < len(self.tokenizer)), None)
+
+    @cached_property
+    def saved_head(self) -> Head | None:
+        """The head that the model has already, or that its adapter has."""
+        folder = self.folder
+        if self.adapter_folder and (self.adapter_folder / "base/config.json").is_file():
+            folder = self.adapter_folder / "base"
+        elif self.config.init != "pretrained":
+            return None
+        return head_of(folder)
+
+    @property
+    def pooling(self) -> Pooling | None:
+        return Pooling(self.saved_as.masked, self.saved_as.pad_token_id) if self.head else None
+
+    @property
+    def has_a_new_head(self) -> bool:
+        """Whether the saved model would need another config to load this one's head, or to pad for it."""
+        config = read_config(self.folder, self.key, {}, self.config.trust_remote_code)
+        saved = head_of(self.folder)
+        has_the_same_padding = getattr(config.get_text_config(), "pad_token_id", None) == self.saved_as.pad_token_id
+        return bool(self.head and not (saved and saved.labels == self.head.labels and has_the_same_padding))
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -199,13 +238,15 @@ class StartingModel:
         peft and the servers take the generation config from the base, and so know no other.
         """
         has_an_adapter = self.config.lora or self.adapter_folder
-        if not (self.conversations and has_an_adapter) or self.stops.after_text in self.saved_stops:
+        if self.head or not (self.conversations and has_an_adapter) or self.stops.after_text in self.saved_stops:
             return None
         return next(iter(self.saved_stops), None)
 
     def cannot_learn_to_stop(self) -> bool:
         """Return whether a new adapter alone could not make the model produce the token that ends a reply."""
-        if not (self.conversations and self.config.lora and self.stops.after_text) or self.vocabulary.has_new_tokens:
+        if self.head or not (self.conversations and self.config.lora and self.stops.after_text):
+            return False
+        if self.vocabulary.has_new_tokens:
             return False
         ids = self.tokenizer.convert_tokens_to_ids([self.stops.after_text])
         is_a_stop = self.stops.after_text in self.saved_stops
@@ -254,6 +295,22 @@ class StartingModel:
             return True
         return self._saved_in_nf4 is None or base_name(name) in self._saved_in_nf4
 
+    def check_can_teach(self) -> None:
+        """Refuse a teacher in whose distribution an id means another token than in the student's."""
+        ours = self.tokenizer.get_vocab()
+        theirs = ours
+        if has_tokenizer(self.folder):
+            theirs = read_tokenizer(self.folder, self.key, self.config.trust_remote_code).get_vocab()
+        others = {token for token, _ in ours.items() ^ theirs.items()} | set(
+            self.tokenizer.convert_ids_to_tokens(sorted(self.vocabulary.new_ids))
+        )
+        if others:
+            raise UserError(
+                f"{self.key}: {len(others):,} tokens differ between the teacher and the student, such as "
+                f"{some_of(map(repr, sorted(others)), 3)}. Name a teacher with the student's tokenizer, or give the "
+                "student the teacher's with model.tokenizer; a chat template's new markers count too."
+            )
+
     def check_trainable(self) -> None:
         if self.is_published_in_nf4 and not self.adaptation:
             raise UserError(f"{self.key}: {self.folder} holds 4-bit weights, which cannot train. Set model.lora.")
@@ -271,7 +328,8 @@ class StartingModel:
         if is_unwrapped or not self.config.reads_base_weights:
             return UnexpectedKeys()
         model = own.meta_model()
-        return PretrainedWeights(model, SavedModelFiles(self.folder, model)).leftovers(any_name=own.is_wrapped)
+        found = PretrainedWeights(model, SavedModelFiles(self.folder, model)).leftovers(any_name=own.is_wrapped)
+        return replace(found, unused={}) if self.head else found  # it has no use for what predicts tokens
 
     def base_weights(self) -> BaseWeights:
         origins = self.vocabulary.origins
@@ -338,7 +396,9 @@ class StartingModel:
             tokenizer.eos_token = self.stops.after_text
         if self.extends_template:
             tokenizer.chat_template = extended_template(self.tokenizer, self.stops)
-        more = {_TOKENS_IN_TEXT: list(self.tokens_in_text)} if self.tokens_in_text else {}
+        more: dict[str, Any] = {_TOKENS_IN_TEXT: list(self.tokens_in_text)} if self.tokens_in_text else {}
+        if tokenizer.pad_token is None and self.saved_as.pad_token_id is not None:
+            more["pad_token"] = tokenizer.convert_ids_to_tokens(self.saved_as.pad_token_id)
         write_tokenizer(tokenizer, self._shipped_tokenizer(), self.tokenizer_folder, folder.path, more)
         write_processor(tokenizer, self.folder, folder.path)
 

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -12,6 +12,9 @@ from transformers import PreTrainedConfig
 
 from unbroken.models.fast.compiled import Compiled
 from unbroken.torch_internals import mark_varying
+
+if TYPE_CHECKING:
+    from unbroken.models.fast.divergence import Divergence
 
 # The softmax over one chunk of logits, with its gradient: as plain operations, or fused by Inductor.
 
@@ -28,6 +31,20 @@ class LogitTransform:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         scale *= getattr(config, "lm_head_multiplier", None) or 1.0
         return cls(scale, getattr(config, "final_logit_softcapping", None))
+
+    def applied_in_place(self, logits: torch.Tensor) -> torch.Tensor:
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.softcap:
+            logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return logits
+
+    def backward_in_place(self, gradient: torch.Tensor, logits: torch.Tensor) -> None:
+        """Turn a gradient by the transformed `logits`, which may be overwritten, into one by the head's output."""
+        if self.softcap:
+            gradient.mul_(logits.div_(self.softcap).square_().neg_().add_(1))
+        if self.scale != 1:
+            gradient.mul_(self.scale)
 
 
 class Wanted(NamedTuple):
@@ -54,24 +71,15 @@ class SoftmaxChunk(NamedTuple):
 
 def plain_softmax(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> SoftmaxChunk:
     """Compute a chunk's softmax in plain operations. They work in place where possible, so this may overwrite `raw`."""
-    scale = wanted.transform.scale
-    softcap = wanted.transform.softcap
-    logits = raw[:, : wanted.vocabulary].float()
-    if scale != 1:
-        logits.mul_(scale)
-    if softcap:
-        logits.div_(softcap).tanh_().mul_(softcap)
+    logits = wanted.transform.applied_in_place(raw[:, : wanted.vocabulary].float())
     distribution = logits.log_softmax(-1)
     logprobs = distribution.gather(1, labels[:, None]).squeeze(1)
     predictions, mean_logits = _describe(logits, wanted)
     if not wanted.gradient:
         return SoftmaxChunk(logprobs, predictions, mean_logits, None)
     grad_logits = distribution.exp_().scatter_add_(1, labels[:, None], logits.new_full((len(labels), 1), -1))
-    if softcap:
-        grad_logits.mul_(logits.div_(softcap).square_().neg_().add_(1))
-    if scale != 1:
-        grad_logits.mul_(scale)
-    return SoftmaxChunk(logprobs, predictions, mean_logits, _shaped_like(raw, grad_logits))
+    wanted.transform.backward_in_place(grad_logits, logits)
+    return SoftmaxChunk(logprobs, predictions, mean_logits, shaped_like(raw, grad_logits))
 
 
 class FusedSoftmax:
@@ -106,7 +114,7 @@ def _formula(raw: torch.Tensor, labels: torch.Tensor, wanted: Wanted) -> Softmax
     grad_logits = ((logits - logsumexp).exp() - is_label.float()) * scale
     if softcap:
         grad_logits = grad_logits * (1 - (logits / softcap).square())
-    return SoftmaxChunk(logprobs, predictions, mean_logits, _shaped_like(raw, grad_logits))
+    return SoftmaxChunk(logprobs, predictions, mean_logits, shaped_like(raw, grad_logits))
 
 
 def _describe(logits: torch.Tensor, wanted: Wanted) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -115,7 +123,7 @@ def _describe(logits: torch.Tensor, wanted: Wanted) -> tuple[torch.Tensor | None
     return logits.argmax(-1), logits.mean(-1)
 
 
-def _shaped_like(raw: torch.Tensor, grad_logits: torch.Tensor) -> torch.Tensor:
+def shaped_like(raw: torch.Tensor, grad_logits: torch.Tensor) -> torch.Tensor:
     grad_logits = grad_logits.to(raw.dtype)
     if padding := raw.shape[1] - grad_logits.shape[1]:
         return pad(grad_logits, (0, padding))
@@ -135,6 +143,7 @@ _MIN_CHUNK_ROWS = 256
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}
 # A chunk's weight gradient is summed before any loss scale can shrink it, so fp16 needs room of its own.
 _HEADROOM = 64
+NOTHING = torch.empty(0)
 
 
 @dataclass(frozen=True)
@@ -146,17 +155,21 @@ class HeadRequest:
     summed: bool
     details: bool
     fused: FusedSoftmax | None = None
+    divergence: "Divergence | None" = None
 
 
 class HeadOutput(NamedTuple):
     """What the head gives.
 
-    `logprobs` is [targets] or a scalar; `predictions` and `mean_logits` are [targets], or empty unless asked for.
+    `logprobs` and `divergences` are [targets] or scalars, and `predictions` and `mean_logits` [targets]. `outputs` is
+    a classifier's [targets, outputs]. What was not asked for is empty.
     """
 
     logprobs: torch.Tensor
     predictions: torch.Tensor
     mean_logits: torch.Tensor
+    divergences: torch.Tensor = NOTHING
+    outputs: torch.Tensor = NOTHING
 
 
 def install(head: nn.Linear) -> None:
@@ -176,9 +189,13 @@ def score_targets(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
         bias = None if bias is None else bias.to(dtype)
-        return HeadOutput(
-            *_ChunkedHead.apply(hidden.to(dtype), weight.to(dtype), bias, request, torch.is_grad_enabled())
-        )
+        inputs = (hidden.to(dtype), weight.to(dtype), bias, request, torch.is_grad_enabled())
+        if request.divergence is None:
+            return HeadOutput(*_ChunkedHead.apply(*inputs))
+        from unbroken.models.fast.divergence import ChunkedDivergence  # which builds on this module
+
+        logprobs, divergences = ChunkedDivergence.apply(*inputs)
+        return HeadOutput(logprobs, NOTHING, NOTHING, divergences)
 
 
 def chunk_rows(vocabulary: int, device_type: str) -> int:
@@ -207,14 +224,14 @@ class _ChunkedHead(torch.autograd.Function):
         request: HeadRequest,
         train: bool,
     ) -> tuple[torch.Tensor, ...]:
-        head = _Head(hidden, weight, bias, request)
+        head = HeadInputs(hidden, weight, bias, request)
         described = len(hidden) if request.details else 0
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         predictions = request.labels.new_empty(described)
         mean_logits = logprobs.new_empty(described)
         ctx.request = request
         ctx.kept = {}
-        ctx.gradients = _Gradients(head, ctx.needs_input_grad) if train and request.summed else None
+        ctx.gradients = Gradients(head, ctx.needs_input_grad) if train and request.summed else None
         first_kept = len(hidden) - KEPT_LOGITS[hidden.device.type] // len(weight)
         for rows in head.chunks():
             keeps = train and rows.start >= first_kept
@@ -224,7 +241,7 @@ class _ChunkedHead(torch.autograd.Function):
                 predictions[rows] = chunk.predictions
                 mean_logits[rows] = chunk.mean_logits
             if ctx.gradients:
-                ctx.gradients.add(head, rows, chunk)
+                ctx.gradients.add(head, rows, chunk.grad_logits)
             elif keeps:
                 ctx.kept[rows.start] = chunk
             del chunk  # or it would be held while the next is made
@@ -241,16 +258,16 @@ class _ChunkedHead(torch.autograd.Function):
             ctx.gradients = None
             return *gradients.times(-upstream), None, None
         hidden, weight, bias = ctx.saved_tensors
-        head = _Head(hidden, weight, bias, ctx.request)
-        gradients = _Gradients(head, ctx.needs_input_grad)
+        head = HeadInputs(hidden, weight, bias, ctx.request)
+        gradients = Gradients(head, ctx.needs_input_grad)
         for rows in head.chunks()[::-1]:  # which frees what was kept before any more is made
             chunk = ctx.kept.pop(rows.start, None) or head.softmax(rows, details=False, gradient=True)
-            gradients.add(head, rows, chunk, upstream[rows, None])
+            gradients.add(head, rows, chunk.grad_logits, upstream[rows, None])
             del chunk
         return *gradients.times(upstream.new_full((), -1)), None, None
 
 
-class _Head:
+class HeadInputs:
     """The inputs of one call, with the vocabulary padded to a size that the device's matrix kernels take."""
 
     def __init__(
@@ -275,10 +292,10 @@ class _Head:
         return (self.request.fused or plain_softmax)(raw, self.request.labels[rows], wanted)
 
 
-class _Gradients:
+class Gradients:
     """The gradients of the hidden states, the weight and the bias, gathered chunk by chunk in fp32."""
 
-    def __init__(self, head: _Head, needed: tuple[bool, ...]) -> None:
+    def __init__(self, head: HeadInputs, needed: tuple[bool, ...]) -> None:
         self._dtype = head.hidden.dtype
         self._lengths = (len(head.hidden), head.vocabulary, head.vocabulary)
         shapes = (head.hidden.shape, head.weight.shape, head.weight.shape[:1])
@@ -290,10 +307,11 @@ class _Gradients:
             for shape, wanted in zip(shapes, needed[:3], strict=True)
         ]
 
-    def add(self, head: _Head, rows: slice, chunk: SoftmaxChunk, factors: torch.Tensor | None = None) -> None:
+    def add(
+        self, head: HeadInputs, rows: slice, grad_logits: torch.Tensor | None, factors: torch.Tensor | None = None
+    ) -> None:
         """Add a chunk's part. The rows' `factors` scale the narrow side of each product, and never the logits."""
         of_hidden, of_weight, of_bias = self._sums
-        grad_logits = chunk.grad_logits
         assert grad_logits is not None
         if factors is None:
             factors = grad_logits.new_ones((len(grad_logits), 1), dtype=torch.float32)

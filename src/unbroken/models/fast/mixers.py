@@ -15,7 +15,8 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from unbroken.models.attention.layout import Layout, Sequences
-from unbroken.models.build.meta_model import blocks
+from unbroken.models.build.head import has_a_head
+from unbroken.models.build.meta_model import blocks, pooling_of
 from unbroken.models.nf4.quantized import PackedLayer
 from unbroken.models.transformers_internals import Binding, package_binding
 
@@ -255,7 +256,8 @@ def mixers_in(module: nn.Module) -> list[nn.Module]:
 
 
 def mixers(model: PreTrainedModel) -> list[nn.Module]:
-    if not model.can_generate():  # an encoder's convolutions look both ways
+    is_a_decoder = model.can_generate() or (has_a_head(model) and not pooling_of(model).is_an_encoder)
+    if not is_a_decoder:  # an encoder's convolutions look both ways
         return []
     return [mixer for block in blocks(model) for mixer in mixers_in(block)]
 

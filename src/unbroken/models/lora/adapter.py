@@ -6,6 +6,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -16,6 +17,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedModel
 from unbroken.config.schema import LoraConfig
 from unbroken.errors import UserError
 from unbroken.models.build.freeze import beside_the_text, text_only_names
+from unbroken.models.build.head import head_modules
 from unbroken.models.build.meta_model import Architecture, aliases, materialise, vocabulary_modules, vocabulary_tensors
 from unbroken.models.lora.layers import adapter_layers, check_parameters, inject, new_adapter, saved_adapter
 from unbroken.models.lora.names import base_name, is_adapters, saved_name
@@ -224,6 +226,8 @@ class Adaptation:
         config.inference_mode = True
         # With no task, peft's auto classes load the class that is named below, and not a wrapper's text alone.
         config.task_type = "CAUSAL_LM" if self._loads_as_causal(model) else None
+        if self.architecture.has_a_head:
+            config.task_type = "SEQ_CLS"
         config.auto_mapping = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
         write_adapter(model, config, kept, weights, folder, dtype)
 
@@ -260,6 +264,8 @@ class Adaptation:
             wanted = self._in_the_wrapper(model)
         except re.error as error:
             raise UserError(f"{self._key}: {error.pattern!r} is not a regular expression: {error}.") from error
+        if head := [name for name in head_modules(model) if name not in (wanted.modules_to_save or ())]:
+            wanted = replace(wanted, modules_to_save=[*(wanted.modules_to_save or ()), *head])  # it trains whole
         if not self._files and self.architecture.knows_wrappers:  # a run from the first release goes on as it began
             check_parameters(model, wanted)
         config = inject(model, wanted, self._key, self._towers_to_spare(model))

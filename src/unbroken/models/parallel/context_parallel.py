@@ -43,6 +43,7 @@ class ContextShare:
             target_rows=whole.target_rows[first:stop] - start,
             labels=whole.labels[first:stop],
             owners=whole.owners[first:stop],
+            token_types=None if whole.token_types is None else self.own(whole.token_types),
         )
 
     def own(self, values: torch.Tensor) -> torch.Tensor:
@@ -50,7 +51,7 @@ class ContextShare:
         return pad(values, (0, self._padding))[..., self._tokens].clone()
 
     def joined(self, values: torch.Tensor) -> torch.Tensor:
-        """Return the whole pack's [targets] from each rank's own, or its total from each rank's."""
+        """Return the whole pack's [targets, ...] from each rank's own, or its total from each rank's."""
         if values.ndim:
-            values = pad(values, self._targets_around)
+            values = pad(values, (0, 0) * (values.ndim - 1) + self._targets_around)
         return self._group.sum(values)

@@ -23,12 +23,14 @@ from transformers import PreTrainedModel
 from unbroken.data.load.pack import IGNORE, Pack, Sequence, completions, next_tokens, pack
 from unbroken.errors import summarise
 from unbroken.models.build.freeze import keep_only_the_text
+from unbroken.models.build.head import has_a_head, output_layer
 from unbroken.models.build.meta_model import (
     Architecture,
     blocks,
     has_dropout,
     layer_types,
     materialise,
+    pooling_of,
     rope_depends_on_length,
 )
 from unbroken.models.build.start import StartingModel
@@ -67,7 +69,7 @@ def unused_parameters(start: StartingModel, max_length: int) -> frozenset[str]:
         model.set_experts_implementation("eager")  # which takes any width
         for parameter in model.parameters():
             materialise(parameter, _CPU)
-        _, gradients = _scored(Scorer(model.requires_grad_(True), Recipe(fast=False)), start.masked)
+        _, gradients = _scored(Scorer(model.requires_grad_(True), Recipe(fast=False)), start.saved_as.masked)
     except Exception as error:  # an unknown architecture may raise anything, and still trains
         log.warning("Weight decay applies to any parameter that is never used, too: %s", summarise(error))
         return frozenset()
@@ -92,7 +94,7 @@ def _compare_paths(architecture: Architecture, max_length: int) -> str | None:
     torch.default_generator.manual_seed(0)
     small = _small_copy(architecture, max_length)
     model = small.build(attn_implementation="eager", experts_implementation="eager").eval()
-    if not isinstance(model.get_output_embeddings(), nn.Linear):
+    if not isinstance(output_layer(model), nn.Linear):
         return "its output head is not one linear layer"
     if not can_replace_attention(model):
         return "its attention cannot be replaced"
@@ -104,29 +106,37 @@ def _compare_paths(architecture: Architecture, max_length: int) -> str | None:
     plain = _as_two_tensors(model, *_scored(Scorer(model, Recipe(fast=False)), small.masked))
     scorer = Scorer(model, Recipe(fast=True))
     fast = _as_two_tensors(model, *_scored(scorer, small.masked))
-    reason = leak(scorer, _small_pack(small.masked, fast=True), torch.float32)
+    reason = leak(scorer, _small_pack(scorer, small.masked), torch.float32)
     reason = reason or disagreement(fast, plain, torch.float32)
     return reason and f"on a small copy, {reason}"
 
 
 def _small_copy(architecture: Architecture, max_length: int) -> Architecture:
-    return replace(architecture, config=shrunk(architecture.config, max_length))
+    pad_token_id = architecture.pad_token_id and 1  # within the small vocabulary
+    return replace(architecture, config=shrunk(architecture.config, max_length), pad_token_id=pad_token_id)
 
 
-def _small_pack(masked: bool, fast: bool) -> Pack:
+def _small_pack(scorer: Scorer, masked: bool) -> Pack:
     """Pack sequences of equal and unequal lengths, and for a causal model a prompt with two completions."""
     rows = np.split(2 + np.arange(61) * 37 % (VOCABULARY // 3), [13, 22, 31, 43, 52])
     if masked:
         sequences = [Sequence(row, np.where(np.arange(len(row)) % 2, row[::-1], IGNORE)) for row in rows]
     else:
         sequences = [*(next_tokens(row, np.arange(len(row)) % 4 > 0) for row in rows[:3]), *completions(*rows[3:])]
-    return pack(sequences, padded=not fast)
+    return pack(_for_its_head(sequences, scorer.model), padded=not scorer.fast)
+
+
+def _for_its_head(sequences: list[Sequence], model: PreTrainedModel) -> list[Sequence]:
+    if not has_a_head(model):
+        return sequences
+    pooling = pooling_of(model)
+    return [pooling.sequence(each.tokens, each.prefix, 3 if pooling.is_an_encoder else None) for each in sequences]
 
 
 def _scored(scorer: Scorer, masked: bool) -> tuple[torch.Tensor, dict[str, torch.Tensor | None]]:
     """Return a small copy's scores, and the gradient of each parameter that trains if it has one."""
     trained = {name: parameter for name, parameter in scorer.model.named_parameters() if parameter.requires_grad}
-    logprobs = scorer(_small_pack(masked, scorer.fast)).logprobs
+    logprobs = scorer(_small_pack(scorer, masked)).values
     gradients = torch.autograd.grad(_weighted_sum(logprobs), list(trained.values()), allow_unused=True)
     return logprobs.detach(), dict(zip(trained, gradients, strict=True))
 
@@ -141,7 +151,7 @@ def _as_two_tensors(model: nn.Module, logprobs: torch.Tensor, gradients: dict[st
 
 def _weighted_sum(logprobs: torch.Tensor) -> torch.Tensor:
     """Each target gets a weight of its own, so that a gradient which reaches the wrong one shows."""
-    return (logprobs * torch.linspace(0.5, 1.5, logprobs.numel(), device=logprobs.device)).sum()
+    return (logprobs.flatten() * torch.linspace(0.5, 1.5, logprobs.numel(), device=logprobs.device)).sum()
 
 
 def _kind_of(name: str) -> str:
@@ -269,7 +279,7 @@ class Probe:
     def _score(self, scorer: Scorer, packed: Pack, summed: bool = False, details: bool = False) -> torch.Tensor:
         """Backpropagate a weighted sum of the scores. Return them without their mean, which would hide errors."""
         with torch.autocast(self.device.type, self.dtype, self.autocast, cache_enabled=False):
-            logprobs = scorer(packed, summed, details).logprobs
+            logprobs = scorer(packed, summed, details).values
         if logprobs.requires_grad:
             (_weighted_sum(logprobs) / len(packed.labels) ** 0.5).backward()
         if summed:
@@ -295,7 +305,7 @@ class Probe:
             sequences = [Sequence(row, np.where(np.arange(len(row)) % 4 == 1, row[::-1], IGNORE)) for row in rows]
         else:
             sequences = [*completions(*rows[:3]), *(next_tokens(row, np.ones(len(row), bool)) for row in rows[3:])]
-        return pack(sequences, padded=not self.fast)
+        return pack(_for_its_head(sequences, model), padded=not self.fast)
 
 
 def _skip_repeated_blocks(model: PreTrainedModel) -> list[nn.Module]:

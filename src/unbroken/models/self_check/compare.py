@@ -51,14 +51,14 @@ def leak(scorer: Scorer, pack: Pack, dtype: torch.dtype) -> str | None:
         return embedded + probes[-1]
 
     with scorer.model.get_input_embeddings().register_forward_hook(add_probe):
-        values = scorer(pack).logprobs[own]
+        values = scorer(pack).values[own]
     (gradient,) = torch.autograd.grad(values.sum(), probes[0])
     sizes = gradient[0].float().norm(dim=-1)
     if not sizes[~inside].norm() <= _GRADIENT_TOLERANCE * sizes[inside].norm():
         return "gradients leak between its examples"
 
     others = torch.where(inside, pack.tokens, pack.tokens.roll(1, dims=1))
-    changed = scorer(replace(pack, tokens=others)).logprobs[own].detach()
+    changed = scorer(replace(pack, tokens=others)).values[own].detach()
     if not (changed - values).norm() <= _VALUE_TOLERANCES[dtype] * values.norm():
         return "values leak between its examples"
     return None

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from unbroken.models import nf4, transformers_internals
+from unbroken.models.build.head import output_layer
 from unbroken.models.build.meta_model import experts, language_model, largest, materialise, move_buffers, per_layer
 from unbroken.models.nf4.quantized import PACKED, quantized_weights
 
@@ -91,7 +92,7 @@ def make_errors_show(small: PreTrainedModel) -> None:
         if hasattr(module, "q_norm") and hasattr(module, "scaling") and hasattr(module, "head_dim"):
             # With larger scores and random weights, a deep model would blow rounding up past the tolerance.
             module.scaling = min(module.scaling, module.head_dim**-0.5)
-    head = small.get_output_embeddings()
+    head = output_layer(small)
     with torch.no_grad():
         for parameter in small.parameters():
             if parameter.ndim > 1 and not parameter.any():  # a layer that starts switched off would hide a leak
@@ -128,7 +129,7 @@ def fill_at_random(model: PreTrainedModel, idle: set[nn.Parameter], device: torc
             parameter.normal_(0, factor * _VECTOR_DEVIATION)
         elif deviation := _deviation(name, parameter.shape, expert_count):
             parameter.normal_(0, factor * deviation)
-    head = model.get_output_embeddings().weight
+    head = output_layer(model).weight
     head.normal_(0, 1 / head.shape[-1] ** 0.5)
     move_buffers(model, device)
 

@@ -12,10 +12,12 @@ from transformers import PreTrainedModel
 from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError
 from unbroken.models import transformers_internals
+from unbroken.models.build.files import head_of
+from unbroken.models.build.head import is_part_of_the_head
 from unbroken.models.build.meta_model import Architecture, aliases, vocabulary_tensors
 from unbroken.models.build.vocabulary import ResizedWeights
 from unbroken.models.nf4.formats import SavedModelFiles
-from unbroken.models.weights.pretrained import PretrainedWeights
+from unbroken.models.weights.pretrained import Mismatches, PretrainedWeights
 from unbroken.seeds import derive_seed
 from unbroken.shards import WEIGHT, TensorSource
 
@@ -109,6 +111,11 @@ class BaseWeights:
             self._mismatch("model.weights", self.config.weights, str(found))
         if self.config.init == "pretrained" and (not self._warm or self._warm.mismatches().incomplete):
             found = self._saved.mismatches()
+            if self.saved_as.has_a_head and not head_of(self.folder):  # the head is to be a new one
+                model = self.saved_as.meta_model()
+                found = Mismatches(
+                    [name for name in found.missing if not is_part_of_the_head(model, name)], [], found.misshapen
+                )
             if found.incomplete and self._has_debertas_other_head():
                 raise UserError(
                     f"{self.key}: {self.folder} holds the newer of DeBERTa's two heads, and its config does not say "
