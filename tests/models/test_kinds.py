@@ -56,7 +56,7 @@ def test_preferences_share_their_prompts_and_score_as_on_the_plain_path(shop, fa
     fast = run_of(shop, family, settings).train()
     plain = run_of(shop, family, settings | {"model.fast_path": False}, "plain").train()
     assert_same_curve(fast.lines(), plain.lines(), ["rewards/margins"])
-    assert fast.curve("tokens") < plain.curve("tokens")
+    assert all(shared < apart for shared, apart in zip(fast.curve("tokens"), plain.curve("tokens"), strict=True))
 
 
 def test_the_routers_metrics_are_the_whole_batchs_on_any_layout(shop, tokenizer):

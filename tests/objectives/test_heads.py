@@ -188,6 +188,9 @@ def test_an_adapter_with_a_new_head_keeps_its_bits_and_loads_in_plain_transforme
         ("Text,Label\na,TRUE\nb,false\nc,True\n", ["false", "true"]),
         ("review,label\na, Good\nb,bad\nc,good \nd,Good\n", ["bad", "Good"]),
         ('premise;hypothesis;label\na;b;"0,5"\nc;d;1\n', ["label"]),
+        ("text,label\na,007\nb,7\n", ["7", "007"]),
+        ("text,label\na,3.800\nb,1e-1\n", ["label"]),
+        ("prompt,response,label\na,b,x\nc,d,y\n", ["x", "y"]),
         ("text,score\na,1\nb,5\n", ["label"]),
     ],
 )
@@ -212,3 +215,36 @@ def test_a_label_that_is_missing_or_was_never_trained_on_is_a_bad_row_that_names
     more = {"data.train": [{"path": settings["data.train"]}, {"path": held}], "data.add_sources": True}
     with pytest.raises(UserError, match=r"held\.jsonl, line 2: label is 'fish'"):
         run.train("auto", changes=more | {"train.max_steps": 2})
+
+
+@pytest.mark.parametrize(
+    ("labels", "error"),
+    [
+        (["x", "y", "#N/A"], "line 3: the row has no label"),
+        ([300, "1,000"], "line 2: label is 1,000, whose comma may mark thousands"),
+        ([0, 1, -1, 2], "line 3: label is -1, which beside 0, 1 and 2 often means that it is missing"),
+        ([0.5, "high"], "line 2: label must be a number"),
+        (["x", "X"], "nothing to tell apart"),
+    ],
+)
+def test_labels_that_would_teach_the_wrong_thing_are_refused(shop, labels, error):
+    rows = [{"text": tiny.WORDS[number], "label": label} for number, label in enumerate(labels)]
+    with pytest.raises(UserError, match=error):
+        shop.run(settings={"objective.name": "classify", "data.train": shop.data("rows", rows)}).train("auto")
+
+
+def test_a_trained_head_keeps_the_meaning_of_its_outputs_or_is_replaced(shop):
+    base = save_classifier("bert", shop.folder / "base", id2label=dict(enumerate(NAMES)))
+    rows = [row | {"text": f"{row['text']} </s> rain"} for row in labelled(7)]
+    settings = {"objective.name": "classify", "model.path": base, "data.train": shop.data("rows", rows)}
+    settings["train.max_steps"] = 1  # at a rate of zero
+    logits = scores(base, [row["text"] for row in rows])[1]
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor([NAMES.index(row["label"]) for row in rows]))
+    assert shop.run("same", settings).train("auto").curve("loss") == pytest.approx([loss.item()], rel=1e-5)
+    settings["objective.labels"] = NAMES[::-1]
+    with pytest.raises(UserError, match="the model's head has bird, river, stone, in that order"):
+        shop.run("reordered", settings).train("auto")
+    run = shop.run("new", settings | {"model.allow_mismatch": True}).train("auto")
+    old, new = map(AutoModelForSequenceClassification.from_pretrained, (base, run.folder / "export"))
+    assert torch.equal(old.bert.pooler.dense.weight, new.bert.pooler.dense.weight)
+    assert not torch.isin(new.classifier.weight, old.classifier.weight).any()

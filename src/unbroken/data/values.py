@@ -16,6 +16,11 @@ from typing import Any
 from unbroken.errors import UserError, some_of
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+# A numeral that no other class could be mistaken for, as 007 could for 7, or 1.10 for 1.1.
+_PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})([.,](0+|\d*[1-9]))?")
+_THOUSANDS_OR_NOT = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
+_CODE = re.compile(r"0\d+")
+_MISSING = re.compile(r"|nan|null|n/a|#(n/a|name\?|(value|ref|num|null|div/0)!)", re.IGNORECASE)
 _BOOLEANS = ("false", "true")
 _LONGEST_NAME = 200
 
@@ -31,9 +36,9 @@ class Number:
             return _or_missing(column, self.default)
         if value in _BOOLEANS:
             return float(value == "true")
-        if isinstance(value, str):
+        if isinstance(value, str) and not _NUMBER.fullmatch(value):
             raise UserError(f"{column} must be a number, not {value!r}.")
-        return value
+        return _finite(value, column)
 
     def decode(self, bits: int) -> float:
         return struct.unpack("<d", struct.pack("<Q", bits))[0]
@@ -54,12 +59,16 @@ class Class:
 
     def checked(self, column: str, value: float | str | None) -> float | str:
         value = _or_missing(column, value)
-        if self.names is not None and not self.has(value):
-            raise UserError(f"{column} is {name_of(value)!r}, which is none of the model's: {some_of(self.names, 20)}.")
+        if self.may_be_a_number and isinstance(value, str) and _NUMBER.fullmatch(value) and not _CODE.fullmatch(value):
+            value = _finite(value, column)
+        if self.names is not None and encode(value) not in self._places:
+            advice = "A head keeps its classes, unless a new run has model.allow_mismatch: true."
+            if self.names[0] == "LABEL_0":
+                advice = "Name the head's outputs, in order, in objective.labels."
+            raise UserError(
+                f"{column} is {name_of(value)!r}, which is none of the model's: {some_of(self.names, 20)}. {advice}"
+            )
         return value
-
-    def has(self, value: float | str) -> bool:
-        return encode(value) in self._places
 
     def decode(self, bits: int) -> int:
         return self._places[bits]
@@ -86,15 +95,15 @@ def value_of(cell: Any, column: str) -> float | str | None:
         return None
     if isinstance(cell, list | dict | bytes):
         raise UserError(f"{column} must be one number or name, not a {type(cell).__name__}.")
+    if isinstance(cell, float):
+        return _finite(cell, column)
     text = " ".join(str(cell).split())
-    if _NUMBER.fullmatch(text):
-        number = float(text.replace(",", "."))
-        if math.isfinite(number):
-            return number + 0.0  # which makes a negative zero the same class as zero
-    if text.lower() in ("", "nan"):
+    if _MISSING.fullmatch(text):
         return None
-    if text.lower().lstrip("+-") in ("inf", "infinity") or _NUMBER.fullmatch(text):
-        raise UserError(f"{column} is {text}, which is not finite.")
+    if _THOUSANDS_OR_NOT.fullmatch(text):
+        raise UserError(f"{column} is {text}, whose comma may mark thousands or a fraction. Write it without one.")
+    if _PLAIN_NUMBER.fullmatch(text) or text.lower().lstrip("+-") in ("inf", "infinity"):
+        return _finite(text, column)
     if len(text) > _LONGEST_NAME:
         raise UserError(f"{column} must be one number or name, and is a text of {len(text):,} characters.")
     return text.lower() if text.lower() in _BOOLEANS else text
@@ -108,6 +117,13 @@ def encode(value: float | str) -> int:
     if isinstance(value, str):
         return int.from_bytes(hashlib.sha256(value.casefold().encode()).digest()[:8], "little")
     return struct.unpack("<Q", struct.pack("<d", value))[0]
+
+
+def _finite(value: float | str, column: str) -> float:
+    number = float(value.replace(",", ".")) if isinstance(value, str) else value
+    if not math.isfinite(number):
+        raise UserError(f"{column} is {value}, which is not finite.")
+    return number + 0.0  # which makes a negative zero the same class as zero
 
 
 def _or_missing(column: str, value: float | str | None) -> float | str:

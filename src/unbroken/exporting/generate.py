@@ -53,15 +53,15 @@ class GenerateOptions:
 
 def generate(name: str, request: GenerateOptions) -> str:
     with _loaded(name, request.trust_remote_code) as (model, tokenizer, masked, conversations):
-        if has_a_head(model):
-            return _scores(model, tokenizer, request)
-        if masked:
+        if masked and not has_a_head(model):
             return _fill(model, tokenizer, request.prompt)
         if (request.chat or request.system) and not tokenizer.chat_template:
             raise UserError(f"{name} has no chat template. Leave out --chat and --system.")
         chat = request.chat
         if chat is None:
             chat = bool(tokenizer.chat_template) and (conversations or bool(request.system))
+        if has_a_head(model):
+            return _scores(model, tokenizer, request, chat)
         tokens = prompt_tokens(tokenizer, request.prompt, chat, request.system)
         return _continue(model, tokenizer, tokens, request)
 
@@ -70,7 +70,8 @@ def generate(name: str, request: GenerateOptions) -> str:
 def _loaded(name: str, trust: bool) -> Iterator[tuple[PreTrainedModel, PreTrainedTokenizerBase, bool, bool]]:
     """Yield the model, its tokenizer, whether it fills masks, and whether it may have been trained on chats."""
     if not (checkpoint := checkpoint_at(Location.of(name), "MODEL")):
-        yield *_load(locate(name, "MODEL", weights=True).folder, trust), True
+        loaded = _load(locate(name, "MODEL", weights=True).folder, trust)
+        yield *loaded, not loaded[0].config.problem_type  # a classifier seldom is
         return
     config, sources = rebuild(checkpoint, trust, "MODEL")
     start = sources.starting_model(config)
@@ -140,11 +141,13 @@ def _load(folder: Path, trust: bool) -> tuple[PreTrainedModel, PreTrainedTokeniz
 
 
 @torch.no_grad()
-def _scores(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, request: GenerateOptions) -> str:
+def _scores(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, request: GenerateOptions, chat: bool) -> str:
     """Give a classifier's likeliest labels for the prompt, or its one score."""
     inputs = tokenizer(request.prompt)["input_ids"]
-    if request.chat:
-        inputs = tokenizer.apply_chat_template([{"role": "user", "content": request.prompt}])["input_ids"]
+    if chat:
+        said = {"system": request.system, "user": request.prompt}
+        messages = [{"role": role, "content": text} for role, text in said.items() if text is not None]
+        inputs = tokenizer.apply_chat_template(messages)["input_ids"]
     _room(model, inputs)
     outputs = model(torch.tensor([inputs], device=model.device)).logits[0].float()
     if len(outputs) == 1:

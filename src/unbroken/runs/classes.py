@@ -1,5 +1,6 @@
 """Settles what the training data decides of an objective: each column's classes, and the size of a head."""
 
+import logging
 from collections import Counter
 from dataclasses import replace
 
@@ -8,10 +9,12 @@ from unbroken.config.data import TRAIN
 from unbroken.data.stats import FRACTIONS, MOST_CLASSES, SCORES, DatasetStats, first_of_a_class
 from unbroken.data.values import Class, Column, Columns, Number, encode, value_of
 from unbroken.errors import UserError
-from unbroken.models.build.head import CLASSIFICATION, REGRESSION, Head
+from unbroken.models.build.head import CLASSIFICATION, MULTI_LABEL, REGRESSION, Head
 from unbroken.models.build.start import StartingModel
 from unbroken.objectives import objective_class
 from unbroken.runs.sources import Sources
+
+log = logging.getLogger(__name__)
 
 
 def asked_columns(config: Config) -> dict[str, Column]:
@@ -23,13 +26,15 @@ def columns_to_prepare(config: Config, start: StartingModel) -> Columns:
     columns = asked_columns(config)
     name = objective_class(config.objective.name).head
     saved = None if config.model.allow_mismatch else start.saved_head
-    if saved and isinstance(name, str) and isinstance(column := columns[name], Class) and column.names is None:
-        if saved.problem_type == "multi_label_classification":
-            raise UserError(
-                "model.path has a head for several labels to a row, and this run takes one. "
-                "For a new head, set model.allow_mismatch: true."
-            )
+    if not (saved and isinstance(name, str) and isinstance(column := columns[name], Class)):
+        return columns
+    advice = "For a new head, set model.allow_mismatch: true."
+    if saved.problem_type == MULTI_LABEL:
+        raise UserError(f"model.path has a head for several labels to a row, and this run takes one. {advice}")
+    if column.names is None:
         columns[name] = Number() if len(saved.labels) == 1 and column.may_be_a_number else Class(saved.labels)
+    elif not saved.can_be_called(column.names):
+        raise UserError(f"objective.labels: the model's head has {', '.join(saved.labels)}, in that order. {advice}")
     return columns
 
 
@@ -53,6 +58,8 @@ def with_classes(config: Config, sources: Sources, columns: Columns, stats: Data
         if labels and len(labels) < 2:
             raise UserError(f"{TRAIN}: every row's {predicted} is {labels[0]}, so there is nothing to tell apart.")
         head = Head(tuple(labels), CLASSIFICATION) if labels else Head((predicted,), REGRESSION)
+        if not labels:
+            log.info("The head regresses on %s, as one number. Set objective.regression: false for classes", predicted)
     return replace(sources, classes=classes, head=head) if columns else sources
 
 
@@ -75,6 +82,11 @@ def _names(name: str, column: Class, stats: DatasetStats) -> list[str] | None:
     seen = stats.classes.get(name, Counter())
     if len(seen) >= MOST_CLASSES:
         raise UserError(f"{TRAIN}: {name} has {MOST_CLASSES:,} values or more, which are too many to be classes.")
+    if seen.keys() >= {"-1", "0", "1", "2"} and "-2" not in seen:  # as in SNLI
+        raise UserError(
+            f"{stats.firsts[first_of_a_class(name, '-1')]}: {name} is -1, which beside 0, 1 and 2 often means that "
+            "it is missing. List the classes in objective.labels, and set data.bad_rows=skip if that is not one."
+        )
     # Of spellings that differ in their letter case, the commonest names the class.
     rarest_first = sorted(seen, key=lambda each: (seen[each], each))
     names = {encode(value_of(each, name) or 0.0): each for each in rarest_first}

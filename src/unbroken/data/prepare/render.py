@@ -207,10 +207,10 @@ class Renderer:
         if isinstance(row, Texts):
             return self._texts(self._shortener.texts(row), notes)
         row = self._in_the_models_format(self._shortener.row(row))
+        if self._rendering.is_whole:
+            return self._for_a_head(row, notes)
         if self._literals:
             row = self._as_text(row, self._literals, notes)
-        if self._rendering.is_whole:
-            return self._for_a_head(row)
         if isinstance(row, Conversation):
             return self._conversation(row.messages, row.template_arguments, notes, as_prompted=False)
         if self._rendering.kind == "causal" and not isinstance(row.prompt, str):
@@ -250,12 +250,11 @@ class Renderer:
         if not self._rendering.is_whole:
             (document,) = self.documents([Document(row.texts[0])], notes)
             return [self._cut(document.stored)]
-        if self._literals and (texts := tuple(map(self._literals.in_plain_text, row.texts))) != row.texts:
-            row = Texts(texts)
-            notes.add(_SPELLS_TOKENS)
-        return self._for_a_head(row)
+        return self._for_a_head(row, notes)
 
-    def _for_a_head(self, row: Texts | Conversation | Prompted) -> list[Rendered]:
+    def _for_a_head(self, row: Texts | Conversation | Prompted, notes: set[str]) -> list[Rendered]:
+        if self._literals and self._literals.occur_in(row):
+            notes.add("spell a special token, which is read as that token, as it will be when the export scores them")
         sides = self._whole.sides(row)
         limit = self._rendering.max_length
         if self._rendering.kind != "pairs":

@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 from unbroken.data.chat import ChatTemplate
 from unbroken.data.example import OPENS_PART, STORED, TARGET, Stored
 from unbroken.data.prefix import shared_length
-from unbroken.data.prepare.literals import BREAK
 from unbroken.data.rows import Conversation, Prompted, Texts, messages_in
 from unbroken.errors import UserError
 
@@ -59,12 +58,10 @@ class WholeRenderer:
         return ChatTemplate(self._shared)
 
     def _plain(self, *texts: str) -> Whole:
-        options = {"verbose": False, "split_special_tokens": any(BREAK in text for text in texts)}
-        texts = tuple(text.replace(BREAK, "") for text in texts)
-        encoded = self._tokenizer(*texts, **options)
+        encoded = self._tokenizer(*texts, verbose=False)
         length = len(encoded["input_ids"])
         if length > self._max_length:
-            encoded = self._tokenizer(*texts, truncation=True, max_length=self._max_length, **options)
+            encoded = self._tokenizer(*texts, truncation=True, max_length=self._max_length)
         stored = _ending_in_a_target(encoded["input_ids"])
         types = encoded.get("token_type_ids") or []
         if 1 in types and len(texts) > 1:
@@ -77,7 +74,8 @@ class WholeRenderer:
     def _chat(self, messages: list[dict[str, Any]], own_arguments: dict[str, Any]) -> Whole:
         arguments = self._arguments | {name: value for name, value in own_arguments.items() if value is not None}
         ids = self._encode(self._template.render(messages, arguments))
-        return Whole(_ending_in_a_target(ids[: self._max_length]), len(ids))
+        kept = ids[-self._max_length :] if self._shared.truncation_side == "left" else ids[: self._max_length]
+        return Whole(_ending_in_a_target(kept), len(ids))
 
 
 def as_a_pair(chosen: Stored, rejected: Stored) -> Stored:

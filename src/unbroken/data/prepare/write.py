@@ -242,6 +242,8 @@ def address(
     settings = asdict(rendering) | {"kind": as_addressed(rendering.kind, version)}
     if not (rendering.is_whole or rendering.columns):  # so that other data keeps its address
         del settings["is_whole"], settings["columns"]
+    if rendering.is_whole:
+        settings["call"] = [tokenizer.truncation_side, list(tokenizer.model_input_names)]
     if version <= CHATS_VERSION:
         del settings["tokens_in_text"], settings["version"]
     if version < CHATS_VERSION:

@@ -5,7 +5,7 @@ from typing import Any
 from unbroken.config.data import Reading
 from unbroken.data.rows import Texts
 from unbroken.data.rows.cells import holds_bytes, holds_text, is_a_chat
-from unbroken.data.rows.columns import ALIASES, Columns, look_up, normal
+from unbroken.data.rows.columns import ALIASES, Columns, has_question_and_answer, look_up, normal
 from unbroken.data.rows.messages import preview
 from unbroken.data.values import Column, value_of
 from unbroken.errors import UserError, some_of
@@ -31,7 +31,7 @@ _OTHER_NAMES = {"label": ("labels", "score")}
 def texts_in(row: Columns) -> tuple[Texts, set[str]] | None:
     """Return a row's text or pair, with the other columns that hold text; or None if it is a chat or has an answer."""
     names = next((names for names in _TEXTS if row.keys() >= set(names)), None)
-    if names is None and ("messages" in row or row.keys() >= {"prompt", "completion"}):
+    if names is None and ("messages" in row or has_question_and_answer(set(row))):
         return None
     written = [name for name, cell in row.items() if holds_text(cell)]
     if names is None and len(written) != 1:

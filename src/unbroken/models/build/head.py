@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 REGRESSION = "regression"
 CLASSIFICATION = "single_label_classification"
+MULTI_LABEL = "multi_label_classification"
 _CLASS = re.compile(r"\w+ForSequenceClassification")
 
 
@@ -31,6 +32,13 @@ class Head:
         names = {int(number): str(name) for number, name in (settings.get("id2label") or {}).items()}
         labels = tuple(names[number] for number in sorted(names)) or cls.unnamed(settings.get("num_labels", 2)).labels
         return cls(labels, settings.get("problem_type"))
+
+    def can_be_called(self, labels: tuple[str, ...]) -> bool:
+        """Return whether these names leave each output its meaning. Mere numbers can take any names."""
+        if len(labels) != len(self.labels):
+            return False
+        is_unnamed = all(name.removeprefix("LABEL_") == str(number) for number, name in enumerate(self.labels))
+        return is_unnamed or list(map(str.casefold, labels)) == list(map(str.casefold, self.labels))
 
     def put_into(self, config: PreTrainedConfig) -> None:
         config.id2label = dict(enumerate(self.labels))

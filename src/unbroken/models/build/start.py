@@ -297,6 +297,8 @@ class StartingModel:
 
     def check_can_teach(self) -> None:
         """Refuse a teacher in whose distribution an id means another token than in the student's."""
+        if self.saved_as.is_an_encoder or head_of(self.folder):
+            raise UserError(f"{self.key}: {self.config.path} predicts no next token. Name a causal language model.")
         ours = self.tokenizer.get_vocab()
         theirs = ours
         if has_tokenizer(self.folder):
@@ -368,6 +370,8 @@ class StartingModel:
                 "%s: the embeddings go from %d to %d rows, for the tokenizer", self.key, rows, self.vocabulary.size
             )
         base = self.adaptation.made_for if self.adaptation else None
+        if self.head and self.adapter_folder and (self.adapter_folder / "base").is_dir():
+            base = None  # that copy is the adapter's own, and only has the head besides
         if base and base != self.config.path and Path(base).resolve() != self.folder.resolve():
             log.warning("model.adapter was made for %s, but model.path is %s.", base, self.config.path)
         if self.config.quantize and not self.quantized:

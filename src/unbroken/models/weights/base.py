@@ -13,7 +13,7 @@ from unbroken.config.schema import ModelConfig
 from unbroken.errors import UserError
 from unbroken.models import transformers_internals
 from unbroken.models.build.files import head_of
-from unbroken.models.build.head import is_part_of_the_head
+from unbroken.models.build.head import MULTI_LABEL, is_part_of_the_head, output_layer
 from unbroken.models.build.meta_model import Architecture, aliases, vocabulary_tensors
 from unbroken.models.build.vocabulary import ResizedWeights
 from unbroken.models.nf4.formats import SavedModelFiles
@@ -101,7 +101,7 @@ class BaseWeights:
         name = self._tied.get(name, name)  # an adapter may have untied what the files tie
         if self._warm and self._warm.has(name):
             return self._warm.read(name, start, stop)
-        if self.config.init == "pretrained" and self._saved.has(name):
+        if self.config.init == "pretrained" and self._saved.has(name) and name not in self._of_another_head:
             return self._resized.read(name, start, stop)
         return self._fresh.read(name, start, stop)
 
@@ -146,6 +146,19 @@ class BaseWeights:
                 "To load those that do, and start the others from random values, set model.allow_mismatch: true."
             )
         log.warning("%s: loading only the weights that fit (%s).", key, report)
+
+    @cached_property
+    def _of_another_head(self) -> set[str]:
+        """The output layer's tensors, if the saved one is for other classes, even just as many."""
+        saved = head_of(self.folder)
+        if not (saved and self.saved_as.has_a_head and self.config.allow_mismatch):
+            return set()
+        config = self.saved_as.config
+        if saved.can_be_called(tuple(config.id2label.values())) and saved.problem_type != MULTI_LABEL:
+            return set()
+        model = self.saved_as.meta_model()
+        own = set(output_layer(model).parameters())
+        return {name for name, parameter in model.named_parameters() if parameter in own}
 
     @cached_property
     def _tied(self) -> dict[str, str]:
