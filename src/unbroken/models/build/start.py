@@ -359,7 +359,7 @@ class StartingModel:
         write_model(model, weights, folder, dtype, world.rank, world.size, leftovers)
         if world.is_rank_zero:
             settings = saved_settings(self.folder, base, self.config.overrides, joins_rope=self.building > 1)
-            write_config(model, settings, folder.path, dtype)
+            write_config(model, settings, self.folder, folder.path, dtype)
             copy_code_and_licences(model, self.folder, folder.path)
             self.write_generation_config(folder)
             self.write_tokenizer(folder)

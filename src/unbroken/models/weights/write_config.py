@@ -21,16 +21,19 @@ _BASES = {
     "gemma3_text": ("rope_theta", "rope_local_base_freq"),
     "gemma3n_text": ("rope_theta", "rope_local_base_freq"),
     "modernbert": ("global_rope_theta", "local_rope_theta"),
+    "olmo3": ("rope_theta", None),
 }
+# JSON has no infinity, which Mamba's settings need. transformers 4 writes the bare word, and 5 wraps it under this key.
+_WRAPPED_FLOAT = "__float__"
 
 
-def write_config(model: PreTrainedModel, base: Settings, folder: Path, dtype: torch.dtype) -> None:
-    """Write the model's config. `base` is that of the model which it began as, with any overrides, as it is spelt."""
+def write_config(model: PreTrainedModel, base: Settings, original: Path, folder: Path, dtype: torch.dtype) -> None:
+    """Write the model's config. `base` has the settings in the folder `original` as spelt there, with any overrides."""
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for part in _parts(config):
         part.dtype = dtype
-    spellings = [json.loads(config.to_json_string())]
+    spellings = [json.loads(config.to_json_string(), object_hook=_unwrapped)]
     if base.get("model_type") == config.model_type:
         changed = copy.deepcopy(base)
         _change(changed, _read(config, base), config)
@@ -40,14 +43,16 @@ def write_config(model: PreTrainedModel, base: Settings, folder: Path, dtype: to
     # Each family reads the old keys in its own way, so only reading a spelling back shows that it means the same.
     meant = _meaning(_read(config, spellings[-1]).to_dict())
     candidates = (with_both, *spellings)
-    settings = next(each for each in candidates if _includes(_meaning(_read(config, each).to_dict()), meant))
+    settings = next(each for each in candidates if _means(config, each, meant))
+    if _WRAPPED_FLOAT in (original / "config.json").read_text("utf-8"):
+        settings = json.loads(json.dumps(settings), parse_constant=lambda word: {_WRAPPED_FLOAT: word})
     (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _change(settings: Settings, read: PreTrainedConfig, wanted: PreTrainedConfig) -> None:
     """Make the settings that `read` was made from mean `wanted`."""
     had = read.to_dict()
-    values = json.loads(wanted.to_json_string(use_diff=False))
+    values = json.loads(wanted.to_json_string(use_diff=False), object_hook=_unwrapped)
     for name, value in wanted.to_dict().items():
         if name in wanted.sub_configs and value and isinstance(settings.get(name), dict):
             _change(settings[name], getattr(read, name), getattr(wanted, name))
@@ -68,7 +73,8 @@ def _spell_rope_both_ways(settings: Settings, config: PreTrainedConfig) -> None:
             _spell_rope_both_ways(settings[name], getattr(config, name))
     parameters = getattr(config, "rope_parameters", None) or {}
     scaling = dict(parameters.get("full_attention") or parameters)
-    if "rope_theta" not in scaling:
+    is_newer_than_the_old_keys = "full_attention" in parameters and config.model_type not in _BASES
+    if "rope_theta" not in scaling or is_newer_than_the_old_keys:
         return
     settings["rope_parameters"] = copy.deepcopy(parameters)
     base, sliding_base = _BASES.get(config.model_type, ("rope_theta", None))
@@ -77,7 +83,8 @@ def _spell_rope_both_ways(settings: Settings, config: PreTrainedConfig) -> None:
         settings[sliding_base] = parameters["sliding_attention"]["rope_theta"]
     if share := scaling.pop("partial_rotary_factor", None):
         settings["rotary_pct" if config.model_type == "gpt_neox" else "partial_rotary_factor"] = share
-    if "rope_scaling" in settings or _meaning(scaling) == {"rope_type": "default"}:
+    is_plain = scaling["rope_type"] == "default" and "mrope_section" not in scaling
+    if settings.get("rope_scaling") or is_plain:
         return
     scaling["type"] = scaling["rope_type"]  # which models with their own code read
     if config.model_type == "phi3":  # it takes no other keys
@@ -91,6 +98,18 @@ def _parts(config: PreTrainedConfig) -> list[PreTrainedConfig]:
 
 def _read(like: PreTrainedConfig, settings: Settings) -> PreTrainedConfig:
     return type(like).from_dict(copy.deepcopy(settings))
+
+
+def _unwrapped(settings: Settings) -> Settings | float:
+    return float(settings[_WRAPPED_FLOAT]) if _WRAPPED_FLOAT in settings else settings
+
+
+def _means(like: PreTrainedConfig, settings: Settings, meant: Settings) -> bool:
+    try:
+        read = _read(like, settings)
+    except Exception:  # each architecture validates in its own way
+        return False
+    return _includes(_meaning(read.to_dict()), meant)
 
 
 def _meaning(settings: Settings) -> Settings:
