@@ -224,7 +224,7 @@ def gather_inputs(
             _check_dataset(key, source, dataset, rendering, start)
     if version >= 4 and (trains or config.data.holdout):
         inputs = replace(inputs, separation=separation_of(config, datasets, state))
-    if version >= 4:
+    if version >= 4 and (trains or not state):  # a run keeps its tokens, whatever it is scored on
         inputs = replace(inputs, sources=_with_the_datas_template(sources, datasets[TRAIN]))
     if state and state.config["train"].get("batch_tokens") == config.train.batch_tokens:
         inputs = replace(inputs, saved_batch_size=state.batch_size)
