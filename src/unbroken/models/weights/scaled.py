@@ -79,8 +79,8 @@ def _unreadable_compression(settings: dict[str, Any]) -> str | None:
         return f"compressed-tensors' {sparsity}"
     for group in (settings.get("config_groups") or {}).values():
         weights = group.get("weights") or {"type": "float", "num_bits": 8}
-        if weights.get("type") != "float":
-            return f"compressed-tensors' int{weights.get('num_bits')}"
+        if weights.get("type") != "float" or weights.get("num_bits") not in (4, 8):
+            return f"compressed-tensors' {weights.get('type', 'int')}{weights.get('num_bits')}"
         if weights.get("num_bits") == 4 and weights.get("group_size") != _MX_BLOCK:
             return "compressed-tensors' NVFP4"
     return None
@@ -227,11 +227,8 @@ class ScaledFiles(TensorFiles):
         elif len(grid) == 1 and grid != shape[:1]:  # those of fused matrices, whose sizes no tensor gives
             grid = [0]
         grid += [1] * (len(shape) - len(grid))
-        named = self._settings.get("weight_block_size")
-        for group in (self._settings.get("config_groups") or {}).values():
-            named = (group.get("weights") or {}).get("block_structure") or named
         shape, grid = ([math.prod(sizes[:-2]), *sizes[-2:]] for sizes in (shape, grid))
-        block = tuple(map(_block, shape, grid, [1, *(named or [_USUAL_BLOCK] * 2)]))
+        block = tuple(map(_block, shape, grid, [1, *_named_block(self._settings)]))
         if not all(block) or (is_fp4 and shape[2] != grid[2] * _MX_BLOCK):
             raise UserError(
                 f"{self.path}: the scales {scales} {list(self.shapes[scales])} do not fit "
@@ -246,6 +243,17 @@ class ScaledFiles(TensorFiles):
             return True
         has_a_state = f"{key}.absmax" in self.shapes  # bitsandbytes' 4 bits, for a subclass
         return dtype in (*_BYTES, "I32") and key.endswith((".weight", "_packed", "_blocks")) and not has_a_state
+
+
+def _named_block(settings: dict[str, Any]) -> list[int]:
+    """Return the rows and columns of a block. With a short last one, the shapes alone leave them open."""
+    for group in (settings.get("config_groups") or {}).values():
+        weights = group.get("weights") or {}
+        if weights.get("block_structure"):
+            return weights["block_structure"]
+        if weights.get("num_bits") == 8 and (weights.get("group_size") or 0) > 0:
+            return [1, weights["group_size"]]
+    return settings.get("weight_block_size") or [_USUAL_BLOCK, _USUAL_BLOCK]
 
 
 def _block(size: int, scales: int, likely: int) -> int:
