@@ -3,10 +3,11 @@
 What transformers saves is for its own version alone, and leaves out the files that other programs convert from.
 """
 
+import copy
 import json
 import shutil
 from fnmatch import fnmatch
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def read_tokenizer(folder: Path, key: str, trust_remote_code: bool) -> PreTraine
     if not tokenizer.chat_template and (folder / _PROCESSORS_TEMPLATE).is_file():
         tokenizer.chat_template = read_document(folder / _PROCESSORS_TEMPLATE).get("chat_template")
     if not tokenizer.chat_template and (folder / TEKKEN).is_file() and is_mistral_common_available():
-        tokenizer.chat_template = convert_tekken_tokenizer(str(folder / TEKKEN)).chat_template
+        tokenizer.chat_template = _from_tekken(folder).chat_template
     return tokenizer
 
 
@@ -61,7 +62,7 @@ def reason_for(error: Exception) -> str:
 
 def _load(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     if (folder / TEKKEN).is_file() and not (folder / _RULES).is_file():
-        tokenizer = convert_tekken_tokenizer(str(folder / TEKKEN))
+        tokenizer = _from_tekken(folder)
         tokenizer.add_bos_token = True  # as Mistral's own library does
         return tokenizer
     # That library's tokenizer has no offsets and no template, which the targets are found by.
@@ -71,6 +72,17 @@ def _load(folder: Path, trust_remote_code: bool) -> PreTrainedTokenizerBase:
         as_written = PreTrainedTokenizerFast.from_pretrained(folder)
         return tokenizer if what_it_loses(as_written) else as_written
     return tokenizer
+
+
+def _from_tekken(folder: Path) -> PreTrainedTokenizerBase:
+    """Converting takes seconds, and a run asks several times. It also reads any template beside the file."""
+    files = [file for file in (folder / TEKKEN, folder / _TEMPLATE, folder / _PROCESSORS_TEMPLATE) if file.is_file()]
+    return copy.deepcopy(_converted(folder / TEKKEN, tuple(file.stat().st_mtime_ns for file in files)))
+
+
+@lru_cache(maxsize=1)
+def _converted(file: Path, versions: tuple[int, ...]) -> PreTrainedTokenizerBase:
+    return convert_tekken_tokenizer(str(file))
 
 
 def what_it_loses(tokenizer: PreTrainedTokenizerBase) -> str | None:
