@@ -87,7 +87,10 @@ def upload(settings: ExportConfig, folder: Location, step: int) -> None:
 
 def export_run(run: str, which: str, settings: ExportConfig, output: str | None, trust_remote_code: bool) -> Location:
     """Export a run's checkpoint, and return the folder. `which` is latest, best or a step, or several to average."""
-    named = [choose_checkpoint(run, each.strip()) for each in which.split(",")]
+    names = [name.strip() for name in which.split(",")]
+    if not all(names):
+        raise UserError(f"--checkpoint: got {which!r}, but it should be latest, best or steps, such as 20,40,50.")
+    named = [choose_checkpoint(run, name) for name in names]
     checkpoints = sorted(named, key=lambda each: each.manifest.step)
     steps = [each.manifest.step for each in checkpoints]
     if len(set(steps)) < len(steps):
