@@ -1,13 +1,15 @@
 PYTHON ?= python3
 DATA ?= data
 BIN := .venv/bin
+export TEST_READERS ?= $(CURDIR)/.venv/readers
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BESIDE := $(BIN)/python -m pip install --quiet --no-deps --no-compile --target
 ISOLATED := unshare --net --pid --mount-proc --fork --kill-child sh -c '"$$@"; exit' sh
 
 # Tests start hundreds of processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow test-thorough test-cluster soak lint public-files bench sweep age ray-recovery nodes gpu-sim gpu-check docs
+.PHONY: setup readers demo test test-slow test-thorough test-cluster soak lint public-files bench sweep age ray-recovery nodes gpu-sim gpu-check docs
 
 setup: .venv/.installed
 
@@ -15,6 +17,19 @@ setup: .venv/.installed
 	$(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[deepspeed,ray,wandb,trackio,tensorboard,s3,dev]'
+	touch $@
+
+# The other programs that tests give exports to, and the oldest libraries that we allow. Each has a folder of its own.
+# Later builds of llama.cpp leave out the converter.
+readers: $(TEST_READERS)/.installed
+
+$(TEST_READERS)/.installed: tests/floors.txt | setup
+	rm -rf $(addprefix $(@D)/,floors transformers4 mistral gguf llama.cpp)
+	$(BESIDE) $(@D)/floors --requirement tests/floors.txt
+	$(BESIDE) $(@D)/transformers4 transformers==4.57.6 'tokenizers==0.22.*' 'huggingface-hub==0.36.*'
+	$(BESIDE) $(@D)/mistral 'mistral-common>=1.11.7,<2' pydantic-extra-types pycountry tiktoken
+	$(BESIDE) $(@D)/gguf gguf==0.19.0
+	micromamba create -y -q -p $(@D)/llama.cpp -c conda-forge 'llama.cpp=8646=cpu*'
 	touch $@
 
 demo: setup
