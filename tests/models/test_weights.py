@@ -15,6 +15,7 @@ from tests.support.runs import ENGINES, assert_same_curve
 from unbroken import UserError
 from unbroken.data.load.pack import next_tokens, pack
 from unbroken.engines import Setup
+from unbroken.models.build import start
 from unbroken.models.build.meta_model import Architecture
 from unbroken.models.weights import write
 from unbroken.models.weights.base import ScratchWeights
@@ -43,7 +44,7 @@ def test_saved_weights_are_read_by_range_and_written_back_alike(kind, tmp_path, 
 
     monkeypatch.setattr(write, "MAX_FILE_BYTES", 50_000)
     write.write_model(meta_model, source, StagingFolder(tmp_path), torch.float32)
-    write_config(meta_model, {}, tmp_path, torch.float32)
+    write_config(meta_model, {}, tmp_path / "saved", tmp_path, torch.float32)
     loaded, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
     assert not any(report.values())
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -116,7 +117,7 @@ def test_the_export_has_the_dtype_that_its_config_names_and_a_tokenizer(shop, pr
 
 
 def _die_while_exporting(world):
-    write._write_config = lambda *_: os._exit(9)
+    start.write_config = lambda *_: os._exit(9)
 
 
 def test_a_kill_while_exporting_leaves_no_export_and_the_same_command_finishes_it(shop):
