@@ -161,7 +161,7 @@ def _frozen():
         ({"model": lambda: tiny.model("llama"), "tokenizer": None}, "came from no folder"),
         ({"model": _altered}, r"its model\.layers\.1\.mlp\.act_fn is not what its config builds"),
         ({"model": lambda: Subclassed(tiny.config("llama"))}, "Subclassed is a class of your own"),
-        ({"model": lambda: LlamaForSequenceClassification(tiny.config("llama"))}, "no language-model head"),
+        ({"model": lambda: LlamaForSequenceClassification(tiny.config("llama"))}, "this run would drop that head"),
         ({"on_step": [print]}, "on_step: got a list"),
         ({"nproc": "2"}, "nproc: got '2'"),
         ({"eval_data": {}}, "eval_data: got a mapping of nothing"),

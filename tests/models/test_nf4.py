@@ -176,13 +176,11 @@ def declare(folder, settings):
     [
         ({"quant_method": "gptq", "bits": 4}, "gptq"),
         ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "fp8"}, "fp8"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes' 8-bit format"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "bitsandbytes' fp4"),
     ],
 )
 def test_other_formats_are_refused_by_name(tmp_path, settings, name):
     declare(tiny.save_model("llama", tmp_path), settings)
-    with pytest.raises(UserError, match=f"model.path: .* is quantized in {name}, and only bitsandbytes' nf4"):
+    with pytest.raises(UserError, match=f"model.path: .* is quantized in {name}, and only FP8, MXFP4 and"):
         read_config(tmp_path, "model.path", {}, False)

@@ -8,6 +8,7 @@ from transformers import AutoConfig, Conv1D
 from tests.support import tiny
 from unbroken.data.load.pack import IGNORE, Sequence, completions, next_tokens, pack
 from unbroken.models import attention
+from unbroken.models.attention import layout
 from unbroken.models.build.meta_model import Architecture, blocks
 from unbroken.models.fast import head
 from unbroken.models.fast.head import LogitTransform
@@ -171,3 +172,15 @@ def test_a_shared_prompt_is_laid_out_once():
     assert packed.tokens.tolist() == [[*range(9), 9, 20, 21, 9, 30, 31, 32]]
     assert packed.positions.tolist() == [[*range(9), 9, 10, 11, 9, 10, 11, 12]]
     assert packed.labels.tolist() == [*chosen, *rejected]
+
+
+def test_an_encoders_attention_with_dropout_has_the_bits_of_torchs_own():
+    def result(attend):
+        torch.manual_seed(0)
+        inputs = [each.transpose(1, 2).requires_grad_() for each in torch.randn(3, 2, 19, 4, 8)]
+        output = attend(*inputs)
+        return output, torch.autograd.grad(output.square().sum(), inputs)
+
+    ours = result(lambda *inputs: layout._attend(*inputs, layout.Rule(False, 0.3, None, None, 0.1), None))
+    theirs = result(lambda *inputs: torch.nn.functional.scaled_dot_product_attention(*inputs, dropout_p=0.1, scale=0.3))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

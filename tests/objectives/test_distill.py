@@ -14,7 +14,7 @@ from tests.support.runs import assert_same_bits, assert_same_curve
 from unbroken import UserError
 from unbroken.data.load.pack import next_tokens, pack
 from unbroken.models.fast import head
-from unbroken.models.fast.divergence import Divergence
+from unbroken.models.fast.divergence import BLOCK_LOGITS, Divergence
 from unbroken.models.scorer import Scorer
 from unbroken.models.transforms import Recipe
 
@@ -48,6 +48,7 @@ def test_values_and_gradients_equal_those_over_whole_logits(
 ):
     monkeypatch.setattr(head, "_MIN_CHUNK_ROWS", 14)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setitem(BLOCK_LOGITS, "cpu", 5 * tiny.VOCABULARY)
     own = tiny.model(student, vocab_size=tiny.VOCABULARY + max(0, -padding)).eval()
     teacher = tiny.model("gemma2", seed=1, hidden_size=48, vocab_size=tiny.VOCABULARY + max(0, padding)).eval()
     rows = [np.random.default_rng(length).integers(6, tiny.VOCABULARY, length) for length in (6, 17, 4)]

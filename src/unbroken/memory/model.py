@@ -19,7 +19,7 @@ from unbroken.memory.widths import Widths
 from unbroken.models import nf4
 from unbroken.models.build.head import output_layer
 from unbroken.models.build.meta_model import blocks, expert_layers, experts, experts_for_a_token
-from unbroken.models.fast.divergence import CHUNK_DIVISOR
+from unbroken.models.fast.divergence import BLOCK_LOGITS
 from unbroken.models.fast.head import chunk_rows, padded_vocabulary
 from unbroken.models.fast.last_block import narrowing_changes_dropout
 from unbroken.models.fast.tiles import dense_feed_forwards
@@ -425,8 +425,9 @@ class MemoryModel:
         else:
             logits = min(math.ceil(self.target_share * tokens), chunk_rows(size.vocabulary, "cuda")) * size.vocabulary
             head = logits * (2 * width if self.compiled else 8 + 2 * width)
-            if self.teacher_head:  # up to seven tensors in fp32, beside a copy of the teacher's head if that is sharded
-                head = logits * (28 + 2 * width) // CHUNK_DIVISOR + width * self.teacher_head * (self.shards > 1)
+            if self.teacher_head:  # both models' chunks, and up to seven blocks in fp32
+                head = 2 * width * logits + 28 * min(logits, BLOCK_LOGITS["cuda"])
+                head += width * self.teacher_head * (self.shards > 1)  # a copy, since the gathered one is freed
             head += width * size.head * (padded_vocabulary(size.vocabulary, "cuda") != size.vocabulary)
             if size.head_trains:
                 head = 4 * size.head + max(head, width * size.head)

@@ -289,6 +289,10 @@ def _attend_at_once(
         return dropout(weights, rule.dropout) @ value
     causal = rule.causal and visible is None
     grouped = key.shape[1] != query.shape[1]
+    if query.is_cpu and rule.dropout and query.dtype == torch.float32 and not (causal or grouped or masked_as):
+        # What torch would run, to the bit, less two passes over the scores for rows that see no key.
+        root = rule.scale**0.5
+        return dropout(((query * root) @ (key.mT * root)).softmax(-1), rule.dropout) @ value
     return scaled_dot_product_attention(
         query, key, value, visible, rule.dropout, is_causal=causal, scale=rule.scale, enable_gqa=grouped
     )

@@ -11,10 +11,12 @@ import torch
 from torch.nn.functional import linear
 
 from unbroken.errors import UserError
-from unbroken.models.fast.head import Gradients, HeadInputs, HeadRequest, LogitTransform, chunk_rows, shaped_like
+from unbroken.models.fast.head import Gradients, HeadInputs, HeadRequest, LogitTransform, shaped_like
 
-# A chunk holds about this many times the tensors that the plain softmax does, so it has as many times fewer rows.
-CHUNK_DIVISOR = 2
+# The logits that are in fp32 at a time, several times over: what stays in a CPU's cache, and what keeps a GPU busy.
+BLOCK_LOGITS = {"cpu": 1 << 18, "cuda": 1 << 25}
+
+Weights = tuple[float, float] | tuple[torch.Tensor, torch.Tensor]
 
 
 class Distribution(NamedTuple):
@@ -25,11 +27,11 @@ class Distribution(NamedTuple):
     bias: torch.Tensor | None = None
     transform: LogitTransform = LogitTransform()
 
-    def logits(self, rows: slice) -> torch.Tensor:
+    def raw_logits(self, rows: slice) -> torch.Tensor:
+        """Return a new tensor, to which `transform` has yet to be applied."""
         if self.weight is None:
-            return self.hidden[rows].to(torch.float32, copy=True)
-        raw = linear(self.hidden[rows].to(self.weight.dtype), self.weight, self.bias)
-        return self.transform.applied_in_place(raw.float())
+            return self.hidden[rows].clone()
+        return linear(self.hidden[rows].to(self.weight.dtype), self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Divergence:
 
 def plain_divergence(logits: torch.Tensor, logprobs: torch.Tensor, divergence: Divergence) -> torch.Tensor:
     """Return [targets] from whole logits, for a model that takes the plain path."""
-    theirs = divergence.other.logits(slice(None))
+    theirs = divergence.other.transform.applied_in_place(divergence.other.raw_logits(slice(None)).float())
     shared = min(logits.shape[1], theirs.shape[1])
     own = (logits[:, :shared] / divergence.temperature).log_softmax(-1)
     other = (theirs[:, :shared] / divergence.temperature).log_softmax(-1)
@@ -84,7 +86,7 @@ class ChunkedDivergence(torch.autograd.Function):
         divergences = torch.empty_like(logprobs)
         ctx.set_materialize_grads(False)
         ctx.gradients = Gradients(head, ctx.needs_input_grad) if train and request.summed else None
-        for rows in _chunks(head):
+        for rows in head.chunks():
             weights = (1 - share, share) if ctx.gradients else None
             logprobs[rows], divergences[rows], grad_logits = _chunk(head, rows, weights)
             if grad_logits is not None:
@@ -116,7 +118,7 @@ class ChunkedDivergence(torch.autograd.Function):
         sizes = torch.maximum(upstream.abs(), of_nll.abs()).clamp(min=torch.finfo(torch.float32).tiny)[:, None]
         weights = ((1 - share) * upstream[:, None] / sizes, of_nll[:, None] / sizes)
         gradients = Gradients(head, ctx.needs_input_grad)
-        for rows in _chunks(head):
+        for rows in head.chunks():
             gradients.add(head, rows, _chunk(head, rows, (weights[0][rows], weights[1][rows]))[2], sizes[rows])
         return *gradients.times(zeros.new_ones(())), None, None
 
@@ -126,24 +128,33 @@ def _asked(head: HeadInputs) -> Divergence:
     return head.request.divergence
 
 
-def _chunks(head: HeadInputs) -> list[slice]:
-    size = chunk_rows(head.vocabulary, head.hidden.device.type) // CHUNK_DIVISOR
-    return [slice(start, start + size) for start in range(0, len(head.hidden), size)]
-
-
 def _chunk(
-    head: HeadInputs, rows: slice, weights: tuple[float, float] | tuple[torch.Tensor, torch.Tensor] | None
+    head: HeadInputs, rows: slice, weights: Weights | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
-    """Return the rows' log-probabilities, their D, and the gradient of `weights` times D and NLL by the raw logits.
+    """Return the rows' log-probabilities, their D, and the gradient of `weights` times D and NLL by the raw logits."""
+    raw = linear(head.hidden[rows], head.weight, head.bias)
+    theirs = _asked(head).other.raw_logits(rows)
+    labels = head.request.labels[rows, None]
+    logprobs = raw.new_empty(len(raw), dtype=torch.float32)
+    divergences = torch.empty_like(logprobs)
+    size = max(1, BLOCK_LOGITS[raw.device.type] // head.vocabulary)
+    for start in range(0, len(raw), size):
+        block = slice(start, start + size)
+        own_weights = weights
+        if weights and isinstance(weights[0], torch.Tensor):
+            own_weights = (weights[0][block], weights[1][block])
+        logprobs[block], divergences[block] = _block(head, raw[block], theirs[block], labels[block], own_weights)
+    return logprobs, divergences, raw if weights else None
 
-    It works in place wherever it can, since passes over the logits are most of its time.
-    """
+
+def _block(
+    head: HeadInputs, raw: torch.Tensor, theirs: torch.Tensor, labels: torch.Tensor, weights: Weights | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Do that for some of a chunk's rows, and leave the gradient in `raw`."""
     asked = _asked(head)
     transform = head.request.transform
-    labels = head.request.labels[rows, None]
-    raw = linear(head.hidden[rows], head.weight, head.bias)
     logits = transform.applied_in_place(raw[:, : head.vocabulary].float())
-    other = asked.other.logits(rows)
+    other = asked.other.transform.applied_in_place(theirs.float())
     shared = min(logits.shape[1], other.shape[1])
     other = _log_softmax(other[:, :shared], asked.temperature)
     whole = logits.log_softmax(-1)
@@ -156,7 +167,7 @@ def _chunk(
         own = _log_softmax(logits[:, :shared], asked.temperature)
     divergences, gradient = _with_gradient(own, other, asked.beta)
     if weights is None:
-        return logprobs, divergences, None
+        return logprobs, divergences
 
     if isinstance(weights[0], torch.Tensor) or weights[0] != asked.temperature:
         gradient.mul_(weights[0] / asked.temperature)
@@ -165,7 +176,8 @@ def _chunk(
         of_nll[:, :shared] += gradient
         gradient = of_nll
     transform.backward_in_place(gradient, logits[:, : gradient.shape[1]])
-    return logprobs, divergences, shaped_like(raw, gradient)
+    raw.copy_(shaped_like(raw, gradient))
+    return logprobs, divergences
 
 
 def _log_softmax(logits: torch.Tensor, temperature: float) -> torch.Tensor:
