@@ -2,6 +2,7 @@
 
 `speed` times five steps of each side in turns, in fp32, after one that is not timed. The peers are TRL's RewardTrainer,
 the Trainer, and the Trainer with a KL over the targets' whole logits. Each runs at several micro-batch sizes.
+The Trainer logs a classifier's loss times its number of micro-batches, and dropout differs, so those do not compare.
 `learning` trains on the public files with the defaults, and scores rows that were held out.
 """
 
