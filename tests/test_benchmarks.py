@@ -138,6 +138,7 @@ def check(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_the_gpu_check_runs_its_three_parts_in_turn(check):
     code = check.start("--only=DPO", "--only=8B", "--only=collectives", "--set=tracking.peak_tflops=1").finish()
     assert code == 0, [check.results(part) for part in (1, 2, 3)]

@@ -38,6 +38,7 @@ def result_of(job, folder, *arguments):
     return json.loads((folder / f"{job}.json").read_text())
 
 
+@pytest.mark.thorough
 def test_a_few_blocks_repeated_give_what_tracing_them_all_does(tmp_path):
     # On this card some blocks are recomputed and others are not, and gathers go over PCIe.
     job = ("1B pretraining, RTX 4090", "engine.shard_size=2", "engine.keep_gathered=false")

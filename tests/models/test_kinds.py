@@ -1,5 +1,6 @@
 """What is particular to hybrids, mixtures of experts and wrapped models."""
 
+import inspect
 import json
 import shutil
 
@@ -173,8 +174,9 @@ def test_rows_with_images_are_refused_by_a_model_that_could_see_them(shop):
 
 
 def _as_the_first_release(world):
-    *others, _building, extends_template = sources.Sources.__init__.__defaults__
-    sources.Sources.__init__.__defaults__ = (*others, 1, extends_template)
+    parameters = inspect.signature(sources.Sources).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    sources.Sources.__init__.__defaults__ = tuple((defaults | {"building": 1}).values())
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])

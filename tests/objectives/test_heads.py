@@ -220,7 +220,8 @@ def test_a_label_that_is_missing_or_was_never_trained_on_is_a_bad_row_that_names
 @pytest.mark.parametrize(
     ("labels", "error"),
     [
-        (["x", "y", "#N/A"], "line 3: the row has no label"),
+        (["x", "y", "N/A"], "line 3: the row has no label"),
+        (["x", "y", "#REF!"], "line 3: label is #REF!, which is a spreadsheet's error"),
         ([300, "1,000"], "line 2: label is 1,000, whose comma may mark thousands"),
         ([0, 1, -1, 2], "line 3: label is -1, which beside 0, 1 and 2 often means that it is missing"),
         ([0.5, "high"], "line 2: label must be a number"),

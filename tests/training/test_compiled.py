@@ -227,6 +227,7 @@ def _killed_in_step_4(world):
     ],
 )
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_each_job_on_real_data_keeps_the_eager_curve_and_resumes_bit_for_bit_after_a_kill(
     shop, objective, file, engine
 ):

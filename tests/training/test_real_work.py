@@ -60,6 +60,7 @@ def test_smollm_fine_tunes_under_both_engines_and_its_export_loads(shop):
 
 
 @pytest.mark.parametrize(("objective", "file"), [("dpo", "openai_dpo.jsonl"), ("kto", "kto_messages_label.json")])
+@pytest.mark.thorough
 def test_reward_margins_rise_on_real_preferences(shop, objective, file):
     data = tiny.public_data(file)
     settings = {"objective": {"name": objective, "max_prompt_length": 64}, "data.train": data, "data.max_length": 128}
@@ -72,6 +73,7 @@ def test_reward_margins_rise_on_real_preferences(shop, objective, file):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.thorough
 def test_distilbert_trains_on_wikitext(shop):
     with open(tiny.public_data("wikitext2_valid.txt")) as file:
         (shop.folder / "eval.txt").write_text(file.read()[-6000:])

@@ -8,6 +8,7 @@ import hashlib
 import math
 import re
 import struct
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +21,8 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,14})([.,](0+|\d*[1-9]))?")
 _THOUSANDS_OR_NOT = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+")
 _CODE = re.compile(r"0\d+")
-_MISSING = re.compile(r"|nan|null|n/a|#(n/a|name\?|(value|ref|num|null|div/0)!)", re.IGNORECASE)
+_MISSING = ("", "nan", "null", "n/a")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(VALUE|REF|NUM|NULL|DIV/0)!)")
 _BOOLEANS = ("false", "true")
 _LONGEST_NAME = 200
 
@@ -97,9 +99,11 @@ def value_of(cell: Any, column: str) -> float | str | None:
         raise UserError(f"{column} must be one number or name, not a {type(cell).__name__}.")
     if isinstance(cell, float):
         return _finite(cell, column)
-    text = " ".join(str(cell).split())
-    if _MISSING.fullmatch(text):
+    text = " ".join(unicodedata.normalize("NFKC", str(cell)).split())
+    if text.lower() in _MISSING:
         return None
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise UserError(f"{column} is {text}, which is a spreadsheet's error.")
     if _THOUSANDS_OR_NOT.fullmatch(text):
         raise UserError(f"{column} is {text}, whose comma may mark thousands or a fraction. Write it without one.")
     if _PLAIN_NUMBER.fullmatch(text) or text.lower().lstrip("+-") in ("inf", "infinity"):
