@@ -178,6 +178,7 @@ def test_the_gpu_check_fails_a_gradient_that_is_a_tenth_too_large(check):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_signal_ends_the_gpu_check_with_its_results_kept_and_nothing_left_behind(check):
     # With torch imported, the agent spawns its rank as on a GPU, which puts semaphores in /dev/shm.
     check.in_every_process("import sys\nif 'train' in sys.orig_argv:\n    import torch")

@@ -227,6 +227,7 @@ def test_a_fused_head_that_forgets_the_soft_cap_is_caught(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_inductors_rounding_in_bf16_stays_well_inside_the_tolerance(monkeypatch):
     monkeypatch.setitem(TOLERANCES, torch.bfloat16, TOLERANCES[torch.bfloat16] / 3)
     wide = probe("qwen3", torch.bfloat16, hidden_size=256, intermediate_size=512, head_dim=64)

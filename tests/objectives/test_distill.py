@@ -92,7 +92,7 @@ def test_a_run_follows_a_plain_loop_across_a_kill_and_other_engines_and_ranks(sh
     rows = tiny.completion_rows(42)
     settings = {"objective.temperature": 2.0, "objective.sft_share": 0.25, "data.shuffle": False}
     run = shop.run(settings=distilling(teacher, **settings) | {"data.train": shop.data("rows", rows)})
-    run.train("fsdp", 2, stop_at=2).train("zero3", 2, stop_at=4).train("fsdp", 2, {"engine.context_parallel": 2})
+    run.train("fsdp", 2, stop_at=2).train("zero3", 2, stop_at=4).train("ddp", 2, {"engine.context_parallel": 2})
     student, frozen = (AutoModelForCausalLM.from_pretrained(each) for each in (shop.model, teacher))
 
     def loss_of(batch):

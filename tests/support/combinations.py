@@ -106,8 +106,9 @@ class Combination(NamedTuple):
         for feature, choice in self._asdict().items():
             settings |= FEATURES[feature][choice]
         if self.objective == "distill":
-            teacher = shop.folder / "teacher"
-            settings["objective.teacher"] = str(teacher if teacher.exists() else tiny.save_model("mixtral", teacher, 1))
+            teacher = settings["objective.teacher"] = str(shop.folder / "teacher")
+            if not (shop.folder / "teacher").exists():  # with no tokenizer, since some families add a token to theirs
+                tiny.model("mixtral", 1, vocab_size=tiny.VOCABULARY + 5).save_pretrained(teacher)
         if self.layout == "expert" and self.ranks == 3:  # the nearest layout to 2 would divide no experts
             settings["engine.expert_parallel"] = 3
         return settings

@@ -105,7 +105,8 @@ class ChunkedDivergence(torch.autograd.Function):
     ) -> tuple[torch.Tensor | None, ...]:
         if gradients := ctx.gradients:
             ctx.gradients = None
-            if of_logprobs is not None or of_divergences is None:
+            # Only torch's DDP gives an output that no loss has used a gradient, of zero. So only it waits for the GPU.
+            if of_divergences is None or (of_logprobs is not None and of_logprobs.item()):
                 raise UserError("Beside a summed divergence, logprobs cannot be trained on. Give it an sft_share.")
             return *gradients.times(of_divergences), None, None
         hidden, weight, bias = ctx.saved_tensors
