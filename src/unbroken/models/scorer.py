@@ -17,7 +17,7 @@ from unbroken.models.build.head import has_a_head
 from unbroken.models.build.meta_model import expert_layers, experts_for_a_token, first_position, router_weight
 from unbroken.models.fast.compiled import Compiled
 from unbroken.models.fast.divergence import Distribution, Divergence, plain_divergence
-from unbroken.models.fast.head import NOTHING, FusedSoftmax, HeadOutput, HeadRequest, LogitTransform
+from unbroken.models.fast.head import NOTHING, FusedSoftmax, HeadOutput, HeadRequest, LogitTransform, compute_dtype
 from unbroken.models.fast.mixers import mixers
 from unbroken.models.fast.pooled import pooled_outputs
 from unbroken.models.parallel import RankGroup
@@ -168,8 +168,7 @@ class Scorer(nn.Module):
             pack = ContextShare(pack, self._context).pack
         hidden, _ = self._hidden(pack, {"use_cache": False})
         head = self.model.get_submodule(self._head_name)
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        dtype = compute_dtype(hidden, head.weight)
         weight = head.weight.to(dtype, copy=self.borrows_weights)
         bias = None if head.bias is None else head.bias.to(dtype, copy=self.borrows_weights)
         return Distribution(hidden, weight, bias, self._transform)

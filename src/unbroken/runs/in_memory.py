@@ -147,10 +147,12 @@ def _check_model(model: Any) -> None:
 def _as_its_config_builds_it(model: "PreTrainedModel") -> "PreTrainedModel":
     import torch
 
+    from unbroken.models.build.head import has_a_head
+
     kind = type(model)
     if not kind.__module__.startswith(("transformers.", "transformers_modules.")):
         raise UserError(f"model: {kind.__name__} is a class of your own, and only config and weights are taken.")
-    if model.get_output_embeddings() is None and not kind.__name__.endswith("ForSequenceClassification"):
+    if model.get_output_embeddings() is None and not has_a_head(model):
         raise UserError(
             f"model: {kind.__name__} has no head that trains. Load it for causal or masked LM, or as a classifier."
         )

@@ -181,12 +181,16 @@ class StartingModel:
         return bool(self.head and not (saved and saved.labels == self.head.labels and has_the_same_padding))
 
     @cached_property
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The one that the model was saved with, if any."""
+        if not has_tokenizer(self.folder):
+            return None
+        return read_tokenizer(self.folder, self.key, self.config.trust_remote_code)
+
+    @cached_property
     def vocabulary(self) -> Vocabulary:
-        own = None
-        if has_tokenizer(self.folder):
-            own = read_tokenizer(self.folder, self.key, self.config.trust_remote_code)
         rows = self.saved_as.config.get_text_config().vocab_size
-        vocabulary = compare_vocabularies(self.tokenizer, own, rows)
+        vocabulary = compare_vocabularies(self.tokenizer, self._own_tokenizer, rows)
         if "vocab_size" not in self.config.overrides:
             return vocabulary
         if rows <= max(self.tokenizer.get_vocab().values()):
@@ -300,9 +304,7 @@ class StartingModel:
         if self.saved_as.is_an_encoder or head_of(self.folder):
             raise UserError(f"{self.key}: {self.config.path} predicts no next token. Name a causal language model.")
         ours = self.tokenizer.get_vocab()
-        theirs = ours
-        if has_tokenizer(self.folder):
-            theirs = read_tokenizer(self.folder, self.key, self.config.trust_remote_code).get_vocab()
+        theirs = ours if self._own_tokenizer is None else self._own_tokenizer.get_vocab()
         others = {token for token, _ in ours.items() ^ theirs.items()} | set(
             self.tokenizer.convert_ids_to_tokens(sorted(self.vocabulary.new_ids))
         )

@@ -185,9 +185,8 @@ def score_targets(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, request: HeadRequest
 ) -> HeadOutput:
     """Apply a linear head to `hidden`, which is [targets, width]."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    with torch.autocast(device, enabled=False):
+    dtype = compute_dtype(hidden, weight)
+    with torch.autocast(hidden.device.type, enabled=False):
         bias = None if bias is None else bias.to(dtype)
         inputs = (hidden.to(dtype), weight.to(dtype), bias, request, torch.is_grad_enabled())
         if request.divergence is None:
@@ -196,6 +195,11 @@ def score_targets(
 
         logprobs, divergences = ChunkedDivergence.apply(*inputs)
         return HeadOutput(logprobs, NOTHING, NOTHING, divergences)
+
+
+def compute_dtype(hidden: torch.Tensor, weight: torch.Tensor) -> torch.dtype:
+    device = hidden.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 def chunk_rows(vocabulary: int, device_type: str) -> int:
