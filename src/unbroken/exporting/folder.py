@@ -17,6 +17,7 @@ from unbroken.config.documents import dump_yaml
 from unbroken.data.fingerprint import fingerprint
 from unbroken.distributed import World
 from unbroken.errors import Interrupted, without_secrets
+from unbroken.models.build.save import save_base, save_generation_config, save_merged, save_tokenizer
 from unbroken.models.build.start import StartingModel
 from unbroken.models.nf4.formats import BASE_QUANTIZATION, describe
 from unbroken.models.weights import write
@@ -81,7 +82,7 @@ def export(
         if merge and start.is_quantized:
             log.info("The adapter is merged into the NF4-rounded weights that it was trained over, not the originals.")
         if merge or not start.adaptation:
-            world.run_and_sync(lambda: start.write_merged(weights, folder, dtype, world))
+            world.run_and_sync(lambda: save_merged(start, weights, folder, dtype, world))
         else:
             _write_adapter(sources, start, weights, dtype, folder, final, world)
         world.on_rank_zero(lambda: complete(folder, stack))
@@ -113,7 +114,7 @@ def _write_adapter(
     if sources.model.private or is_changed or (start.head and start.has_a_new_head):
         # The adapter's base exists nowhere else.
         subfolder = world.on_rank_zero(lambda: folder.subfolder("base"))
-        world.run_and_sync(lambda: start.write_base(subfolder, dtype, world))
+        world.run_and_sync(lambda: save_base(start, subfolder, dtype, world))
         base = str(final / "base")
         revision = None
 
@@ -122,8 +123,8 @@ def _write_adapter(
         if start.is_quantized:
             settings = describe(start.architecture.meta_model(), start.quantized, dtype)
             (folder.path / BASE_QUANTIZATION).write_text(json.dumps(settings, indent=2))
-        start.write_tokenizer(folder)
-        start.write_generation_config(folder)
+        save_tokenizer(start, folder)
+        save_generation_config(start, folder)
 
     world.on_rank_zero(write_own_files)
 

@@ -23,6 +23,7 @@ from unbroken.data.read.files import Pins
 from unbroken.distributed import World
 from unbroken.errors import UserError, some_of, without_secrets
 from unbroken.models.build.files import ModelFiles, on_this_node
+from unbroken.models.build.save import save_merged
 from unbroken.models.build.start import rounding_again
 from unbroken.runs.base_files import BaseFiles
 from unbroken.runs.run_dir import RunDir, pins_of
@@ -124,7 +125,7 @@ class ModelFinder:
         theirs, sources = rebuild(checkpoint, self.config.model.trust_remote_code, key)
         start = sources.starting_model(theirs)
         with writing_folder(run_dir.root / COPIES[key]) as folder:
-            start.write_merged([TrainedWeights(checkpoint, start.weights())], folder, torch.float32, World.alone())
+            save_merged(start, [TrainedWeights(checkpoint, start.weights())], folder, torch.float32, World.alone())
             sources.check(theirs, checkpoint.manifest.identity)
             (folder.path / _ORIGIN).write_text(json.dumps(origin))
 

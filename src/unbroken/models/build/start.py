@@ -1,23 +1,19 @@
 """The model that a run starts from: its tokenizer, its architecture, what trains, and its first weights."""
 
-import copy
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from unbroken.config.schema import ModelConfig
-from unbroken.data.chat import Stops, extended_template, stops_of
+from unbroken.data.chat import Stops, stops_of
 from unbroken.data.load.pack import Pooling
-from unbroken.distributed import World
 from unbroken.errors import UserError, some_of
-from unbroken.models.build.files import head_of, read_config, saved_settings
+from unbroken.models.build.files import head_of, read_config
 from unbroken.models.build.freeze import freeze, keep_only_the_text, text_only_names
 from unbroken.models.build.head import Head
 from unbroken.models.build.meta_model import PER_LAYER_VOCABULARY, Architecture, has_dropout
@@ -26,8 +22,6 @@ from unbroken.models.build.tokenizer_files import (
     has_tokenizer,
     read_tokenizer,
     what_it_loses,
-    write_processor,
-    write_tokenizer,
 )
 from unbroken.models.build.vocabulary import (
     CHATML,
@@ -43,14 +37,10 @@ from unbroken.models.nf4 import quantized
 from unbroken.models.nf4.formats import MERGED_INTO_NF4, RoundedWeights, SavedModelFiles, is_published_in_nf4
 from unbroken.models.nf4.quantized import Quantized, quantized_weights
 from unbroken.models.weights.base import BaseWeights
-from unbroken.models.weights.mean import MeanWeights
 from unbroken.models.weights.pretrained import PretrainedWeights
 from unbroken.models.weights.tensor_files import TensorFiles
 from unbroken.models.weights.unexpected import UnexpectedKeys
-from unbroken.models.weights.write import copy_code_and_licences, write_generation_config, write_model
-from unbroken.models.weights.write_config import write_config
 from unbroken.shards import TensorSource
-from unbroken.storage import StagingFolder
 
 if TYPE_CHECKING:
     from unbroken.models.lora.adapter import Adaptation
@@ -62,7 +52,7 @@ BUFFERS = "buffers.safetensors"
 # multimodal checkpoint as `AutoModelForCausalLM` does, towers and all, and let an override of RoPE reset the rest.
 BUILDING = 2
 # The key of tokenizer_config.json under which an export lists them, so that a later stage reads its data alike.
-_TOKENS_IN_TEXT = "tokens_in_text"
+TOKENS_IN_TEXT = "tokens_in_text"
 
 
 @dataclass
@@ -94,12 +84,12 @@ class StartingModel:
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        tokenizer = self._shipped_tokenizer()
+        tokenizer = self.shipped_tokenizer()
         give_chat_template(tokenizer, self.config.chat_template, needed=self.conversations)
         add_special_tokens(tokenizer, self.config.special_tokens, self.config.eos_token)
         return tokenizer
 
-    def _shipped_tokenizer(self) -> PreTrainedTokenizerBase:
+    def shipped_tokenizer(self) -> PreTrainedTokenizerBase:
         return read_tokenizer(self.tokenizer_folder, self._tokenizer_key, self.config.trust_remote_code)
 
     @property
@@ -131,7 +121,7 @@ class StartingModel:
     @property
     def tokens_in_text(self) -> tuple[str, ...]:
         """The special tokens that the data is meant to hold: those that the user has added to the model."""
-        earlier = self.tokenizer.init_kwargs.get(_TOKENS_IN_TEXT) or ()
+        earlier = self.tokenizer.init_kwargs.get(TOKENS_IN_TEXT) or ()
         added = self.tokenizer.get_added_vocab()
         new = (token for token, token_id in added.items() if token_id in self.vocabulary.new_ids)
         return tuple(sorted({*self.config.special_tokens, *earlier, *new}))
@@ -139,6 +129,10 @@ class StartingModel:
     @cached_property
     def saved_as(self) -> Architecture:
         return self._read_architecture(self.config.overrides)
+
+    @cached_property
+    def without_overrides(self) -> Architecture:
+        return self._read_architecture({})
 
     def _read_architecture(self, overrides: dict[str, Any]) -> Architecture:
         trust = self.config.trust_remote_code
@@ -327,7 +321,7 @@ class StartingModel:
         """How the base stores its tensors, and those that no model of its own size has a place for."""
         if self.has_only_buffers:
             return UnexpectedKeys.load(self.folder)
-        own = self._read_architecture({})
+        own = self.without_overrides
         is_unwrapped = self.building == 1 and own.config.get_text_config() is not own.config
         if is_unwrapped or not self.config.reads_base_weights:
             return UnexpectedKeys()
@@ -342,12 +336,12 @@ class StartingModel:
     def weights(self) -> TensorSource:
         if self.has_only_buffers:
             return TensorFiles(self.folder / BUFFERS)
-        base = self._base_as_trained_on()
+        base = self.base_as_trained_on()
         if self.adaptation:
             return self.adaptation.weights(base, self.seed)
         return base
 
-    def _base_as_trained_on(self) -> TensorSource:
+    def base_as_trained_on(self) -> TensorSource:
         if not self.is_quantized:
             return self.base_weights()
         return RoundedWeights(self.base_weights(), self.quantized, self._saved_in_nf4 or ())
@@ -378,57 +372,6 @@ class StartingModel:
             log.warning("model.adapter was made for %s, but model.path is %s.", base, self.config.path)
         if self.config.quantize and not self.quantized:
             raise UserError("model.quantize: the model's blocks have no frozen linear layer to quantize.")
-
-    def write_merged(
-        self, weights: Sequence[TensorSource], folder: StagingFolder, dtype: torch.dtype, world: World
-    ) -> None:
-        """Write the mean of the models with these weights for plain `from_pretrained`, any adapter folded in."""
-        architecture = self.architecture
-        if self.adaptation:
-            architecture, weights = self.adaptation.merged(weights)
-        self._write_whole(architecture, MeanWeights(weights), folder, dtype, world)
-        if self.is_quantized and world.is_rank_zero:
-            note = "These weights are NF4's values plus an adapter. Rounding them to NF4 again loses most of that.\n"
-            (folder.path / MERGED_INTO_NF4).write_text(note)
-
-    def write_base(self, folder: StagingFolder, dtype: torch.dtype, world: World) -> None:
-        """Write the model that the adapter sits on."""
-        self._write_whole(self.architecture, self._base_as_trained_on(), folder, dtype, world)
-
-    def write_tokenizer(self, folder: StagingFolder) -> None:
-        """Write the tokenizer, with the template and the stop token that it was trained with, and any processor."""
-        tokenizer = copy.deepcopy(self.tokenizer)
-        if self.stops.after_text not in (None, tokenizer.eos_token):
-            tokenizer.eos_token = self.stops.after_text
-        if self.extends_template:
-            tokenizer.chat_template = extended_template(self.tokenizer, self.stops)
-        more: dict[str, Any] = {_TOKENS_IN_TEXT: list(self.tokens_in_text)} if self.tokens_in_text else {}
-        if tokenizer.pad_token is None and self.saved_as.pad_token_id is not None:
-            more["pad_token"] = tokenizer.convert_ids_to_tokens(self.saved_as.pad_token_id)
-        write_tokenizer(tokenizer, self._shipped_tokenizer(), self.tokenizer_folder, folder.path, more)
-        write_processor(tokenizer, self.folder, folder.path)
-
-    def write_generation_config(self, folder: StagingFolder) -> None:
-        token_ids = dict(self.vocabulary.token_ids)
-        if self.conversations or "eos_token_id" in token_ids:
-            ids = self.eos_ids
-            token_ids["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
-        write_generation_config(self.architecture.meta_model(), self.folder, folder.path, token_ids)
-
-    def _write_whole(
-        self, architecture: Architecture, weights: TensorSource, folder: StagingFolder, dtype: torch.dtype, world: World
-    ) -> None:
-        model = architecture.meta_model()
-        base = self._read_architecture({}).config
-        texts = (base.get_text_config(), architecture.config.get_text_config())
-        leftovers = self.leftovers().fitted(*texts, self.vocabulary.origins)
-        write_model(model, weights, folder, dtype, world.rank, world.size, leftovers)
-        if world.is_rank_zero:
-            settings = saved_settings(self.folder, base, self.config.overrides, joins_rope=self.building > 1)
-            write_config(model, settings, self.folder, folder.path, dtype)
-            copy_code_and_licences(model, self.folder, folder.path)
-            self.write_generation_config(folder)
-            self.write_tokenizer(folder)
 
 
 def rounding_again(path: str) -> UserError:
