@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from examples.tutorial import public_files
+from benchmarks import public_files
 from tests.support import tiny
 from tests.support.prepared import chat
 from tests.support.ranks import FORKS
@@ -17,6 +17,7 @@ from unbroken import cli
 from unbroken.launch import entry
 
 ROOT = Path(__file__).parents[1]
+WORDS_AT_MOST = 16_000
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a cluster, a store, the Hub or a live run, or run a whole example. Other tests cover them.
 ELSEWHERE = re.compile(r"s3://|--ray|--push|kto_per_language.yaml|^unbroken (ray|node|drill|save|stop|abort)|\bdemo\b")
@@ -40,6 +41,11 @@ def test_every_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_it_stays_short():
+    pages = [page for page in PAGES if page.name != "CONTRIBUTING.md"]
+    assert sum(len(page.read_text().split()) for page in pages) <= WORDS_AT_MOST
+
+
 def _run(folder, arguments):
     os.chdir(folder)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -59,7 +65,9 @@ def run(folder, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page.name != "tutorial.md"], ids=lambda page: page.name
+)
 def test_its_commands_work(page, llama, tmp_path):
     for seed, name in enumerate(("chats", "new", "held_out")):
         chats = [{"messages": chat(row["prompt"], row["completion"])} for row in tiny.completion_rows(12, seed)]

@@ -70,12 +70,6 @@ def test_a_recipe_is_written_out_whole_and_fits_the_schema(tmp_path, name):
         write_recipe(name, tmp_path)
 
 
-def test_the_tutorials_stages_are_valid_and_each_follows_the_last():
-    stages = [load_config(file) for file in sorted(bundled_configs().parent.glob("examples/tutorial/*.yaml"))]
-    assert [stage.objective.name for stage in stages] == ["causal", "causal", "dpo", "kto", "mlm"]
-    assert [stage.model.path for stage in stages[1:3]] == [stage.run_dir for stage in stages[:2]]
-
-
 def test_the_schema_describes_keys_and_rejects_unknown_ones():
     assert "Hub id" in json_schema()["$defs"]["ModelConfig"]["properties"]["path"]["description"]
     with pytest.raises(jsonschema.ValidationError, match="batchsize"):

@@ -1,4 +1,4 @@
-"""The tutorial's second part, through the commands: a spike, its row, a fork without it, and the two compared."""
+"""Through the commands: a spike, its row, a fork without it, and the two compared."""
 
 import html
 import json

@@ -33,11 +33,12 @@ def write_recipe(name: str, folder: Path) -> Path:
         raise UserError(f"{name} is none of the recipes: {', '.join(recipes())}.{did_you_mean(name, recipes())}")
     file = folder / f"{name}.yaml"
     _refuse_to_replace(file)
-    if name == "demo":
-        _refuse_to_replace(folder / "demo")
-        from unbroken.recipes.demo import make_inputs
+    if name in ("demo", "characters"):
+        _refuse_to_replace(folder / name)
+        from unbroken.recipes.inputs import write_characters, write_demo
 
-        make_inputs(folder / "demo")
+        write_inputs = write_demo if name == "demo" else write_characters
+        write_inputs(folder / name)
     text = (bundled_configs() / file.name).read_text("utf-8").replace(f"configs/{file.name}", file.name)
     (folder / SCHEMA).write_text(json.dumps(json_schema(), indent=2))
     file.write_text(f"# yaml-language-server: $schema={SCHEMA}\n{text}", "utf-8")

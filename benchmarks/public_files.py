@@ -1,4 +1,4 @@
-"""Downloads the public files that the tutorial and the benchmarks read into a folder, unless they are there already."""
+"""Downloads the public files that the benchmarks read into a folder, unless they are there already."""
 
 import argparse
 import sys
