@@ -1,5 +1,5 @@
 # An image for `unbroken node`, with CUDA, torch and the compilers that torch.compile and DeepSpeed call.
-# It copies unbroken from a clone:  docker build --file Dockerfile --tag unbroken:0.1.0 PATH_OF_THE_CLONE
+# It copies unbroken from a clone:  docker build --file Dockerfile --tag unbroken:0.2.0 PATH_OF_THE_CLONE
 # torch 2.13 is built for CUDA 13.0, which needs an NVIDIA driver of version 580 or later on the host.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 

@@ -32,7 +32,7 @@ spec:
       terminationGracePeriodSeconds: 300
       containers:
         - name: node
-          image: registry.example.com/unbroken:0.1.0
+          image: registry.example.com/unbroken:0.2.0
           args: [node, job.yaml, run_dir=s3://bucket/runs/first, --nodes=2-4]
           workingDir: /job
           envFrom: [{secretRef: {name: unbroken}}]

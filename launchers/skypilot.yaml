@@ -11,7 +11,7 @@ resources:
   accelerators: H100:8
   use_spot: true
   disk_size: 1024
-  image_id: docker:registry.example.com/unbroken:0.1.0
+  image_id: docker:registry.example.com/unbroken:0.2.0
   job_recovery:
     # The run has saved and left.
     recover_on_exit_codes: [75]

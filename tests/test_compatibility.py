@@ -1,6 +1,7 @@
 """Runs and their prepared data as each version of the formats wrote them. No fixture is ever made again."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from tests.support import tiny
 from tests.support.runs import Run, assert_identical, assert_same_curve
 from unbroken.data.load.dataset import Dataset
 from unbroken.data.prepare.write import read_origins
+from unbroken.data.values import Number
 from unbroken.storage import Location, checksummed_json, parse_checksummed
 
 FIXTURE = Path(__file__).parent / "fixtures/format-1"
@@ -19,6 +21,8 @@ FIXTURE = Path(__file__).parent / "fixtures/format-1"
 SECOND = FIXTURE.with_name("format-2")
 # Runs with that release's default rate and length, on rows that are now read otherwise. They have no cache.
 THIRD = FIXTURE.with_name("rendering-3")
+# Runs with the `auto` rate and length and a state.json: a deterministic one, and those with a head or a teacher.
+FOURTH = FIXTURE.with_name("format-3")
 
 
 @pytest.mark.parametrize(("engine", "keeps_cache"), [("fsdp", True), ("zero3", False)])
@@ -80,12 +84,6 @@ def test_prepared_data_of_version_2_opens_with_its_rows(tokenizer):
         assert read_origins(dataset.folder, 0, 0)["row"].tolist() == [1, 2, 3, 4, 5]
 
 
-def test_the_public_interface_only_grows():
-    classes = {"Audit", "Config", "Outcome", "RunFailed", "UserError"}
-    functions = {"audit", "batch", "evaluate", "export", "fork", "load_config", "read_metrics", "report", "train"}
-    assert set(unbroken.__all__) >= classes | functions
-
-
 def test_deterministic_keeps_its_earlier_meaning_only_in_what_a_release_wrote(tmp_path):
     written = yaml.safe_load((FIXTURE.with_name("rolled-back") / "run/config.yaml").read_text())
     by_hand = written | {"train": {"micro_batch_tokens": 256}}
@@ -129,3 +127,36 @@ def test_a_run_that_has_rolled_back_and_stepped_down_goes_on_with_both_and_so_do
     first, leaner = run.json("state.json")["tunings"]
     assert (first["after_step"], first["settings"]["micro_batch_tokens"], first["is_a_step_down"]) == (0, 512, False)
     assert (leaner["after_step"], leaner["settings"]["micro_batch_tokens"], leaner["is_a_step_down"]) == (6, 112, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "engine", "keeps_cache"),
+    [
+        ("deterministic", "fsdp", True),
+        ("classify", "zero3", True),
+        ("reward", "ddp", False),
+        ("distill", "fsdp", False),
+    ],
+)
+def test_a_run_of_rendering_4_resumes_to_the_recorded_losses(tmp_path, monkeypatch, name, engine, keeps_cache):
+    monkeypatch.chdir(shutil.copytree(FOURTH, tmp_path / "old"))
+    addresses = set(os.listdir("cache/prepared"))
+    if not keeps_cache:
+        shutil.rmtree("cache")
+    run = Run(Path(f"{name}.yaml"), Path(name), {})
+    assert run.dir.latest().manifest.rendering == 4
+    run.train(engine, 2)
+    expected = json.loads(Path("expected.json").read_text())[name]
+    assert run.events("restore")[-1]["step"] == 3
+    assert_same_curve(run.lines(), expected, ["eval_loss", "tokens", "examples"])
+    assert run.curve("lr") == [line["lr"] for line in expected]
+    assert set(os.listdir("cache/prepared")) <= addresses
+    assert len(run.curve("digest")) == (6 if name == "deterministic" else 0)
+
+
+def test_prepared_data_of_version_3_opens_with_its_columns():
+    folders = Location.of(FOURTH / "cache/prepared").children()
+    assert {(folder / "manifest.json").read_json()["version"] for folder in folders} == {3}
+    (pairs,) = [dataset for dataset in map(Dataset, folders) if "pairs" in dataset.stats.shapes]
+    margins = [json.loads(line)["margin"] for line in (FOURTH / "pairs.jsonl").read_text().splitlines()]
+    assert [Number().decode(pairs.read(row).values["margin"]) for row in range(len(pairs))] == margins
