@@ -37,7 +37,7 @@ demo: setup
 
 # Downloads the benchmarks' public files into DATA, unless they are there.
 public-files: setup
-	$(BIN)/python examples/tutorial/public_files.py $(DATA)
+	$(BIN)/python benchmarks/public_files.py $(DATA)
 
 bench: public-files
 	$(BIN)/python benchmarks/versus_trl.py $(DATA) $(ARGS)
@@ -83,7 +83,7 @@ lint: setup
 test: lint
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not slow and not thorough"
 
-# What is slow by nature: compiling, simulating, downloading, waiting for timeouts, and starting whole commands.
+# What is slow by nature: compiling, simulating, downloading, waiting for timeouts, and starting many ranks or commands.
 test-slow: setup
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m "slow and not thorough"
 
@@ -93,6 +93,6 @@ test-thorough: setup
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Nothing can leave or outlive the namespace.
 # Most Slurm tests use the installed version, and the rest the 24.11 of tests/cluster/unpack-slurm.sh, if it is there.
-# SLURM=24.11 or SLURM=installed runs them all on one.
+# SLURM=24.11 or SLURM=installed runs them all on one, and ARGS="-m thorough" runs those that CI leaves out.
 test-cluster: setup
-	TEST_SLURM=$(SLURM) $(ISOLATED) $(BIN)/pytest tests/cluster $(ARGS)
+	TEST_SLURM=$(SLURM) $(ISOLATED) $(BIN)/pytest tests/cluster -m "not thorough" $(ARGS)

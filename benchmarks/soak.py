@@ -1,8 +1,10 @@
 """Sends SIGKILLs to ranks, agents and whole nodes, in every phase of a run, over the tests' combinations of features.
 
 Each run has dropout on, and must end with the losses, the checkpoint and the exported weights of a twin that was never
-killed, bit for bit. It must leave no process, no unfinished file and nothing in shared memory. Every second run that
-has several ranks gets a node for each, and a spare.
+killed, bit for bit. It must leave no process, no unfinished file and nothing in shared memory.
+
+Under `unbroken node` each rank is a node.
+Every second other run with several ranks is a batch job, with a node for each and a spare.
 """
 
 import argparse
@@ -44,18 +46,19 @@ def draw_kills(combination: Combination, count: int, rng: random.Random) -> list
     return kills
 
 
-def soak(folder: Path, combination: Combination, kills: list[Kill], spares: int | None) -> None:
+def soak(folder: Path, combination: Combination, kills: list[Kill], launcher: str) -> None:
     """Raise if the kills have changed the run, or left anything behind."""
     folder.mkdir()
     shop = Workshop(folder, folder / "model")
     with _BUILDING:
         settings = combination.settings(shop)
-    dropout = "attention_probs_dropout_prob" if combination[:2] == ("mlm", "dense") else "attention_dropout"
+    is_bert = combination.is_an_encoder() and combination.family == "dense"
+    dropout = "attention_probs_dropout_prob" if is_bert else "attention_dropout"
     settings |= {f"model.overrides.{dropout}": 0.1, "optimizer.warmup_steps": 0, "resilience.max_restarts": 100}
     settings |= {"train.max_steps": max(kill.step for kill in kills) + 7, "train.batch_size": 3}
     settings |= {"checkpoint.every_steps": 2, "eval.every_steps": 3}
     clean = KilledJob(shop.run("clean", settings), combination.ranks, seconds=3600).finish().run
-    job = KilledJob(shop.run("killed", settings), combination.ranks, spares, seconds=3600).plan(kills).finish()
+    job = KilledJob(shop.run("killed", settings), combination.ranks, launcher, seconds=3600).plan(kills).finish()
     _compare(job.run, clean)
     while left := job.kills_left():  # a kill has come just after the export was published, so have it written again
         assert left[0].phase == "export", "the run ended before its last kill"
@@ -73,7 +76,7 @@ def _compare(run: Run, clean: Run) -> None:
 
 def _files(run: Path) -> list[str]:
     """The names in a run, and the number of files in each checkpoint, whose names have an attempt's id."""
-    names = [path.name for path in [*run.iterdir(), *(run / "export").iterdir()]]
+    names = [path.name for path in [*run.iterdir(), *(run / "export").iterdir()] if path.name != "nodes"]
     return sorted(names + [f"{step.name}: {len(list(step.iterdir()))}" for step in (run / "checkpoints").iterdir()])
 
 
@@ -103,10 +106,12 @@ def main() -> None:
     def one(folder: Path, number: int) -> list[Kill] | None:
         combination = combinations[number]
         kills = draw_kills(combination, counts[number], random.Random(f"{arguments.seed} {number}"))
-        spares = 1 if combination.ranks > 1 and number % 2 else None
-        name = f"Run {number}, {combination}, on {'several nodes' if spares else 'one node'}, {len(kills)} kills"
+        launcher = combination.launcher
+        if launcher == "train" and combination.ranks > 1 and number % 2:
+            launcher = "batch"
+        name = f"Run {number}, {combination._replace(launcher=launcher)}, {len(kills)} kills"
         try:
-            soak(folder / str(number), combination, kills, spares)
+            soak(folder / str(number), combination, kills, launcher)
         except AssertionError:
             print(f"{name}: FAILED\n{traceback.format_exc()}", flush=True)
             return None

@@ -1,33 +1,29 @@
 import gc
 import logging
 import os
-from itertools import groupby
 
 import pytest
 import torch
 
-from tests.support import four_bits, tiny  # noqa: F401  (it imports bitsandbytes offline, before peft can)
+from tests.support import four_bits, sampling, tiny  # noqa: F401  (four_bits imports bitsandbytes offline, before peft can)
 from tests.support.runs import Workshop
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the promise's bounds are stated for fp32 on a CPU
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["SLURM_CONF"] = os.devnull  # or sinfo would look for a real cluster
+os.environ["TEST_SEED"] = sampling.SEED  # for the workers, should a commit come meanwhile
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 torch.set_num_threads(1)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Mark all but so many evenly spaced cases of a test that has `sample(count)` as thorough."""
-    for _, group in groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        cases = list(group)
-        if sample := cases[0].get_closest_marker("sample"):
-            (count,) = sample.args
-            kept = {number * len(cases) // count for number in range(count)}
-            for number, case in enumerate(cases):
-                if number not in kept:
-                    case.add_marker(pytest.mark.thorough)
+    sampling.leave_the_rest_to_thorough(items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"To draw this sample of cases again, set TEST_SEED={sampling.SEED}")
 
 
 def pytest_collection_finish():

@@ -1,6 +1,6 @@
 """Features together: each combination is killed, goes on under another layout, and is compared with one process.
 
-`make test-slow` runs a sample. `make test-thorough` runs the rest of what it takes for every pair of choices to occur.
+`make test-slow` runs one of each of the KINDS. With the rest, in `make test-thorough`, every pair of choices occurs.
 """
 
 import os
@@ -10,14 +10,22 @@ from itertools import combinations, product
 import pytest
 
 from tests.objectives.test_same_run import metrics_of
+from tests.support import sampling
 from tests.support.combinations import FEATURES, REFUSALS, Combination, covering
 from tests.support.kills import Kill, KilledJob
-from tests.support.runs import assert_same_curve
+from tests.support.runs import assert_same_bits, assert_same_curve
 from unbroken import UserError
 
 SEED = int(os.environ.get("COMBINATIONS_SEED", 0))
 DRAWN = covering(SEED)
-SAMPLE = [each for each in DRAWN if each.execution == "eager"][:4]
+KINDS = {
+    "compiled on several ranks": lambda each: each.execution == "compiled" and each.ranks > 1,
+    "context": lambda each: each.execution == "eager" and each.layout == "context",
+    "expert": lambda each: each.execution == "eager" and each.layout == "expert",
+    "same bits": Combination.keeps_the_bits,
+    "any": lambda each: each.execution == "eager",
+}
+SAMPLE = [sampling.draw(list(filter(is_one, DRAWN)), 1, kind)[0] for kind, is_one in KINDS.items()]
 
 
 def test_every_pair_occurs_unless_it_is_refused_or_cannot_take_effect():
@@ -27,6 +35,8 @@ def test_every_pair_occurs_unless_it_is_refused_or_cannot_take_effect():
     refused = {("mlm", "hybrid"), ("mlm", "mixture"), ("mlm", "expert"), ("hybrid", "context")}
     refused |= {(family, "expert") for family in ("dense", "sliding", "hybrid")}
     without_effect = {(1, "context"), (1, "expert"), ("ddp", "expert"), ("zero2", "expert"), ("zero3", "expert")}
+    without_effect |= {(choice, "deterministic") for choice in ("zero2", "zero3", "context", "expert")}
+    without_effect |= {("mlm", "fp8"), ("mlm", "mxfp4")}
     assert missing == refused | without_effect
 
 
@@ -49,18 +59,20 @@ def test_it_keeps_the_curve_of_one_process(shop, first):
     rng = random.Random(f"{SEED} {first}")
     second = first.on_another_layout(rng)
     saves = {"checkpoint.every_steps": 2}
-    last_kill = Kill("node", "step", 4, rng.randrange(first.ranks), rng.random())
-    kills = [last_kill]
-    if first.recovery == "snapshots":  # they are lost with the node, so a rank goes first
-        kills.insert(0, Kill("rank", "step", 2, rng.randrange(first.ranks), rng.random()))
+    kills = [Kill("job", "step", 4, rng.randrange(first.ranks), rng.random())]
+    if first.recovery == "snapshots":  # they are lost with the job, so a part of it goes first
+        victim = "node" if first.launcher == "node" and first.ranks > 1 else "rank"
+        kills.insert(0, Kill(victim, "step", 2, rng.randrange(first.ranks), rng.random()))
         saves = {"checkpoint.every_steps": 3}
-    job = KilledJob(shop.run(settings=first.settings(shop) | saves), first.ranks, seconds=800).plan(kills)
+    job = KilledJob(shop.run(settings=first.settings(shop) | saves), first.ranks, first.launcher, 800).plan(kills)
     assert not job.start()
     assert not job.kills_left()
     run = KilledJob(shop.run(settings=second.settings(shop) | saves), second.ranks).finish().run
 
     clean = shop.run("clean", first.in_one_process().settings(shop)).train()
     assert_same_curve(run.lines(), clean.lines(), metrics_of(clean))
+    if first.keeps_the_bits():
+        assert_same_bits(run, clean)
     assert run.events("restore")[-1]["step"] >= 2
     assert not run.events("fallback")
     ready = run.events("ready")[0]
@@ -68,4 +80,4 @@ def test_it_keeps_the_curve_of_one_process(shop, first):
     for layout in ("context", "expert"):
         assert (ready[f"{layout}_parallel"] > 1) == (first.layout == layout)
     if first.recovery == "snapshots":
-        assert run.events("restore")[0]["source"] == "memory"
+        assert run.events("restore")[0]["source"] == {"rank": "memory", "node": "peer"}[victim]

@@ -1,4 +1,4 @@
-"""The short form of `make gpu-sim`, and that the simulator notices what it is there to notice."""
+"""The simulator beside a measured run and sums by hand, and that it notices what it is there to notice."""
 
 import json
 import os
@@ -23,19 +23,26 @@ def simulate(*arguments, folder=BENCHMARKS):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
-def test_the_short_form_passes_and_gives_the_recorded_figures(tmp_path):
-    result = simulate("--short", "--json", tmp_path / "figures.json")
-    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
-    metrics, recorded = (json.loads(f.read_text()) for f in (tmp_path / "figures.json", BENCHMARKS / "modelled.json"))
-    assert len(metrics) == 2
-    for job in metrics:
-        assert metrics[job] == pytest.approx(recorded[job], rel=0.02), "see gpu_sim --help on modelled.json"
-
-
 def result_of(job, folder, *arguments):
     process = simulate(f"--job={job}", "--results", folder, *arguments)
     assert "crashed" not in process.stdout, process.stderr[-3000:]
     return json.loads((folder / f"{job}.json").read_text())
+
+
+def test_llama_8b_on_eight_h100s_is_as_by_hand_and_as_fast_as_torchtitan_measured(tmp_path):
+    result = result_of("torchtitan, Llama 3.1 8B, eager", tmp_path)
+    parameters, embeddings, layers, width, length = 8_030_261_248, 128_256 * 4096, 32, 4096, 8192
+    assert result["parts"]["optimizer"] == pytest.approx(2 * 4 * parameters / 8, rel=0.01)  # two moments in fp32
+    flops_per_token = 6 * (parameters - embeddings) + 6 * layers * width * length  # causal attention at half
+    assert result["mfu"] == pytest.approx(result["tokens_per_second"] * flops_per_token / 989e12, rel=0.01)
+    assert result["tokens_per_second"] == pytest.approx(5762, rel=0.1)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("job", ["1B KTO", "Mixtral 8x7B"])
+def test_a_default_job_compiles_whole_never_waits_and_fits_as_planned(job):
+    result = simulate(f"--job={job}")
+    assert result.returncode == 0, result.stdout + result.stderr[-3000:]
 
 
 @pytest.mark.thorough

@@ -11,24 +11,21 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    container:
+      image: python:3.11-bookworm # .ci/run takes Slurm from Debian
+      options: --privileged --init --shm-size=2g # the cluster tests make namespaces of their own
+    timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        target: [demo, test, test-cluster]
+        targets: [demo test, test-slow, test-cluster]
     env:
-      # torch's build for CPUs, which is a tenth of the size.
+      # torch's build for CPUs, which is a tenth of the size, and which the simulator needs.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      TEST_SEED: ${{ github.sha }}
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          python-version: "3.11"
-      - run: make setup
-      - if: matrix.target != 'test-cluster'
-        run: make ${{ matrix.target }}
-      - if: matrix.target == 'test-cluster'
-        run: |
-          sudo apt-get update
-          sudo apt-get install -y --no-install-recommends slurmctld slurmd slurm-client munge iproute2
-          sudo make test-cluster
+          init-shell: none
+      - run: .ci/run ${{ matrix.targets }}

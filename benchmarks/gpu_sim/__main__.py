@@ -4,7 +4,7 @@ is more than 5% behind another setting.
 
 It runs as rank 0 of any number, and Inductor compiles each graph as far as fusing and ordering its kernels. MFU counts
 causal attention at half, and no recomputation. DeepSpeed and DDP's reducer cannot be simulated.
-`--json benchmarks/modelled.json` renews the figures that the tests and the GPU check compare with.
+`--json benchmarks/modelled.json` renews the figures that the GPU check compares with.
 """
 
 import argparse
@@ -25,7 +25,6 @@ from gpu_sim.published import PUBLISHED
 from unbroken.config.load import parse_override
 from unbroken.gpus import GPUS
 
-SHORT = ("1B KTO", "Mixtral 8x7B")
 EVERY_CASE = CASES | {name: run.case for name, run in PUBLISHED.items()} | FAMILIES
 
 
@@ -35,7 +34,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--job", action="append", choices=EVERY_CASE, metavar="NAME", help="repeatable")
     parser.add_argument("--published", action="store_true", help="only the published runs")
     parser.add_argument("--families", action="store_true", help="a few layers of each family, in place of the jobs")
-    parser.add_argument("--short", action="store_true", help=f"only {', '.join(SHORT)}")
     parser.add_argument("--sweep", action="store_true", help="also look for settings that beat `auto`")
     parser.add_argument("--whole", action="store_true", help="trace every block, and not a few that stand for the rest")
     parser.add_argument("--ranks", type=int, help="in place of each job's own")
@@ -48,7 +46,7 @@ def parse() -> argparse.Namespace:
 
 def chosen_cases(arguments: argparse.Namespace) -> dict[str, Case]:
     names = list(arguments.job or ())
-    for wanted, group in ((arguments.short, SHORT), (arguments.published, PUBLISHED), (arguments.families, FAMILIES)):
+    for wanted, group in ((arguments.published, PUBLISHED), (arguments.families, FAMILIES)):
         if wanted:
             names += group
     overrides = dict(map(parse_override, arguments.overrides))

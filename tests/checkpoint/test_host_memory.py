@@ -83,6 +83,7 @@ def _files(folder):
 
 
 @pytest.mark.parametrize("when", ["from the start", "later", "past the check"])
+@pytest.mark.slow
 def test_under_ulimit_on_one_rank_all_stream_the_same_bytes_and_take_no_snapshots(tmp_path, when):
     assert on_ranks(2, _save_under_a_limit, tmp_path, "never") == [(False, None)] * 2
     for streamed, shortage in on_ranks(2, _save_under_a_limit, tmp_path, when):
@@ -124,6 +125,7 @@ def _fill_the_disk_once(world):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "ddp"])
+@pytest.mark.slow
 def test_a_save_that_streams_is_retried_with_the_step_that_was_due(shop, engine):
     run = shop.run(settings=EVERY_TWO | {"checkpoint.retry_seconds": 0.05})
     run.train(engine, 2, stop_at=3, patch=partial(_streaming, _fill_the_disk_once))

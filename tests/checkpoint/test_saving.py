@@ -74,6 +74,7 @@ def _hold_the_write_of_step_2_until_step_4(world):
 
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.slow
 def test_training_goes_on_during_a_save_and_does_not_change_it(shop, engine):
     run = shop.run(settings={"checkpoint.every_steps": 2}).train(
         engine, 2, patch=_hold_the_write_of_step_2_until_step_4
@@ -112,6 +113,7 @@ def test_a_failed_save_is_reported_and_retried(shop, rank):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.slow
 def test_a_save_that_keeps_failing_ends_the_run_and_costs_no_checkpoint(shop, rank):
     run = shop.run(settings=FLAKY)
     with pytest.raises(RunFailed, match=r"No space left on device.* Gave up after 3 tries"):

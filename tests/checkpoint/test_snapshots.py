@@ -295,6 +295,7 @@ def _send_only_records(world):
 @pytest.mark.parametrize(
     ("engine", "first", "lost", "then"), [("auto", "ab", "a", "bc"), ("hsdp", "aabb", "b", "aacc")]
 )
+@pytest.mark.slow
 def test_a_replica_on_another_node_makes_the_copy_itself(shop, nodes, engine, first, lost, then):
     run = shop.run(settings=EVERY_TWO)
     kill(run, nodes, first, 5, engine, also=_send_only_records)

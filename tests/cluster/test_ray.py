@@ -9,7 +9,7 @@ from tests.cluster.ray import ray_cluster
 from tests.support.prepared import prepared_bytes
 from tests.support.runs import assert_identical, assert_same_curve
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.sample(1)]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,6 @@ def test_a_run_outlives_a_killed_worker_a_drained_node_a_resize_and_a_stop(ray, 
     assert f"'loss': {json.dumps(run.curve('loss')[-1])}" in logs  # as Ray Train got it
 
 
-@pytest.mark.thorough
 def test_a_killed_rank_is_replaced_on_the_same_workers_and_a_killed_or_signalled_agent_by_a_new_one(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=2", *ONLY_SNAPSHOTS)
     attempt = training(job, run, ranks=2)
@@ -90,7 +89,6 @@ def test_a_killed_rank_is_replaced_on_the_same_workers_and_a_killed_or_signalled
     assert_identical(run, clean)
 
 
-@pytest.mark.thorough
 def test_an_agent_runs_all_the_ranks_of_its_node_however_many_that_is(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=3", "--cpus-per-worker=0.5", *ONLY_SNAPSHOTS)
     training(job, run, ranks=3)
@@ -103,7 +101,7 @@ def test_an_agent_runs_all_the_ranks_of_its_node_however_many_that_is(ray, shop,
     assert_same_curve(run.lines(), clean.lines())
 
 
-@pytest.mark.thorough
+@pytest.mark.always
 def test_a_lost_node_restarts_the_run_on_the_other_from_the_copy_that_it_holds(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=1:2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
@@ -120,7 +118,6 @@ def test_a_lost_node_restarts_the_run_on_the_other_from_the_copy_that_it_holds(r
     assert_same_curve(run.lines(), clean.lines())
 
 
-@pytest.mark.thorough
 def test_a_snapshot_is_saved_when_a_bad_node_is_left_with_it(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=1", *ONLY_SNAPSHOTS)
     attempt = training(job, run, ranks=1)
@@ -139,7 +136,6 @@ def test_a_snapshot_is_saved_when_a_bad_node_is_left_with_it(ray, shop, clean):
     assert_same_curve(run.lines(), clean.lines())
 
 
-@pytest.mark.thorough
 def test_a_run_with_too_few_nodes_saves_its_snapshot_and_waits(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
@@ -153,7 +149,6 @@ def test_a_run_with_too_few_nodes_saves_its_snapshot_and_waits(ray, shop, clean)
     assert_identical(run, clean)
 
 
-@pytest.mark.thorough
 def test_the_driver_saves_the_nodes_snapshot_when_it_is_stopped_and_the_ranks_are_stuck(ray, shop, clean):
     run, job = shop.run(), ray.submit(shop.file, "--workers=2", *ONLY_SNAPSHOTS)
     training(job, run, ranks=2)
@@ -167,7 +162,6 @@ def test_the_driver_saves_the_nodes_snapshot_when_it_is_stopped_and_the_ranks_ar
     assert_identical(shop.run(settings=SETTINGS).train(ranks=2), clean)
 
 
-@pytest.mark.thorough
 def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):
     job = ray.submit(shop.file, "--ray=2", entry=("unbroken", "prepare"))
     assert job.end() == "succeeded", job.log()
@@ -184,7 +178,6 @@ def test_ray_tasks_prepare_the_bytes_that_one_process_does(ray, shop):
         ("run_dir={private}/run", "cannot see what rank 0 writes"),
     ],
 )
-@pytest.mark.thorough
 def test_a_wrong_config_fails_once_with_advice(ray, shop, override, message):
     job = ray.submit(shop.file, "--workers=2", override.format(private=ray.private))
     assert job.end() == "failed"

@@ -241,6 +241,7 @@ def as_served(tokenizer, messages, **arguments):
 
 
 @pytest.mark.parametrize("part", range(2))
+@pytest.mark.slow
 def test_under_every_template_a_server_shows_all_that_a_reply_was_given_and_renders_what_was_trained(part):
     call = {"id": "call00001", "type": "function", "function": {"name": "tide", "arguments": {"port": "ARG1x"}}}
     messages = [

@@ -113,6 +113,7 @@ def test_a_mixture_of_text_and_rows_survives_interruptions_and_new_weights(shop)
         run.train(changes={"data.train": [{"path": path} for path in paths]})
 
 
+@pytest.mark.slow
 def test_held_out_rows_are_evaluated_and_never_trained_on_and_named_sets_are_evaluated_apart(shop):
     config = shop.run().config({"data.holdout": 0.2})
     evaluated = gather_inputs(config, weights=False).corpora(config)["data.eval"].datasets[0]

@@ -81,6 +81,8 @@ def _in_small_rounds(world):
     ],
     ids=str,
 )
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_muon_equals_a_plain_one_across_engines_and_ranks(shop, plain_muon, layouts):
     run = shop.run(settings=MUON)
     for layout, stop in zip(layouts, (2, 4, None), strict=True):
@@ -97,6 +99,7 @@ def test_muon_takes_each_expert_by_itself(tmp_path, tokenizer):
     assert_same_run(run, plain_run(shop, tokenizer, PlainMuon))
 
 
+@pytest.mark.slow
 def test_muon_resumes_bit_for_bit_and_keeps_one_state_for_a_matrix(shop):
     whole = shop.run("whole", MUON).train("fsdp", 2)
     run = shop.run(settings=MUON).train("fsdp", 2, stop_at=3).train("fsdp", 2)
@@ -111,6 +114,7 @@ def test_muon_resumes_bit_for_bit_and_keeps_one_state_for_a_matrix(shop):
 
 @pytest.mark.parametrize(("name", "engine"), [("muon", "fsdp"), ("muon", "zero3"), ("torch.optim:NAdam", "fsdp")])
 @pytest.mark.sample(3)
+@pytest.mark.slow
 def test_a_step_without_a_finite_gradient_changes_nothing(shop, name, engine):
     run = shop.run(settings={"optimizer.name": name}).train(engine, 2, stop_at=2)
     earlier = run.state()
@@ -128,6 +132,7 @@ def _count_matrices(folder, world):
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 3), ("hsdp", 4), ("ddp", 2)])
+@pytest.mark.slow
 def test_each_matrix_is_orthogonalised_once_and_every_rank_helps(shop, engine, ranks):
     shop.run(settings=MUON | {"train.max_steps": 1}).train(engine, ranks, patch=partial(_count_matrices, shop.folder))
     counts = [len((shop.folder / f"rank-{rank}").read_text()) for rank in range(ranks)]

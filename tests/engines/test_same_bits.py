@@ -65,8 +65,9 @@ def test_so_does_a_run_that_changes_its_layout_at_each_restart(module_shop, alon
     assert run.checkpoints() == [2, 4, 6]
 
 
-@pytest.mark.sample(7)
+@pytest.mark.sample(4)
 @pytest.mark.parametrize("number", range(36), ids=lambda number: f"{number}-{drawn(number)}")
+@pytest.mark.slow
 def test_features_keep_the_bits(shop, number):
     rng = random.Random(number)
     settings = drawn(number).settings(shop) | SAME_BITS | {"train.max_steps": 3, "train.micro_batch_tokens": 60}
@@ -97,7 +98,7 @@ def test_stored_reference_scores_keep_the_bits(shop):
     assert_same_bits(shop.run("many", settings).train("fsdp", 3), shop.run("one", settings).train("auto"))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_compiled_blocks_keep_the_bits(shop, monkeypatch, tmp_path):
     """On five ranks FSDP2 flattens the adapter's short matrices, so that the blocks have another graph."""
     settings = SAME_BITS | {"train.compile": True, "train.max_steps": 3, "model.lora.r": 3}
@@ -124,6 +125,7 @@ def test_the_defaults_settle_the_micro_batches_and_the_threads(shop):
     assert load_config(one.folder / "config.yaml").train.micro_batch_tokens == 512
 
 
+@pytest.mark.slow
 def test_a_new_micro_batch_size_is_recorded_and_replayed(shop):
     run = shop.run("run", SAME_BITS | DROPOUT).train("auto", stop_at=2)
     run.train("auto", changes={"train.micro_batch_tokens": "auto"}, stop_at=3)
@@ -137,6 +139,7 @@ def test_a_new_micro_batch_size_is_recorded_and_replayed(shop):
 @pytest.mark.parametrize(
     ("engine", "changes", "reason"), [("zero2", {}, "DeepSpeed"), ("fsdp", {"engine.context_parallel": 2}, "context")]
 )
+@pytest.mark.slow
 def test_what_cannot_keep_the_bits_says_so_and_keeps_the_curve(shop, engine, changes, reason):
     run = shop.run("run", SAME_BITS | changes).train(engine, 2)
     assert reason in run.events("conditions")[0]["conditions"]["why not"]

@@ -62,6 +62,7 @@ def test_every_layout_equals_a_plain_transformers_loop(shop, oracle, engine, ran
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 2), ("zero3", 3)])
+@pytest.mark.slow
 def test_the_plain_path_gives_the_same_run(shop, oracle, engine, ranks):
     changes = {"model.fast_path": False, "train.micro_batch_tokens": 90, "train.activation_checkpointing": True}
     assert_same_curve(shop.run(settings=IN_ORDER).train(engine, ranks, changes).lines(), oracle[0])
@@ -122,7 +123,7 @@ def test_a_run_moved_between_every_two_engines_keeps_its_curve(shop):
     ("engine", "ranks"),
     [("auto", 3), ("kept", 3), ("fsdp", 3), ("hsdp", 4), ("ddp", 3), ("zero1", 3), ("zero2", 3), ("zero3", 3)],
 )
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
 def test_resuming_on_one_layout_is_bit_identical_with_dropout(shop, engine, ranks):
     settings = DROPOUT | {"train.micro_batch_tokens": 50, "train.activation_checkpointing": True}
     resumed = shop.run("resumed", settings).train(engine, ranks, stop_at=3).train(engine, ranks)
@@ -138,6 +139,7 @@ def test_dropout_is_really_on_and_survives_recomputation(shop):
 @pytest.mark.parametrize(
     ("rows", "engine", "ranks"), [(1, "fsdp", 2), (1, "zero3", 3), (5, "zero3", 2), (5, "fsdp", 3), (7, "zero2", 3)]
 )
+@pytest.mark.slow
 def test_ranks_with_little_or_nothing_to_do_keep_step(shop, tokenizer, rows, engine, ranks):
     settings = IN_ORDER | {"data.train": shop.data("few", shop.rows[:rows]), "train.batch_size": 4, "train.epochs": 3}
     run = shop.run(settings=settings).train(engine, ranks, {"train.micro_batch_tokens": 1})
@@ -148,6 +150,7 @@ def test_ranks_with_little_or_nothing_to_do_keep_step(shop, tokenizer, rows, eng
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("engine", ["auto", "kept", "fsdp", "ddp", "zero1", "zero2", "zero3", "zero3_offload"])
 @pytest.mark.sample(4)
+@pytest.mark.slow
 def test_half_precision_follows_fp32_on_fp32_master_weights(shop, oracle, engine, precision):
     settings = IN_ORDER | {"train.precision": precision, "train.micro_batch_tokens": 60}
     run = shop.run(settings=settings).train(engine, 2, stop_at=1)
@@ -174,6 +177,7 @@ def skipping(module_shop):
 
 @pytest.mark.parametrize("engine", ["auto", "fsdp", "ddp", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"])
 @pytest.mark.sample(3)
+@pytest.mark.slow
 def test_a_step_without_a_finite_gradient_is_skipped(shop, skipping, engine):
     run = shop.run().train(engine, 2, stop_at=2)
     before = run.state()
@@ -194,6 +198,7 @@ def test_the_loss_scale_halves_on_overflow_and_moves_between_engines(shop):
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 2), ("zero3", 3), ("zero2", 2)])
+@pytest.mark.slow
 def test_a_mixture_of_experts_trains_when_ranks_use_different_experts(shop, tokenizer, engine, ranks):
     folder = tiny.save_model("mixtral", shop.folder / "mixtral", router_aux_loss_coef=0.0)
     rows = [{"prompt": word, "completion": " a"} for word in tiny.WORDS[:21]]

@@ -43,6 +43,7 @@ def _count_the_second_step(file, world):
     ("engine", "settings", "gathers", "reductions"),
     [("auto", {}, 0, 1), ("kept", {}, 1, 1), ("kept_weights", {}, 1, 4), ("frozen_whole", LORA, 8, 4)],
 )
+@pytest.mark.slow
 def test_a_step_sends_what_trains_so_many_times_and_nothing_else(shop, engine, settings, gathers, reductions):
     counting = partial(_count_the_second_step, shop.folder / "sent")
     run = shop.run(settings=ONE_BY_ONE | settings).train(engine, 2, patch=counting)
@@ -64,6 +65,7 @@ def test_setting_a_key_at_a_resume_overrules_what_was_chosen(shop):
     assert_same_curve(run.lines(), shop.run("clean").train().lines())
 
 
+@pytest.mark.slow
 def test_keeping_weights_gathered_changes_no_bit(shop):
     settings = job(shop, "kto") | ONE_BY_ONE | {"eval.every_steps": 1}
     assert_identical(shop.run("kept", settings).train("kept_weights", 2), shop.run("plain", settings).train("fsdp", 2))
@@ -74,6 +76,7 @@ def _small_buckets(world):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.slow
 def test_replicas_add_up_bucket_by_bucket_as_in_one_bucket(shop, precision):
     """Sums of two do not depend on their order. BERT's head is tied to its embeddings."""
     settings = job(shop, "mlm") | {"train.precision": precision, "train.micro_batch_tokens": 40}

@@ -50,6 +50,7 @@ def first_eval_loss(shop, name, changes):
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 2), ("zero3", 3)])
+@pytest.mark.slow
 def test_an_adapter_from_peft_keeps_training_as_peft_would(shop, tokenizer, engine, ranks):
     config = peft.LoraConfig(r=3, target_modules="all-linear", modules_to_save=["lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(shop.model), config)
@@ -138,6 +139,7 @@ def test_an_adapter_on_a_base_that_exists_nowhere_else_is_exported_with_it(shop,
         ({"model.trainable": [r"layers\.0\.mlp", "lm_head"]}, ("model.layers.0.mlp", "model.embed_tokens")),
     ],
 )
+@pytest.mark.slow
 def test_frozen_weights_stay_as_they_were_across_engines(shop, tokenizer, changes, trains):
     run = shop.run(settings=changes | {"data.shuffle": False, "train.activation_checkpointing": True})
     run.train("zero3", 2, stop_at=2).train("zero1", 2, stop_at=4).train("fsdp", 3)

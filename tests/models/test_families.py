@@ -51,6 +51,7 @@ def test_a_pack_with_a_shared_prompt_gives_the_models_own_values_and_gradients(f
 
 
 @EVERY
+@pytest.mark.slow
 def test_a_run_follows_plain_transformers_and_loses_no_tensor(shop, tokenizer, family):
     base = families.save(family, shop.folder / "base")
     run = shop.run(settings=SHORT | {"model.path": base}).train()

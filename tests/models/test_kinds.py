@@ -45,6 +45,7 @@ def run_of(shop, family, settings=None, name="run"):
 
 @pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_moe", "qwen3_5", "gemma4"])
 @pytest.mark.sample(2)
+@pytest.mark.slow
 def test_it_is_stopped_on_two_fsdp_ranks_and_finished_under_zero_3(shop, tokenizer, family):
     run = run_of(shop, family, {"train.micro_batch_tokens": 64, "train.activation_checkpointing": True})
     run.train(ranks=2, stop_at=1).train("zero3", ranks=2)
@@ -52,6 +53,7 @@ def test_it_is_stopped_on_two_fsdp_ranks_and_finished_under_zero_3(shop, tokeniz
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "llama4"])
+@pytest.mark.slow
 def test_preferences_share_their_prompts_and_score_as_on_the_plain_path(shop, family):
     settings = {"objective.name": "dpo", "data.train": shop.data("pairs", tiny.pair_rows(21))}
     fast = run_of(shop, family, settings).train()

@@ -146,6 +146,7 @@ def one_sequence(length):
     ids=str,
 )
 @pytest.mark.sample(2)
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length_with_a_shared_prompt(family, changes):
     scorer = Scorer(families.model(family, **changes), Recipe(fast=True, recomputed_blocks=2)).train()
     peaks = []

@@ -64,6 +64,7 @@ OTHERS = [pytest.param(family, marks=pytest.mark.thorough) for family in familie
 
 
 @pytest.mark.parametrize("family", SENSITIVE + OTHERS)
+@pytest.mark.slow
 def test_rounding_takes_under_half_of_the_tolerance(family, flash, half_the_tolerance, monkeypatch):
     probe = real_probe(family)
     plain = probe.run(NO_KERNELS)
@@ -120,6 +121,8 @@ class Faulty:
 @pytest.mark.parametrize(
     "family", ["gemma4", *(pytest.param(each, marks=pytest.mark.thorough) for each in ("gemma3", "mistral", "olmo3"))]
 )
+@pytest.mark.slow
+@pytest.mark.sample(2)
 def test_a_planted_error_fails(family, fault, flash, monkeypatch):
     monkeypatch.setitem(kernels.KERNELS, FLASH_2, Faulty(fault))
     assert attention_reason(FLASH_2, CPU, torch.bfloat16) is None

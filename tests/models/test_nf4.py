@@ -86,6 +86,7 @@ def adapters_gradients(scorer, logprobs):
 
 
 @pytest.mark.parametrize("family", families.TEXTS)
+@pytest.mark.slow
 def test_every_family_computes_as_with_rounded_weights(tmp_path, family):
     base = families.save(family, tmp_path / "base")
     plain = four_bits.round_blocks(families.load(family, base))
@@ -131,6 +132,7 @@ def test_what_trains_is_not_quantized(llama):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_published_base_computes_as_under_bitsandbytes(tmp_path, kind, settings):
     base = tiny.save_model(kind, tmp_path / "base", hidden_size=160)
     start = starting(four_bits.publish(base, tmp_path / "published", **settings), quantize=None)

@@ -106,6 +106,7 @@ LORA = {"model.lora": {"r": 2, "target_modules": ["q_proj"], "target_parameters"
     ],
 )
 @pytest.mark.sample(2)
+@pytest.mark.slow
 def test_two_ranks_train_and_export_it_as_they_do_its_values(shop, family, layout, settings):
     bases = scaled.publish(family, layout, shop.folder, **IN_32S)
     settings = settings | {"train.max_steps": 2, "export.merge": "model.lora" in settings}

@@ -69,6 +69,7 @@ def test_the_self_check_admits_it(kind):
 @pytest.mark.parametrize(
     "kind", ["llama", "mistral", "gemma2", "qwen3_moe", "phi3", "opt", "modernbert", "roberta", "ernie4_5_moe"]
 )
+@pytest.mark.slow
 def test_the_self_check_shrinks_a_full_size_config(kind):
     config = AutoConfig.for_model(kind)
     small = Architecture(shrunk(config, 4096), kind in tiny.MASKED)

@@ -98,6 +98,7 @@ def _first_logprobs(world, config, tokens):
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2"])
+@pytest.mark.slow
 def test_the_first_scores_equal_from_pretrained_on_every_rank(shop, kind, engine):
     folder, tokens = tiny.save_model(kind, shop.folder / kind), torch.arange(10, 40)
     logits = AutoModelForCausalLM.from_pretrained(folder)(tokens[None]).logits[0, :-1]
@@ -131,6 +132,7 @@ def test_a_kill_while_exporting_leaves_no_export_and_the_same_command_finishes_i
 
 @pytest.mark.parametrize("kind", ["mamba", "bloom"])
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.slow
 def test_other_architectures_train_on_the_plain_path(shop, tokenizer, kind, engine):
     folder = tiny.save_model(kind, shop.folder / kind)
     run = shop.run(settings={"model.path": folder, "data.shuffle": False, "train.max_steps": 2}).train(engine, 2)
@@ -143,6 +145,7 @@ def test_other_architectures_train_on_the_plain_path(shop, tokenizer, kind, engi
     ("kind", "changes"),
     [("gemma4_text", {"global_head_dim": 16}), ("gemma3n_text", {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]})],
 )
+@pytest.mark.slow
 def test_architectures_whose_layers_differ_in_size_train(shop, tokenizer, kind, changes):
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     inputs = {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 8}

@@ -69,6 +69,7 @@ def test_simpo_equals_trl(shop, tokenizer):
 
 
 @pytest.mark.parametrize("name", ["orpo", "simpo"])
+@pytest.mark.slow
 def test_it_equals_its_papers_formula(shop, tokenizer, name):
     rows, run = pairs_run(shop, {"name": name, "beta": 0.7})
     model = AutoModelForCausalLM.from_pretrained(shop.model)

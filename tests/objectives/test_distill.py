@@ -107,6 +107,7 @@ def test_a_run_follows_a_plain_loop_across_a_kill_and_other_engines_and_ranks(sh
     assert_same_curve(run.lines(), oracles.plain_loop(student, batches, loss_of=loss_of))
 
 
+@pytest.mark.slow
 def test_qlora_from_a_teacher_in_nf4_on_plain_text_keeps_its_bits_and_can_be_scored(shop, teacher):
     settings = {"objective.teacher_quantize": "nf4", "objective.beta": 0.5, "train.deterministic": True}
     settings |= {"model.lora": {"r": 4}, "model.quantize": "nf4", "optimizer.lr": "auto", "train.max_steps": 3}

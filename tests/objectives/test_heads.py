@@ -128,6 +128,7 @@ def test_a_classifier_follows_the_trainer_across_a_kill_and_other_engines_and_ra
     assert_same_curve(run.lines(), oracles.trl_lines(trainer))
 
 
+@pytest.mark.slow
 def test_a_classifier_chains_from_mlm_and_its_metrics_are_of_the_whole_set(shop):
     masked = {
         "objective.name": "mlm",
@@ -161,6 +162,7 @@ def test_a_classifier_chains_from_mlm_and_its_metrics_are_of_the_whole_set(shop)
 
 
 @pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.slow
 def test_an_adapter_with_a_new_head_keeps_its_bits_and_loads_in_plain_transformers_and_peft(shop, quantize):
     base = shop.folder / "base"
     tiny.model("gpt2", pad_token_id=None, resid_pdrop=0.1).save_pretrained(base)
@@ -194,6 +196,7 @@ def test_an_adapter_with_a_new_head_keeps_its_bits_and_loads_in_plain_transforme
         ("text,score\na,1\nb,5\n", ["label"]),
     ],
 )
+@pytest.mark.slow
 def test_labels_are_names_numbers_booleans_or_scores(shop, rows, labels):
     (shop.folder / "rows.csv").write_text(rows)
     settings = {"objective.name": "classify", "data.train": str(shop.folder / "rows.csv"), "train.max_steps": 1}

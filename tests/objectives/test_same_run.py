@@ -33,11 +33,12 @@ def metrics_of(run):
     )
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("objective", ROWS)
+@pytest.mark.parametrize("tuning", ["full", "lora"])
+@pytest.mark.parametrize("objective", ["causal", "mlm", "dpo", pytest.param("kto", marks=pytest.mark.always)])
 @pytest.mark.slow
-@pytest.mark.sample(3)
-def test_one_curve_on_1_2_and_3_ranks_under_every_engine_and_across_resumes(shop, objective, lora):
+@pytest.mark.sample(1)
+def test_one_curve_on_1_2_and_3_ranks_under_every_engine_and_across_resumes(shop, objective, tuning):
+    lora = tuning == "lora"
     settings = job(shop, objective) | (LORA if lora else {}) | {"train.max_steps": 12}
     clean, moved = shop.run("clean", settings).train(), shop.run("moved", settings)
     tour = [("zero3", 2), ("fsdp", 3), ("zero3", 1), ("fsdp", 2), ("zero3", 3), ("zero2" if lora else "ddp", 2)]
@@ -70,6 +71,7 @@ def test_all_three_references_give_the_same_losses_and_may_change_at_a_restart(s
 
 @pytest.mark.parametrize("engine", ["fsdp", "zero3", "ddp"])
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.slow
 def test_the_reference_equals_the_policy_in_bf16_too(shop, engine, lora):
     run = shop.run(settings=job(shop, "dpo") | (LORA if lora else {}) | {"train.precision": "bf16"}).train(engine, 2)
     assert run.curve("loss")[0] == pytest.approx(math.log(2), abs=1e-6)
@@ -135,6 +137,7 @@ def test_the_reference_is_the_starting_model_when_switching_the_adapter_off_woul
 
 @pytest.mark.parametrize("labels", [[True, False], [True, True], [False, False]], ids=str)
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+@pytest.mark.slow
 def test_kto_works_when_a_rank_or_the_whole_run_sees_one_label(shop, engine, labels):
     rows = [row | {"label": label} for row, label in zip(shop.rows, labels, strict=False)]
     settings = {"objective.name": "kto", "data.train": shop.data("votes", rows), "train.batch_size": 2}

@@ -97,6 +97,7 @@ def test_a_gradient_spike_is_skipped_like_a_non_finite_step_when_asked(shop, job
 
 
 @pytest.mark.parametrize(("steps", "warmup"), [(4, 2), (30, 2), (9, 0)])
+@pytest.mark.slow
 def test_blown_up_weights_are_never_exported_and_a_lower_rate_then_helps(shop, steps, warmup):
     run = shop.run(settings={"train.max_steps": steps, "checkpoint.every_steps": 1, "resilience.max_rollbacks": 0})
     run.settings["optimizer.warmup_steps"] = warmup  # with one, the first step's rate is 0 and its weights are sound

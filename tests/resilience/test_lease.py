@@ -117,6 +117,7 @@ def _freeze(moment, pid_file, world):
 
 
 @pytest.mark.parametrize("moment", ["export", "publication"])
+@pytest.mark.slow
 def test_a_job_that_was_frozen_in_its_export_leaves_its_successors_alone(shop, moment):
     settings, pid_file = {"checkpoint.every_steps": 2, "optimizer.schedule": "constant"}, shop.folder / "pid"
     with ThreadPoolExecutor() as pool:

@@ -87,6 +87,7 @@ def test_a_persistent_small_error_is_caught_by_the_defaults(shop, twin):
     assert [folder.name[-1] for folder in sorted(run.folder.glob("checkpoints/step-????????"))] == ["7", "8"]
 
 
+@pytest.mark.slow
 def test_a_rare_error_that_went_unseen_is_undone_too(shop, twin):
     """The error of step 3 goes unseen, and the checkpoints around it are pruned before the next one is caught."""
     run = shop.run("run", SAME_BITS | {"resilience.recheck": 0.01})
@@ -97,6 +98,7 @@ def test_a_rare_error_that_went_unseen_is_undone_too(shop, twin):
     assert_same_bits(run.train("fsdp", 3), twin)
 
 
+@pytest.mark.slow
 def test_steps_that_are_undone_are_taken_again_with_the_settings_that_they_had(shop):
     change = {"optimizer.lr": 0.003, "train.batch_size": 5}
     twin = shop.run("twin", SAME_BITS).train("auto", stop_at=3)
@@ -109,6 +111,7 @@ def test_steps_that_are_undone_are_taken_again_with_the_settings_that_they_had(s
     assert run.train("auto").json("state.json")["to_replay"] == []
 
 
+@pytest.mark.slow
 def test_going_back_to_the_beginning_refuses_another_base_and_loses_nothing(shop, twin):
     base = shutil.copytree(shop.model, shop.folder / "base")
     run = shop.run("run", SAME_BITS | {"model.path": str(base)}).train("auto", 2, stop_at=3)
@@ -123,6 +126,7 @@ def test_going_back_to_the_beginning_refuses_another_base_and_loses_nothing(shop
     assert_same_bits(run.train("auto"), twin)
 
 
+@pytest.mark.slow
 def test_a_fork_goes_back_to_its_own_first_step(shop, twin):
     parent = shop.run("parent", SAME_BITS).train("auto", 2, stop_at=3)
     fork = shop.run("fork", SAME_BITS)
@@ -159,6 +163,7 @@ def test_an_error_in_ktos_prepass_is_caught(shop):
     assert faulty_attempt(run, 3, [2], factor=1.001, with_gradients=False) == OUTVOTED
 
 
+@pytest.mark.slow
 def test_checking_changes_nothing_in_an_moe(shop):
     settings = SAME_BITS | {"model.path": str(families.save("qwen3_moe", shop.folder / "moe")), "train.max_steps": 3}
     checked = shop.run("checked", settings | {"resilience.recheck": 1}).train("fsdp", 3)

@@ -4,7 +4,7 @@ import random
 from itertools import combinations, product
 from typing import NamedTuple
 
-from tests.support import families, tiny
+from tests.support import families, scaled, tiny
 from tests.support.runs import ENGINES
 
 _LORA = {"model.lora.r": 3, "model.lora.alpha": 6}
@@ -18,6 +18,11 @@ _FAMILIES = {
     "sliding": ("gemma3", "modernbert"),
     "hybrid": ("qwen3_5", None),
     "mixture": ("qwen3_moe", None),
+}
+# How a base is published, and the sizes that its format needs.
+_QUANTIZED = {
+    "fp8": (scaled.own_short_block, {}),
+    "mxfp4": (scaled.compressed_mxfp4, {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32}),
 }
 
 # Each feature's choices, and the settings that they stand for.
@@ -43,6 +48,9 @@ FEATURES = {
         "saves": {"checkpoint.snapshot_every_steps": None},
         "snapshots": {"checkpoint.snapshot_every_steps": 1},
     },
+    "base": {name: {} for name in ("floats", *_QUANTIZED)},
+    "mode": {"default": {}, "deterministic": {"train.deterministic": True}},
+    "launcher": {"train": {}, "node": {}},
 }
 # What a start refuses, and its reason.
 REFUSALS = [
@@ -65,6 +73,9 @@ class Combination(NamedTuple):
     optimizer: str = "adamw"
     execution: str = "eager"
     recovery: str = "saves"
+    base: str = "floats"
+    mode: str = "default"
+    launcher: str = "train"
 
     def __str__(self):
         return "-".join(map(str, self))
@@ -73,23 +84,38 @@ class Combination(NamedTuple):
         return set(combinations(self._asdict().items(), 2))
 
     def works(self):
-        """Whether it starts, and with its layout. A run that cannot have that goes on without, which tests nothing."""
+        """Whether it starts, and with its layout and mode. A run that cannot have one goes on without it."""
         if any(choices.items() <= self._asdict().items() for choices, _ in REFUSALS):
             return False
         if self.layout == "expert" and self.engine != "fsdp":
             return False
-        return self.ranks > 1 or self.layout in ("data", "tiled")
+        if self.objective == "mlm" and self.base != "floats":  # those formats are for decoders
+            return False
+        divides_a_micro_batch = self.layout in ("context", "expert")
+        if self.mode == "deterministic" and (divides_a_micro_batch or self.engine.startswith("zero")):
+            return False
+        return self.ranks > 1 or not divides_a_micro_batch
+
+    def is_an_encoder(self):
+        return self.objective in ("mlm", "classify") and self.base == "floats" and _FAMILIES[self.family][1] is not None
+
+    def keeps_the_bits(self):
+        """Whether it does so on another layout, where it is not compiled."""
+        return self.mode == "deterministic" and self.execution == "eager"
 
     def in_one_process(self):
-        return Combination(self.objective, self.family, tuning=self.tuning, optimizer=self.optimizer)
+        layout = self.layout if self.mode == "deterministic" else "data"  # tiles change the rounding
+        return self._replace(engine="fsdp", ranks=1, layout=layout, execution="eager", recovery="saves")
 
     def on_another_layout(self, rng):
-        """The same run, eager, with another engine, number of ranks and layout."""
-        places = product(FEATURES["engine"], FEATURES["ranks"], FEATURES["layout"])
+        """The same run, eager and under `unbroken train`, with another engine, number of ranks and layout."""
+        layouts = [layout for layout in FEATURES["layout"] if layout != self.layout]
+        if self.mode == "deterministic":
+            layouts = [self.layout]
         others = [
-            self._replace(engine=engine, ranks=ranks, layout=layout, execution="eager")
-            for engine, ranks, layout in places
-            if engine != self.engine and ranks != self.ranks and layout != self.layout
+            self._replace(engine=engine, ranks=ranks, layout=layout, execution="eager", launcher="train")
+            for engine, ranks, layout in product(FEATURES["engine"], FEATURES["ranks"], layouts)
+            if engine != self.engine and ranks != self.ranks
         ]
         return rng.choice([other for other in others if other.works()])
 
@@ -117,15 +143,19 @@ class Combination(NamedTuple):
         if folder.exists():
             return folder
         decoder, encoder = _FAMILIES[self.family]
-        if self.objective in ("mlm", "classify") and encoder:
+        if self.is_an_encoder():
             return tiny.save_model(encoder, folder)
-        return families.save(decoder, folder)
+        if self.base == "floats":
+            return families.save(decoder, folder)
+        layout, sizes = _QUANTIZED[self.base]
+        published, _ = scaled.publish(decoder, layout, folder.with_name("quantized"), **sizes)
+        return published.rename(folder)
 
 
 def covering(seed):
     """Pick from random combinations until no pair is left. Compiling is slow, so its pairs are covered first."""
     rng = random.Random(seed)
-    drawn = (Combination._make(rng.choice(list(choices)) for choices in FEATURES.values()) for _ in range(8000))
+    drawn = (Combination._make(rng.choice(list(choices)) for choices in FEATURES.values()) for _ in range(12000))
     pool = {each: each.pairs() for each in drawn if each.works()}
     left = set().union(*pool.values())
     chosen = []

@@ -13,7 +13,7 @@ import threading
 import traceback
 from contextlib import contextmanager, suppress
 from functools import wraps
-from multiprocessing import get_context
+from multiprocessing import connection, get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,17 +23,20 @@ import torch
 from tests.support.faults import before
 from tests.support.ranks import FORKS
 from tests.support.waiting import until
-from unbroken import Outcome
+from unbroken import Outcome, RunFailed
 from unbroken.checkpoint import saver
 from unbroken.checkpoint.snapshotter import Snapshotter
 from unbroken.exporting import publish
 from unbroken.launch import entry, remote_agent
 from unbroken.launch.fixed_nodes import FixedNodes, NodeRange, TooFewNodes
+from unbroken.launch.node import command
+from unbroken.processes import die_with
 from unbroken.resilience.notices import Notices
 from unbroken.training.step import TrainStep
 from unbroken.training.trainer import Trainer
 
 # A rank, the agent of its node, or every process of its node at once. On one node, the agent is the launcher.
+# A kill may also name the whole "job".
 VICTIMS = ("rank", "agent", "node")
 # The calls that make up each phase, and about the seconds that one takes for a tiny model.
 PHASES = {
@@ -60,13 +63,14 @@ class KilledJob:
     """A run that is started again, as a scheduler would, until it has finished.
 
     Args:
-        spares: With a number, each rank is a node with its own agent, and so many more nodes wait.
+        launcher: "train" runs the ranks on one node. Under the others each rank is a node with its own agent: "batch"
+            has a controller and a spare node, as a Slurm job does, and "node" replaces each `unbroken node` that dies.
     """
 
-    def __init__(self, run, ranks, spares=None, seconds=240):
+    def __init__(self, run, ranks, launcher="train", seconds=240):
         self.run = run
         self.ranks = ranks
-        self._spares = spares
+        self._launcher = launcher
         self._seconds = seconds
         self.home = Path(f"{run.folder}-job")
         for name in ("kills", "temporary"):
@@ -88,7 +92,7 @@ class KilledJob:
     def start(self):
         """Run the launcher once, and return whether the run has finished. It must leave nothing behind."""
         planned = len(self.kills_left())
-        launcher = FORKS.Process(target=_launch, args=(self.home, self.run.config(), self.ranks, self._spares))
+        launcher = FORKS.Process(target=_launch, args=(self.home, self.run.config(), self.ranks, self._launcher))
         launcher.start()
         launcher.join(self._seconds)
         code = launcher.exitcode
@@ -104,7 +108,7 @@ class KilledJob:
         return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(self.home)]
 
 
-def _launch(home, config, ranks, spares):
+def _launch(home, config, ranks, launcher):
     os.chdir(home)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -114,14 +118,11 @@ def _launch(home, config, ranks, spares):
     log = os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     for console in (1, 2):
         os.dup2(log, console)
-    entry.start_method = remote_agent.start_method = lambda: "fork"  # torch is imported, but has done nothing
+    for module in (entry, remote_agent, command):
+        module.start_method = lambda: "fork"  # torch is imported, but has done nothing
     _Trap(home / "kills").set()
-    notices = Notices().listen()
     try:
-        if spares is None:
-            outcome = entry.start(config, ranks, notices, supervised=True)
-        else:
-            outcome = _on_nodes(config, notices, ranks, spares)
+        outcome = {"train": _on_one_node, "batch": _in_a_batch_job, "node": _on_any_machines}[launcher](config, ranks)
     except TooFewNodes:
         os._exit(_TOO_FEW_NODES)
     except Exception:
@@ -131,8 +132,13 @@ def _launch(home, config, ranks, spares):
     os._exit(outcome is not Outcome.FINISHED)
 
 
-def _on_nodes(config, notices, ranks, spares):
+def _on_one_node(config, ranks):
+    return entry.start(config, ranks, Notices().listen(), supervised=True)
+
+
+def _in_a_batch_job(config, ranks, spares=1):
     """What a batch script does, with forks in the place of srun. The agents leave when the launcher has gone."""
+    notices = Notices().listen()
     fork = get_context("fork")
     addresses = fork.SimpleQueue()
     for task in range(ranks + spares):  # before the controller has any thread or socket
@@ -150,11 +156,42 @@ def _serve(config, addresses, task):
     remote_agent.serve(config, Notices().listen(), f"node{task}", {"task": task, "local_rank": 0})
 
 
+def _on_any_machines(config, ranks):
+    """What a Kubernetes Job does: start nodes, and replace each one that is killed or has lost its agent."""
+    os.environ["UNBROKEN_SECRET"] = "the secret of the tests"
+    options = command.NodeOptions(NodeRange(ranks, ranks), address="127.0.0.1")
+    nodes = []
+    while True:
+        while len(nodes) < ranks:
+            nodes.append(get_context("fork").Process(target=_be_a_node, args=(config, options)))
+            nodes[-1].start()
+        connection.wait([node.sentinel for node in nodes])
+        codes = {node.exitcode for node in nodes}
+        if 0 in codes:
+            for node in nodes:
+                node.join(20)
+                node.kill()  # one that came too late, and waits for others
+            return Outcome.FINISHED
+        assert codes <= {None, -signal.SIGKILL}, f"a node has failed: {codes}"
+        nodes = [node for node in nodes if node.exitcode is None]
+
+
+def _be_a_node(config, options):
+    die_with(os.getppid())
+    try:
+        os._exit(command.run_node(config, options, Notices().listen()))
+    except RunFailed as error:
+        if "agent has died" not in str(error):
+            raise
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 class _Trap:
     """Lies in wait in every rank. An attempt gets only the kill that was next when it began."""
 
     def __init__(self, folder):
         self._folder = folder
+        self._launcher = psutil.Process()
         self._file = None
         self._kill = None
         self._loop = None
@@ -201,11 +238,20 @@ class _Trap:
     def _strike(self):
         self._striking.acquire()  # for good: whichever thread comes second waits for the end
         self._file.unlink()
-        agent = psutil.Process().parent()
-        victims = {"rank": [], "agent": [agent], "node": [agent, *agent.children(recursive=True)]}[self._kill.victim]
-        for victim in victims:
+        for victim in self._victims():
             with suppress(psutil.NoSuchProcess):
                 if victim.pid != os.getpid():
                     victim.kill()
         if self._kill.victim != "agent":  # which must take its ranks with it
             os.kill(os.getpid(), signal.SIGKILL)
+
+    def _victims(self):
+        if self._kill.victim == "rank":
+            return []
+        above = psutil.Process().parents()
+        if self._kill.victim == "agent":
+            return above[:1]
+        first = self._launcher
+        if self._kill.victim == "node" and above[0] != self._launcher:
+            first = above[above.index(self._launcher) - 1]
+        return [first, *first.children(recursive=True)]

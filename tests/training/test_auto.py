@@ -245,6 +245,7 @@ def _note_checks(file, world):
     before(training_run, "choose_kernels", lambda *_: world.is_rank_zero and file.touch())
 
 
+@pytest.mark.slow
 def test_a_restart_trusts_the_kernels_only_under_the_conditions_that_they_were_checked_under(shop):
     run = shop.run()
     checked = []

@@ -111,6 +111,7 @@ def _logging_recomputation(log, world):
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("auto", 1), ("fsdp", 2), ("zero3", 2)])
+@pytest.mark.slow
 def test_only_the_micro_batch_with_an_outlier_is_recomputed_on_every_rank(shop, roomy, engine, ranks):
     rows = chats(*range(1, 10), 900, *range(1, 19))
     settings = roomy | {"data.train": shop.data("rows", rows), "data.shuffle": False}

@@ -72,6 +72,7 @@ def test_steps_that_cannot_be_averaged_are_refused(full, steps, message):
     ],
 )
 @pytest.mark.sample(3)
+@pytest.mark.slow
 def test_an_adapters_mean_is_that_of_its_products_under_plain_peft(tmp_path, family, lora):
     run = run_of(family, tmp_path, lora | {"r": 3})
     expected = mean_of([merged_by_peft(family, run, unbroken.export(run, step)) for step in STEPS])

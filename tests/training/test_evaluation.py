@@ -8,6 +8,7 @@ from tests.support.runs import assert_identical, assert_same_curve
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 1), ("fsdp", 2), ("zero3", 3), ("ddp", 3)])
+@pytest.mark.slow
 def test_seven_rows_give_the_models_own_loss_on_any_number_of_ranks(shop, tokenizer, engine, ranks):
     rows = tiny.completion_rows(7, seed=1)
     settings = {"data.eval": shop.data("eval", rows), "train.batch_size": 5, "train.micro_batch_tokens": 40}

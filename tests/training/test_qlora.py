@@ -40,6 +40,7 @@ def _die_in_step_4(world):
     ids=str,
 )
 @pytest.mark.sample(1)
+@pytest.mark.slow
 def test_it_equals_lora_over_rounded_weights_across_a_kill_engines_and_ranks(tmp_path, objective, kind, layouts):
     shop = Workshop(tmp_path, tiny.save_model(kind, tmp_path / "base"))
     settings = job(shop, objective) | {"checkpoint.every_steps": 1, "train.micro_batch_tokens": 100}
@@ -91,6 +92,7 @@ def _weigh(folder, world):
 @pytest.mark.parametrize(
     ("engine", "ranks", "copies"), [("fsdp", 1, 1), ("fsdp", 2, 1), ("zero3", 2, 1), ("ddp", 2, 2)]
 )
+@pytest.mark.slow
 def test_in_bf16_each_rank_reads_its_own_range_and_holds_under_30_percent(module_shop, shop, engine, ranks, copies):
     settings = QLORA | {"train.precision": "bf16", "train.max_steps": 2}
     run = shop.run(settings=settings).train(engine, ranks, patch=partial(_weigh, shop.folder))

@@ -91,6 +91,7 @@ def test_an_adapter_that_was_trained_over_nf4_is_continued_only_over_that(shop):
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "wsd"])
+@pytest.mark.slow
 def test_a_longer_run_reaches_its_new_schedule_gradually_and_replays_alike(shop, schedule):
     settings = {"optimizer.schedule": schedule, "optimizer.decay_ratio": 0.5, "train.batch_size": 1}
     longer = {"train.max_steps": 40}

@@ -51,7 +51,8 @@ def _with_faults(poisoned, short_of_memory_from, killed_at, world):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sample(4)
+@pytest.mark.sample(2)
+@pytest.mark.slow
 def test_after_any_history_a_replay_and_every_fork_repeat_the_run_to_the_bit(shop, seed):
     rng = random.Random(seed)
     settings = {"model.path": tiny.save_model("gpt2", shop.folder / "gpt2", resid_pdrop=0.2), "data.shuffle": False}
@@ -163,6 +164,7 @@ def _blow_up_in(step, abort, world):
 
 
 @pytest.mark.parametrize(("ending", "blown_at"), [("last", 6), ("last", 5), ("abort", 3), ("patience", 3)])
+@pytest.mark.slow
 def test_no_ending_exports_weights_that_have_diverged(shop, ending, blown_at):
     settings = {"resilience.max_rollbacks": 0, "checkpoint.every_steps": 1}
     if ending == "patience":

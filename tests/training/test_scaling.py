@@ -55,6 +55,7 @@ def _note_initialised(folder, world):
 
 
 @pytest.mark.parametrize(("engine", "ranks"), [("fsdp", 3), ("zero3", 3), ("hsdp", 4), ("ddp", 2)])
+@pytest.mark.slow
 def test_each_tensor_is_initialised_on_one_rank_and_as_on_one_process(shop, engine, ranks):
     settings = {"model.init": "scratch", "train.max_steps": 1, "optimizer.lr": 0}
     run = shop.run(settings=settings).train(engine, ranks, patch=partial(_note_initialised, shop.folder))

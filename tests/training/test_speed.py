@@ -64,6 +64,7 @@ def _forbid_waits(world):
 
 
 @pytest.mark.parametrize("objective", ROWS)
+@pytest.mark.slow
 def test_no_micro_batch_waits_for_the_device(shop, objective):
     run = shop.run(settings=job(shop, objective) | {"train.micro_batch_tokens": 100, "train.max_steps": 2})
     assert run.train(ranks=2, patch=_forbid_waits).curve("step") == [1, 2]

@@ -51,6 +51,7 @@ def reply(folder):
         ("untrained", LORA | {"export.merge": True}, "<|im_end|>"),
     ],
 )
+@pytest.mark.slow
 def test_a_tuned_base_stops(shop, kind, settings, ending):
     settings = FIT | settings | {"model.path": base(shop.folder / "base", kind), "data.train": shop.data("chats", ROWS)}
     export = shop.run(settings=settings).train(stop_at=2).train().folder / "export"

@@ -32,6 +32,7 @@ def exported(folder):
 
 
 @pytest.mark.parametrize("fate", ["gone", "replaced"])
+@pytest.mark.slow
 def test_a_full_fine_tune_resumes_exports_and_chains_without_its_base(shop, fate):
     base = shutil.copytree(shop.model, shop.folder / "base")
     run = shop.run(settings={"model.path": base}).train(stop_at=2)
@@ -64,6 +65,7 @@ def _refuse_the_first_step(world):
 
 
 @pytest.mark.parametrize("adapter", [{}, {"model.lora.r": 2}])
+@pytest.mark.slow
 def test_files_that_a_false_start_has_kept_give_way(shop, adapter):
     with pytest.raises(UserError, match="a false start"):
         shop.run().train(patch=_refuse_the_first_step)
@@ -161,6 +163,7 @@ def _fill_the_disk_in(phase, world):
 
 
 @pytest.mark.parametrize("phase", ["prepare", "export"])
+@pytest.mark.slow
 def test_a_full_disk_is_one_message_and_leaves_no_debris(shop, phase):
     with pytest.raises(RunFailed, match=r"Cannot use \S+: No space left on device\. Once that is mended"):
         shop.run().train(ranks=2, patch=partial(_fill_the_disk_in, phase))
