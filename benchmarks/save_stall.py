@@ -86,7 +86,8 @@ def measure(rank: int, folder: Path, model: Path, rounds: int) -> None:
             base = median(stall for stall, _ in times["unbroken"][1:])
             for name, (first, *later) in times.items():
                 stall, whole = (median(column) for column in zip(*later, strict=True))
-                print(f"| {name} | {stall:.3f} | {stall / base:.1f} | {first[0]:.2f} | {whole:.2f} |")
+                spread = f"{min(later)[0]:.3f} to {max(later)[0]:.3f}"
+                print(f"| {name} | {stall:.3f} ({spread}) | {stall / base:.1f} | {first[0]:.2f} | {whole:.2f} |")
 
 
 if __name__ == "__main__":

@@ -157,6 +157,7 @@ def test_a_run_of_rendering_4_resumes_to_the_recorded_losses(tmp_path, monkeypat
 def test_prepared_data_of_version_3_opens_with_its_columns():
     folders = Location.of(FOURTH / "cache/prepared").children()
     assert {(folder / "manifest.json").read_json()["version"] for folder in folders} == {3}
-    (pairs,) = [dataset for dataset in map(Dataset, folders) if "pairs" in dataset.stats.shapes]
+    (folder,) = [folder for folder in folders if "pairs" in Dataset(folder).stats.shapes]
+    pairs = Dataset(folder, columns={"margin": Number()})
     margins = [json.loads(line)["margin"] for line in (FOURTH / "pairs.jsonl").read_text().splitlines()]
-    assert [Number().decode(pairs.read(row).values["margin"]) for row in range(len(pairs))] == margins
+    assert [pairs.read(row).values["margin"] for row in range(len(pairs))] == margins

@@ -18,9 +18,10 @@ from unbroken.launch import entry
 
 ROOT = Path(__file__).parents[1]
 WORDS_AT_MOST = 16_000
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+REFERENCE = [page for page in PAGES if page.name != "tutorial.md"]  # which has a test of its own
 # These need a cluster, a store, the Hub or a live run, or run a whole example. Other tests cover them.
-ELSEWHERE = re.compile(r"s3://|--ray|--push|kto_per_language.yaml|^unbroken (ray|node|drill|save|stop|abort)|\bdemo\b")
+ELSEWHERE = re.compile(r"s3://|--ray|--push|^unbroken (ray|node|drill|save|stop|abort)")
 
 
 def commands(page):
@@ -42,7 +43,7 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_it_stays_short():
-    pages = [page for page in PAGES if page.name != "CONTRIBUTING.md"]
+    pages = [page for page in PAGES if page.name not in ("CONTRIBUTING.md", "CHANGELOG.md")]
     assert sum(len(page.read_text().split()) for page in pages) <= WORDS_AT_MOST
 
 
@@ -65,9 +66,7 @@ def run(folder, command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and page.name != "tutorial.md"], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", list(filter(commands, REFERENCE)), ids=lambda page: page.name)
 def test_its_commands_work(page, llama, tmp_path):
     for seed, name in enumerate(("chats", "new", "held_out")):
         chats = [{"messages": chat(row["prompt"], row["completion"])} for row in tiny.completion_rows(12, seed)]

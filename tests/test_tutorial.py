@@ -53,9 +53,7 @@ def test_its_commands_work_on_a_few_steps_of_made_up_text(tmp_path, llama):
     speeches = (f"BIRD:\n{row['text'][:40]}\n\n" for row in tiny.text_rows(100))
     (tmp_path / "input.txt").write_text("".join(speeches))
     smaller = {"1003854": "3000", "1003855": "3001", "HuggingFaceTB/SmolLM2-135M-Instruct": str(llama)}
-    smaller["timeout --signal KILL 60 unbroken train characters.yaml"] = (
-        "unbroken train characters.yaml train.max_steps=2"
-    )
+    smaller["60 unbroken train characters.yaml"] = "300 unbroken train characters.yaml train.max_steps=2"
     follow(tmp_path, smaller | {"--nproc 2": "--nproc 2 train.max_steps=4"})
     assert (tmp_path / "runs/replies/export/model.safetensors").exists()
 

@@ -14,8 +14,8 @@ PEERS = MANUAL.with_name("from-trl.md")
 
 def up_to_date(text):
     made = {name or "top": table for name, table in tables().items()}
-    assert set(re.findall(r"<!-- keys: (\w+) -->", text)) == made.keys()
-    return re.sub(r"(<!-- keys: (\w+) -->\n)(\|.*\n)+", lambda match: f"{match[1]}{made[match[2]]}\n", text)
+    assert set(re.findall(r"<!-- (\w+) -->", text)) == made.keys()
+    return re.sub(r"(<!-- (\w+) -->\n)(\|.*\n)+", lambda match: f"{match[1]}{made[match[2]]}\n", text)
 
 
 def with_families(text):

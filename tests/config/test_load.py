@@ -6,6 +6,7 @@ from tests.config import manual
 from tests.config.manual import MANUAL, up_to_date
 from unbroken import Config, UserError, load_config
 from unbroken.config import dump_config, explain
+from unbroken.config.describe import WRITTEN_BY_THE_RUN
 from unbroken.config.documents import bundled_configs
 from unbroken.config.explain import keys_of
 from unbroken.storage import checksummed_json, parse_checksummed
@@ -119,7 +120,8 @@ def test_every_key_is_documented():
     # A source's keys are listed once, for data.train and data.eval alike.
     keys = {re.sub(r"^data\.(train|eval)\.", "", key) for key in keys}
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    assert {key for key in leaves if f"`{key}`" not in manual} == set()
+    leaves -= {key for key in leaves if key.startswith(WRITTEN_BY_THE_RUN) or f"data.{key}" in leaves}
+    assert leaves - set(re.findall(r"^\| `([\w.]+)", manual, re.MULTILINE)) == set()
 
 
 @pytest.mark.parametrize("key", ["model.overrides.limits", "model.lora.alpha_pattern"])

@@ -129,7 +129,7 @@ def is_beside_the_text(key):
 
 def table():
     """The docs' table, from the layers that each family's model has."""
-    lines = ["| `model_type` | Besides full attention | Multimodal | Exported as |", "|---|---|---|---|"]
+    having = {}
     for family in TEXTS:
         built = Architecture(config(family)).meta_model()
         text = language_model(built)
@@ -147,7 +147,9 @@ def table():
             "Mamba": ".D " in names,
             "short convolutions": "conv" in types,
             "experts": expert_layers(text),
+            "other modalities": text is not built,
         }
-        found = ", ".join(kind for kind, present in kinds.items() if present)
-        lines.append(f"| `{family}` | {found} | {'yes' * (text is not built)} | `{type(built).__name__}` |")
-    return "\n".join(lines) + "\n"
+        for kind in [kind for kind, present in kinds.items() if present] or ["nothing else"]:
+            having.setdefault(kind, []).append(f"`{family}`")
+    rows = "".join(f"| {kind} | {', '.join(names)} |\n" for kind, names in having.items())
+    return f"| Besides full attention | `model_type` |\n|---|---|\n{rows}"

@@ -51,11 +51,11 @@ class Reading(Section):
     encoding: ByContent[Name | None] = None
     """For text that is not Unicode, such as `cp1252`."""
     shape: ByContent[Shape | None] = None
-    """Settles a row that has [two shapes](data.md#rows). `completion` also keeps prompts out of the chat template."""
+    """Settles a row that has [two shapes](data.md#rows)."""
     columns: ByContent[dict[Name, Name]] = Field(default_factory=dict)
     """Our name for a column, and yours: `{prompt: question}`."""
     ignore_columns: ByContent[list[Name]] = Field(default_factory=list)
-    """Columns that [no answer depends on](data.md#other-columns), whatever they are called."""
+    """Columns that [no answer depends on](data.md#other-columns)."""
     numbered_answers: ByContent[Literal["from_0", "from_1", "text"] | None] = None
     """What an answer such as 2 means beside a list of choices: a place `from_0` or `from_1`, or a choice's `text`."""
     where: ByContent[dict[Name, Cell | Annotated[list[Cell], Field(min_length=1)]]] = Field(default_factory=dict)
@@ -87,7 +87,7 @@ class Reading(Section):
 
 class SourceConfig(Reading):
     path: ByContent[Names]
-    """A file, a folder, a glob, a URL, a Hub dataset's id, or a list of them."""
+    """A file, folder, glob, URL or Hub dataset, or a list."""
     weight: Recorded[NonNegative | None] = None
     """Its share of a mixture."""
     config: ByContent[Name | None] = None
@@ -130,23 +130,22 @@ _Evaluations = Annotated[
 
 class DataConfig(Reading):
     train: ByContent[Sources]
-    """A file, a folder, a glob, a URL, a Hub dataset, a source's section, or a list of them."""
+    """One [source](data.md#sources) or a list."""
     eval: Recorded[_Evaluations | None] = None
     """As `data.train`, or several by name."""
     holdout: Refused[Annotated[float, Field(gt=0, le=0.5)] | None] = None
     """Instead of `data.eval`: the share of the examples to evaluate on, up to 0.5."""
     cache: Free[Name | None] = None
-    """A folder or URL for prepared data. Defaults to `~/.cache/unbroken`, or follows `XDG_CACHE_HOME`."""
+    """A folder or URL for prepared data. Defaults to `$XDG_CACHE_HOME/unbroken` or `~/.cache/unbroken`."""
     max_length: Refused[Length | Literal["auto"]] = "auto"
-    """The most tokens in an example. `auto` is [the longest row](data.md#length), or 1,024 for plain text."""
+    """The [most tokens](data.md#length) in an example."""
     window: ByContent[Length | None] = None
     """Tokens in a window of plain text, if fewer than `max_length`."""
     mask: Refused[Mask] = "replies"
     """Or `last_reply`, or `all`."""
     split_turns: Refused[bool | Literal["auto"]] = "auto"
-    """`true` trains each reply [as inference sees it](data.md#chat-templates), in several examples where that takes
-    them. `auto` does so where one example would lose part of a reply, and `false` accepts that loss.
-    """
+    """`true` trains each reply [as inference sees it](data.md#chat-templates). `auto` does so where one example would
+    lose part of a reply."""
     chat_template_kwargs: Refused[dict[str, Any]] = Field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking`. A row's own come first."""
     bad_rows: ByContent[Literal["error", "skip"]] = "error"

@@ -7,7 +7,8 @@ import textwrap
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from statistics import mode
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -15,6 +16,9 @@ from unbroken.config.data import SourceConfig
 from unbroken.config.explain import sections_in
 from unbroken.config.schema import Config
 from unbroken.config.section import declared
+
+# Sections that no user sets, and that only the JSON Schema describes.
+WRITTEN_BY_THE_RUN = ("history", "rollbacks", "step_downs")
 
 
 def json_schema() -> dict[str, Any]:
@@ -32,30 +36,53 @@ def json_schema() -> dict[str, Any]:
     return schema
 
 
+class _Key(NamedTuple):
+    name: str
+    default: Any
+    on_resume: str
+    meaning: str
+
+
 def tables() -> dict[str, str]:
-    """A Markdown table for each section, by its key; "" has the keys at the top and "source" those of a source."""
-    rows: dict[str, dict[str, str]] = {}
-    for key, row in _rows(Config, ""):
-        rows.setdefault(key.partition(".")[0] if "." in key else "", {}).setdefault(row, key)
-    rows["source"] = {row: key for key, row in _rows(SourceConfig, "")}
-    return {
-        name: "\n".join(["| Key | Default | On resume | Meaning |", "|---|---|---|---|", *lines])
-        for name, lines in rows.items()
-    }
+    """A Markdown table for each section, by its key; "" has the keys at the top and "source" a source's own."""
+    sections: dict[str, list[_Key]] = {}
+    for key in _keys(Config, ""):
+        section, dot, _ = key.name.partition(".")
+        keys = sections.setdefault(section if dot else "", [])
+        if key not in keys:
+            keys.append(key)
+    in_data = {key.name.removeprefix("data.") for key in sections["data"]}
+    sections["source"] = [key for key in _keys(SourceConfig, "") if key.name not in in_data]
+    return {name: _table(keys) for name, keys in sections.items() if name not in WRITTEN_BY_THE_RUN}
 
 
-def _rows(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, str]]:
+def _table(keys: list[_Key]) -> str:
+    usual = mode(key.on_resume for key in keys)
+    lines = [f"| Key | On resume: *{usual}*, unless marked |", "|---|---|"]
+    for key in keys:
+        setting = key.name
+        if key.default not in (None, [], {}):
+            setting += ": " + json.dumps(key.default).strip('"')
+        meaning = key.meaning
+        if key.on_resume != usual:
+            meaning += f" *{key.on_resume.capitalize()}.*"
+        lines.append(f"| `{setting}` | {meaning.strip()} |")
+    return "\n".join(lines)
+
+
+def _keys(section: type[BaseModel], prefix: str) -> Iterator[_Key]:
     for name, field in section.model_fields.items():
         inner = [each for each in sections_in(field.annotation) if each is not SourceConfig]
         for each in inner:
-            yield from _rows(each, f"{prefix}{name}.")
+            yield from _keys(each, f"{prefix}{name}.")
         meaning = _meanings(section).get(name, "")
         # Objectives share keys, such as `name`, and only the one with a docstring gets a row.
         if inner or (prefix == "objective." and not meaning):
             continue
-        default = "" if field.is_required() else json.dumps(field.get_default(call_default_factory=True)).strip('"')
+        default = None if field.is_required() else field.get_default(call_default_factory=True)
         policy = declared(field)
-        yield prefix + name, f"| `{prefix}{name}` | {default} | {policy and policy.value} | {meaning} |"
+        assert policy is not None
+        yield _Key(prefix + name, default, policy.value, meaning)
 
 
 def _all_sections(section: type[BaseModel]) -> Iterator[type[BaseModel]]:

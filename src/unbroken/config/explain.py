@@ -88,10 +88,10 @@ def counterpart(name: str) -> str | None:
 
 
 def table() -> str:
-    lines = ["| TRL | Axolotl | LLaMA-Factory | Here |", "|---|---|---|---|"]
+    lines = ["| There | Here |", "|---|---|"]
     for *names, here in ROWS:
-        cells = [", ".join(f"`{name}`" for name in each.split()) for each in names]
-        lines.append(f"| {' | '.join(cells)} | {here} |")
+        theirs = ", ".join(f"`{name}`" for name in dict.fromkeys(" ".join(names).split()))
+        lines.append(f"| {theirs} | {here} |")
     return "\n".join(lines)
 
 

@@ -56,7 +56,7 @@ class ReferenceConfig(Section):
 class DpoConfig(ReferenceConfig):
     name: Refused[Literal["dpo"]]
     beta: Refused[Positive] = 0.1
-    """dpo: the higher, the closer the policy stays to the reference."""
+    """dpo: how close to stay to the reference."""
     loss: Refused[Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero"]] = "sigmoid"
     """dpo: TRL's `loss_type`."""
     label_smoothing: Refused[Annotated[float, Field(ge=0, lt=0.5)]] = 0.0
@@ -114,7 +114,7 @@ class DistillConfig(Section):
     teacher_quantize: Refused[Literal["nf4"] | None] = None
     """distill: `nf4` holds the teacher's blocks in 4 bits."""
     beta: Refused[Fraction] = 0.0
-    """distill: 0 is KL(teacher || student), 1 the reverse, and between them is Jensen-Shannon's divergence."""
+    """distill: 0 is KL(teacher ‖ student), 1 the reverse, and between them Jensen-Shannon."""
     temperature: Refused[Positive] = 1.0
     """distill: what both models' logits are divided by."""
     sft_share: Refused[Fraction] = 0.0
@@ -124,7 +124,7 @@ class DistillConfig(Section):
 class RewardConfig(Section):
     name: Refused[Literal["reward"]]
     center_rewards_coefficient: Refused[NonNegative] = 0.0
-    """reward: the weight of the square of a pair's sum, which keeps rewards around zero."""
+    """reward: the weight of the square of a pair's sum."""
 
 
 class ClassifyConfig(Section):
@@ -132,7 +132,7 @@ class ClassifyConfig(Section):
     labels: Refused[Annotated[list[Name], Field(min_length=2)] | None] = None
     """classify: the classes in order. Defaults to those of the model's head, or else of the training data."""
     regression: Refused[bool | Literal["auto"]] = "auto"
-    """classify: `auto` regresses on labels that have fractions, or are in a column `score`."""
+    """classify: `auto` regresses on fractions, or on a column `score`."""
 
     @field_validator("labels", mode="before")
     @classmethod

@@ -34,7 +34,7 @@ Repository = Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")]
 
 class WandbConfig(Section):
     project: Free[Name] = "unbroken"
-    """Setting any `tracking.wandb` key, or `wandb: {}`, turns Weights & Biases on."""
+    """Any such key, or `wandb: {}`, turns W&B on."""
     entity: Free[Name | None] = None
     group: Free[Name | None] = None
     name: Free[Name | None] = None
@@ -68,13 +68,13 @@ class TrackingConfig(Section):
     wandb: WandbConfig | None = None
     trackio: TrackioConfig | None = None
     tensorboard: Free[bool] = False
-    """Write TensorBoard's files to `tensorboard/` in the run directory."""
+    """Write the run's `tensorboard/`."""
     inspect_every_steps: Free[Count | None] = None
     """Show one example's targets beside the model's predictions."""
     peak_tflops: Free[Positive | None] = None
     """One device's peak, for `mfu`. The common GPUs' are known."""
     profile_steps: Free[tuple[Count, Count] | None] = None
-    """The first and the last step to profile on rank 0, into `profiles/` in the run directory."""
+    """The first and last step to profile on rank 0, into `profiles/`."""
 
     @field_validator("profile_steps")
     @classmethod
@@ -130,7 +130,7 @@ class LoraConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     r: Refused[Annotated[int, Field(gt=0, le=2**14)]] = 16
-    """Setting any `model.lora` key, or `lora: {}`, turns LoRA on."""
+    """Any such key, or `lora: {}`, turns LoRA on."""
     alpha: Refused[Positive] = 16
     dropout: Refused[Beta] = 0.0
     target_modules: Refused[Names] = "all-linear"
@@ -163,18 +163,18 @@ class ModelConfig(Section):
     weights: ByContent[Name | None] = None
     """Warm-start weights: safetensors, a folder of them, or a `.pt` state dict."""
     allow_mismatch: Refused[bool] = False
-    """Load the weights that fit, rather than stop at those that do not."""
+    """Load the weights that fit, and pass over the rest."""
     lora: LoraConfig | None = None
     adapter: ByContent[Name | None] = None
     """An adapter to keep training: a Hub id, a folder or a finished run."""
     quantize: Refused[Literal["nf4"] | None] = None
-    """`nf4` holds the blocks' frozen linear layers and experts in 4 bits, for [QLoRA](models.md#qlora)."""
+    """`nf4`, for [QLoRA](models.md#qlora)."""
     freeze_embeddings: Refused[bool] = False
     """Freeze every embedding table, and a head tied to one."""
     freeze_layers: Refused[Natural] = 0
     """Freeze the first N layers."""
     trainable: Refused[list[Pattern[str]]] = []
-    """Train only the parameters whose names match one of these regular expressions."""
+    """Train only the parameters that match these regular expressions."""
 
     @model_validator(mode="after")
     def _one_adapter(self) -> Self:
@@ -194,14 +194,11 @@ class TrainConfig(Section):
     batch_size: Recorded[Annotated[int, Field(gt=0, le=2**20)] | None] = None
     """Examples in an optimizer step, over all ranks; 16 if neither this nor `batch_tokens` is set."""
     batch_tokens: Recorded[Annotated[int, Field(gt=0, le=2**28)] | None] = None
-    """Instead of `batch_size`. For plain text it is a multiple of `data.max_length`. For rows, the first start fixes
-    the batch size that gives this many tokens on average.
-    """
+    """Instead of `batch_size`: a multiple of `data.max_length` for plain text, and for rows an average, settled at the
+    first start."""
     micro_batch_tokens: ForBits[Count | Literal["auto"]] = "auto"
-    """Tokens in one forward on one rank. It affects only speed and memory, and one example always fits. `auto` is
-    512 on a CPU, or up to 4,096 for a mixture of experts. On a GPU it is
-    [the fastest that fits](engines.md#what-auto-chooses), up to 32,768.
-    """
+    """Tokens in one forward on one rank; one example always fits. `auto` is [the fastest that
+    fits](engines.md#what-auto-chooses), up to 32,768."""
     max_steps: Recorded[Count | None] = None
     """Takes precedence over `epochs`."""
     epochs: Recorded[Annotated[float, Field(gt=0, le=10**6)]] = 1
@@ -209,29 +206,20 @@ class TrainConfig(Section):
     precision: Recorded[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
     """`fp32`, `bf16` or `fp16`. `auto` is bf16 on a GPU that has it, fp16 on an older one, and fp32 on a CPU."""
     activation_checkpointing: Free[bool | Literal["auto", "selective"]] = "auto"
-    """`true`, `false`, or `selective`, which keeps the results of matrix products and attention. `auto` recomputes
-    only [as many blocks as memory needs](engines.md#what-auto-chooses).
-    """
+    """`true`, `false`, or `selective`, which keeps products and attention. `auto` recomputes as many blocks as memory
+    needs."""
     tile_tokens: ForBits[Count | Literal["auto"] | None] = "auto"
-    """Run the feed-forward layers on [tiles](layouts.md#long-sequences-on-few-gpus) of so many tokens, and again in
-    backward; null for never. `auto` does so when a long example would not fit otherwise.
-    """
+    """Run feed-forward layers on [tiles](layouts.md#long-sequences-on-few-gpus) of so many tokens; null for never."""
     offload_activations: Free[bool | Literal["auto"]] = "auto"
-    """Keep the inputs of recomputed blocks in host memory. `auto` does so when nothing else is left."""
+    """Keep the inputs of recomputed blocks in host memory."""
     compile: ForBits[bool | Literal["auto"]] = "auto"
-    """[Compile](engines.md#kernels-and-compilation) each block and the head's softmax. `auto` is on for a GPU and off
-    for a CPU, on the plain path, and with `selective` checkpointing.
-    """
+    """`auto` [compiles](engines.md#kernels-and-compilation) on a GPU, except on the plain path or with `selective`."""
     deterministic: Recorded[bool | Literal["kernels"]] = False
-    """`true` gives [the same bits on any number of ranks](same-bits.md). `kernels` only keeps a GPU from adding in a
-    varying order, so that a resume on the same layout is bit-identical.
-    """
+    """`true` gives [the same bits on any number of ranks](same-bits.md), and `kernels` on the same layout of GPUs."""
     threads: ForBits[Annotated[int, Field(gt=0, le=1024)]] = 1
     """The threads of each rank, in a deterministic run on CPUs."""
     router_loss_over: Recorded[Literal["batch", "micro_batch"]] = "batch"
-    """What the [balancing loss](models.md#experts) of a mixture of experts is taken over. `micro_batch` saves a
-    forward pass for each micro-batch but the first, and makes the run depend on its layout.
-    """
+    """Or `micro_batch`, for an MoE's [balancing loss](models.md#experts)."""
 
     @model_validator(mode="after")
     def _one_batch_size(self) -> Self:
@@ -248,11 +236,11 @@ class TrainConfig(Section):
 
 class GroupConfig(Section):
     match: Recorded[Pattern[str]]
-    """A regular expression that is searched for in each parameter's name. The first group that matches wins."""
+    """A regular expression to search for in parameters' names."""
     lr_scale: Recorded[NonNegative] = 1.0
-    """What the group's rate is, as a multiple of the schedule's."""
+    """A multiple of the schedule's rate."""
     weight_decay: Recorded[NonNegative | None] = None
-    """For all that the group matches, biases and norms too. With null they decay as they would without it."""
+    """For all that the group matches, biases and norms too."""
 
 
 class OptimizerConfig(Section):
@@ -261,7 +249,7 @@ class OptimizerConfig(Section):
     options: Refused[dict[str, Any]] = {}
     """Further arguments of that class."""
     lr: Recorded[NonNegative | Literal["auto"]] = "auto"
-    """The peak rate. `auto` goes by [the kind of run](optimizers.md#the-rate), and is settled at the first start."""
+    """The peak rate. `auto` goes by [the kind of run](optimizers.md#the-rate)."""
     betas: Recorded[tuple[Beta, Beta]] = (0.9, 0.999)
     eps: Recorded[Positive] = 1e-8
     momentum: Recorded[Beta] = 0.95
@@ -274,9 +262,9 @@ class OptimizerConfig(Section):
     schedule: Recorded[Literal["constant", "linear", "cosine", "wsd"]] = "cosine"
     """`constant`, `linear`, `cosine`, or `wsd` (warm up, stay, then decay by cosine)."""
     warmup_steps: Recorded[Natural | None] = None
-    """Unless this or `warmup_ratio` is set, `lr: auto` warms up over 5% of the steps, and a number not at all."""
+    """By default 5% of the steps under `lr: auto`, and otherwise none."""
     warmup_ratio: Recorded[Fraction | None] = None
-    """Instead of `warmup_steps`: a share of all steps, rounded up. A run of one step has none."""
+    """Instead of `warmup_steps`: a share of all steps, rounded up."""
     decay_ratio: Recorded[Fraction] = 0.1
     """The share of all steps that `wsd` decays over."""
     decay_steps: Recorded[Count | None] = None
@@ -310,15 +298,11 @@ class EngineConfig(Section):
     name: Free[Literal["fsdp", "deepspeed", "ddp"]] = "fsdp"
     """`fsdp`, `deepspeed` or `ddp`."""
     shard_size: Free[Count | Literal["auto"] | None] = "auto"
-    """fsdp: shard within groups of this many ranks, and replicate across the groups; null for all the ranks. `auto`
-    takes [the fastest layout that fits](engines.md#what-auto-chooses), here and in the other keys.
-    """
+    """fsdp: shard within groups of this many ranks, and replicate across them; null for all the ranks."""
     keep_gathered: Free[bool | Literal["auto", "weights"]] = "auto"
-    """fsdp: `weights` gathers them once a step, not twice a micro-batch. `true` also keeps whole gradients, and reduces
-    them once a step; `auto` never does that beside a `shard_size`.
-    """
+    """fsdp: `weights` gathers them once a step, not twice a micro-batch. `true` also reduces gradients only once."""
     replicate_frozen: Free[bool | Literal["auto"]] = "auto"
-    """fsdp: hold frozen weights, a reference's too, whole on each rank. `auto` never does beside a `shard_size`."""
+    """fsdp: hold frozen weights, a reference's too, whole on each rank."""
     config: Free[Name | None] = None
     """deepspeed: a preset, or your own JSON file. Defaults to `zero3`."""
     context_parallel: Free[Count] = 1
@@ -326,7 +310,7 @@ class EngineConfig(Section):
     expert_parallel: Free[Count | Literal["auto"]] = "auto"
     """fsdp: the ranks that [divide the experts](layouts.md#expert-parallelism) of each layer."""
     network_gbps: Free[Positive | None] = None
-    """A node's gigabits a second to the other nodes, for `auto` and `plan`. A run reads it from its adapters."""
+    """A node's gigabits a second to the others, for `auto` and `plan`."""
 
     @property
     def divides_experts(self) -> bool:
@@ -375,8 +359,7 @@ class ResilienceConfig(Section):
     """Rollbacks before a divergence stops the run."""
     recheck: Free[Fraction | Literal["auto"]] = "auto"
     """The share of a deterministic run's micro-batches that [a second rank computes too](same-bits.md#bad-devices).
-    `auto` is 0.02. Unless it is 0, ranks that would idle check more.
-    """
+    `auto` is 0.02."""
 
     @property
     def time_limit_seconds(self) -> float | None:
@@ -388,7 +371,7 @@ class EvalConfig(Section):
     every_epoch: Recorded[bool] = True
     """After each step that completes an epoch."""
     baseline: Free[bool] = True
-    """Also before the first step, so that the end can say what has changed."""
+    """Also before the first step."""
     patience: Recorded[Count | None] = None
     """Finish after this many evaluations without a new best, by `checkpoint.keep_best` or else the first set's loss."""
     prompts: Free[list[Name]] = []
