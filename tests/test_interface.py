@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import inspect
 from pathlib import Path
+from unittest.mock import Mock
 
 import typer
 
@@ -14,6 +15,7 @@ from unbroken.config.explain import keys_of
 from unbroken.data.load.pack import Pack
 from unbroken.models.scorer import Scores
 from unbroken.objectives.base import Policy
+from unbroken.objectives.causal import Causal
 
 PINNED = Path(__file__).with_name("interface.txt")
 
@@ -30,7 +32,8 @@ def members(owner):
         yield from owner.__members__
     if dataclasses.is_dataclass(owner):
         yield from (field.name for field in dataclasses.fields(owner))
-    yield from getattr(owner, "_fields", ())
+    if hasattr(owner, "_fields"):  # whose order counts too
+        yield "new" + signature(owner)
     yield from inspect.get_annotations(owner)
     for name in vars(owner):
         value = getattr(owner, name, None)
@@ -51,6 +54,7 @@ def python_names():
 
 
 def what_an_objective_is_handed():
+    yield from (f"Objective.{name}" for name in vars(Causal(Mock())))
     yield "Pack.per_sequence" + signature(Pack.per_sequence)
     yield "Policy.__call__" + signature(Policy.__call__)
     yield from (f"Scores.{name}" for name in Scores._fields)

@@ -169,8 +169,8 @@ def _on_any_machines(config, ranks):
         codes = {node.exitcode for node in nodes}
         if 0 in codes:
             for node in nodes:
-                node.join(20)
-                node.kill()  # one that came too late, and waits for others
+                node.join(60)
+                assert node.exitcode in (0, -signal.SIGKILL), f"a node has not ended with the run: {node.exitcode}"
             return Outcome.FINISHED
         assert codes <= {None, -signal.SIGKILL}, f"a node has failed: {codes}"
         nodes = [node for node in nodes if node.exitcode is None]

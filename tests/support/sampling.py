@@ -1,4 +1,4 @@
-"""Which cases of a large test run every time, and which are left to `make test-thorough`.
+"""Which cases of a large test run every time, and which count as thorough.
 
 The draw changes with the commit, so that CI comes to every case in time. `TEST_SEED` repeats one.
 """
@@ -15,10 +15,10 @@ import pytest
 def _commit():
     """Outside a clone there is none."""
     found = subprocess.run("git rev-parse HEAD", shell=True, cwd=Path(__file__).parent, capture_output=True, text=True)
-    return found.stdout[:8] or "0"
+    return found.stdout or "0"
 
 
-SEED = os.environ.get("TEST_SEED") or _commit()
+SEED = (os.environ.get("TEST_SEED") or _commit())[:8]
 
 
 def draw(cases, count, purpose):

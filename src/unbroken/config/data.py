@@ -145,7 +145,7 @@ class DataConfig(Reading):
     """Or `last_reply`, or `all`."""
     split_turns: Refused[bool | Literal["auto"]] = "auto"
     """`true` trains each reply [as inference sees it](data.md#chat-templates). `auto` does so where one example would
-    lose part of a reply."""
+    lose part of a reply, and `false` accepts that loss."""
     chat_template_kwargs: Refused[dict[str, Any]] = Field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking`. A row's own come first."""
     bad_rows: ByContent[Literal["error", "skip"]] = "error"

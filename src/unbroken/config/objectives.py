@@ -56,7 +56,7 @@ class ReferenceConfig(Section):
 class DpoConfig(ReferenceConfig):
     name: Refused[Literal["dpo"]]
     beta: Refused[Positive] = 0.1
-    """dpo: how close to stay to the reference."""
+    """dpo: the higher, the closer the policy stays to the reference."""
     loss: Refused[Literal["sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "apo_zero"]] = "sigmoid"
     """dpo: TRL's `loss_type`."""
     label_smoothing: Refused[Annotated[float, Field(ge=0, lt=0.5)]] = 0.0

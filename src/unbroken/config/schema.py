@@ -34,7 +34,7 @@ Repository = Annotated[str, Field(pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")]
 
 class WandbConfig(Section):
     project: Free[Name] = "unbroken"
-    """Any such key, or `wandb: {}`, turns W&B on."""
+    """Setting any `tracking.wandb` key, or `wandb: {}`, turns W&B on."""
     entity: Free[Name | None] = None
     group: Free[Name | None] = None
     name: Free[Name | None] = None
@@ -130,7 +130,7 @@ class LoraConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     r: Refused[Annotated[int, Field(gt=0, le=2**14)]] = 16
-    """Any such key, or `lora: {}`, turns LoRA on."""
+    """Setting any `model.lora` key, or `lora: {}`, turns LoRA on."""
     alpha: Refused[Positive] = 16
     dropout: Refused[Beta] = 0.0
     target_modules: Refused[Names] = "all-linear"
@@ -215,7 +215,8 @@ class TrainConfig(Section):
     compile: ForBits[bool | Literal["auto"]] = "auto"
     """`auto` [compiles](engines.md#kernels-and-compilation) on a GPU, except on the plain path or with `selective`."""
     deterministic: Recorded[bool | Literal["kernels"]] = False
-    """`true` gives [the same bits on any number of ranks](same-bits.md), and `kernels` on the same layout of GPUs."""
+    """`true` gives [the same bits on any number of ranks](same-bits.md). `kernels` only keeps a GPU from adding in a
+    varying order, so that a resume on the same layout is bit-identical."""
     threads: ForBits[Annotated[int, Field(gt=0, le=1024)]] = 1
     """The threads of each rank, in a deterministic run on CPUs."""
     router_loss_over: Recorded[Literal["batch", "micro_batch"]] = "batch"
