@@ -1,4 +1,5 @@
-# A Kubernetes Job of two to four spot nodes, for Kubernetes 1.31 or later. Replace its image and bucket, and then:
+# A Kubernetes Job of two to four spot nodes, for Kubernetes 1.31 or later.
+# Replace its image and bucket, and then:
 #   kubectl create configmap unbroken --from-file=job.yaml
 #   kubectl create secret generic unbroken --from-literal=UNBROKEN_SECRET=$(openssl rand -hex 32)
 #   kubectl patch configmap/unbroken secret/unbroken --patch '{"immutable": true}'

@@ -1,4 +1,5 @@
-# For `ray job submit --working-dir . --runtime-env launchers/runtime_env.yaml`, on nodes that have unbroken installed.
+# The runtime env of a Ray job, on nodes that have unbroken installed.
+#   ray job submit --working-dir . --runtime-env runtime_env.yaml -- unbroken ray job.yaml
 # Keep credentials out of this file: Ray shows a job's runtime env in its dashboard. Give the nodes a role instead.
 excludes: [.venv, .git, runs]
 env_vars:

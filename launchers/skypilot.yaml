@@ -1,4 +1,5 @@
-# A SkyPilot managed job on spot machines. Replace its image and bucket, and run it beside your job.yaml:
+# A SkyPilot managed job on spot machines.
+# Replace its image and bucket, and run it beside your job.yaml:
 #   UNBROKEN_SECRET=$(openssl rand -hex 32) sky jobs launch --secret UNBROKEN_SECRET skypilot.yaml
 # When one machine is preempted SkyPilot replaces them all, so the run goes on from its last checkpoint.
 name: unbroken

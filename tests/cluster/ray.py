@@ -100,7 +100,7 @@ class Ray:
         time.sleep(seconds)
         self.kill_node(number)
 
-    def submit(self, *arguments, entry=("python", "launchers/ray_train.py")):
+    def submit(self, *arguments, entry=("unbroken", "ray")):
         name = uuid.uuid4().hex[:8]
         options = [f"--address={DASHBOARD}", f"--submission-id={name}", "--no-wait"]
         where = ["--working-dir", ".", "--runtime-env", "launchers/runtime_env.yaml"]

@@ -59,7 +59,7 @@ def test_a_run_outlives_a_killed_worker_a_drained_node_a_resize_and_a_stop(ray, 
     assert run.checkpoints()[-1] == run.curve("step")[-1]
 
     (shop.folder / "hurry").touch()
-    job = ray.submit(shop.file, "--workers=2", "engine.name=deepspeed")
+    job = ray.submit(shop.file, "--workers=2", "engine.name=deepspeed", entry=("python", "launchers/ray_train.py"))
     assert job.end() == "succeeded", job.log()
     assert_same_curve(run.lines(), clean.lines())
     logs = "".join(file.read_text() for file in ray.folder.glob("ray/session_latest/logs/train/*worker*"))

@@ -89,7 +89,7 @@ def test_the_image_has_the_tested_torch_and_all_that_the_wheel_is_built_from():
     assert all((ROOT / name).exists() for name in copied)
 
 
-@pytest.mark.parametrize("name", ["Dockerfile", "kubernetes.yaml", "skypilot.yaml"])
+@pytest.mark.parametrize("name", ["Dockerfile", "kubernetes.yaml", "skypilot.yaml", "runtime_env.yaml"])
 def test_init_writes_a_launchers_file_and_replaces_none(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     init(name.lower().removesuffix(".yaml"))

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from tests.support.faults import before
+from tests.support.faults import before, signal_in
 from tests.support.ranks import KILLED
 from unbroken import UserError
 from unbroken.cli.app import app
 from unbroken.runs.lease import owning
 from unbroken.tracking.curves import MOST_POINTS, curves
 from unbroken.tracking.report import timeline
+from unbroken.training.placement import Placement
 from unbroken.training.step import TrainStep
 
 
@@ -25,6 +26,11 @@ def _die_at(last, world):
 
 def status(run):
     return json.loads(CliRunner().invoke(app, ["status", str(run.folder), "--json"], catch_exceptions=False).output)
+
+
+def test_status_claims_no_save_of_a_run_that_left_before_its_first_step(shop):
+    run = shop.run().train(patch=partial(signal_in, Placement, "restore"))
+    assert (status(run)["reason"], run.checkpoints()) == ("it left on SIGTERM, before its first step", [])
 
 
 @pytest.mark.slow

@@ -149,6 +149,8 @@ def test_a_run_with_relative_paths_can_be_used_from_another_folder(shop, monkeyp
     expected = call("generate", run.folder, "the bird", "--max-new-tokens=4")
     monkeypatch.chdir(run.folder)
     assert call("generate", ".", "the bird", "--max-new-tokens=4") == expected
+    cut_off = CliRunner().invoke(app, ["generate", ".", "the bird", "--max-new-tokens=4"])
+    assert "cut off at --max-new-tokens 4" in cut_off.stderr
 
 
 def _use_hub(url, token, world=None, set_value=setattr):

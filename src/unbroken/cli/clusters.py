@@ -27,10 +27,12 @@ def slurm(
     python: Python = "",
     spares: Spares = 0,
 ) -> None:
-    """Check the config, then write a batch script for it and submit that. Other options go to sbatch."""
+    """Check the config, and submit it to Slurm. Other options go to sbatch."""
     from unbroken.launch.slurm.script import batch_script, submit
     from unbroken.launch.slurm.step import StepOptions
+    from unbroken.tracking.console import show_log
 
+    show_log(is_rank_zero=False)
     step = StepOptions.parse(srun_options, python)
     script = batch_script(config, arguments or [], nodes, gpus_per_node, time, warning_seconds, step, spares)
     if dry_run:
@@ -55,7 +57,7 @@ def slurm_job(
         typer.Option(min=0, envvar="UNBROKEN_GROW_AFTER", help="Seconds that nodes must be idle to requeue for them."),
     ] = 600,
 ) -> None:
-    """For a batch script: start the ranks with srun, restart them in place, and requeue the job when that is due."""
+    """Run the job from a batch script of your own. It starts the ranks, restarts them, and requeues when due."""
     notices = Notices().listen()
     from unbroken.launch.slurm.batch import run_batch
     from unbroken.launch.slurm.step import NodeOptions, StepOptions
@@ -90,8 +92,9 @@ def node(
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks on this node. Default: every GPU, or 1.")] = None,
     port: Annotated[int, typer.Option(min=0, max=65534, help="For a firewall: listen here and on the next.")] = 0,
 ) -> None:
-    """Run this on every machine, in any order, with one UNBROKEN_SECRET. They meet through the run directory.
+    """Train as one of several machines, with no scheduler.
 
+    Run this on each, in any order, with one UNBROKEN_SECRET. They meet through the run directory.
     Exits as `train` does when the run ends, and 75 if this machine alone has been told to leave.
     """
     notices = Notices().listen()
@@ -147,7 +150,7 @@ def drill(
     seed: Annotated[int, typer.Option(help="Decides the faults' order, steps and ranks.")] = 0,
     keep: Annotated[Path | None, typer.Option(help="An empty folder to keep both runs and their logs in.")] = None,
 ) -> None:
-    """Run a short copy of the job twice, clean and under faults, and compare. Exits 1 if they disagree.
+    """Rehearse faults on a short copy of the job. Exits 1 if it disagrees with a clean one.
 
     The faults are notice, closed-console, kill-in-a-step, kill-in-a-save, stopped-rank, corrupted-shard,
     storage-outage, damaged-data, lost-node, another-rank-count and, in a deterministic run, wrong-result.

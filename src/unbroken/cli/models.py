@@ -31,7 +31,7 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="Let anyone read it. Default: private.")] = False,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Write a checkpoint as a model that plain transformers or peft loads, with a model card."""
+    """Write a checkpoint as a model for transformers or peft."""
     from unbroken import api
     from unbroken.tracking.console import printable, show_log
 
@@ -84,7 +84,7 @@ def generate(
     seed: int = 0,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Continue a prompt, answer it as a chat, fill its masks, or classify it."""
+    """Try a model on a prompt. It continues it, answers it as a chat, fills its masks, or classifies it."""
     from unbroken.exporting import generate as generating
     from unbroken.tracking.console import printable, show_log
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def init(
     recipe: Annotated[str | None, typer.Argument(metavar="[RECIPE]", help="Leave it out to list them.")] = None,
 ) -> None:
-    """Write a commented RECIPE.yaml to start from, and a schema for editors; or a launcher's file."""
+    """Write a config to start from, or a launcher's file."""
     from unbroken.recipes import LAUNCHERS, SCHEMA, recipes, write_launcher, write_recipe
 
     if recipe is None:
@@ -31,7 +31,7 @@ def init(
         print(f"Wrote {write_launcher(name, Path())}. Its first lines say how to use it.")
         return
     file = write_recipe(recipe, Path())
-    advice = "Now run" if file.stem == "demo" else "Set data.train in it to your data, then run"
+    advice = "Now run" if file.stem == "demo" else "Check that data.train in it names your data, then run"
     print(f"Wrote {file} and {SCHEMA}. {advice}: unbroken train {file}")
 
 
@@ -49,7 +49,7 @@ def plan(
     restart_minutes: Annotated[float, typer.Option(min=0, help="From a kill until a new job's ranks run.")] = 5,
     restart_in_place_seconds: Annotated[float, typer.Option(min=0, help="The same within the job.")] = 60,
 ) -> None:
-    """Work out memory, steps and how often to save, with no GPU and no weights. Exits 1 if the config does not fit."""
+    """Work out memory, steps and how often to save. Needs no GPU or weights. Exits 1 if the job does not fit."""
     from unbroken.config import load_config
 
     settings = load_config(config, overrides or ())

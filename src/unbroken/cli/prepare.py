@@ -52,7 +52,7 @@ def prepare(
     ray: Annotated[int | None, typer.Option(min=1, metavar="TASKS", help="Spread it over a Ray cluster.")] = None,
     weights: Annotated[bool, typer.Option(help="Also download the models' weights, for nodes with no network.")] = True,
 ) -> None:
-    """Tokenise the data, report what it holds, and show what is trained on."""
+    """Tokenise the data, and show what is trained on."""
     from unbroken.config import load_config
     from unbroken.launch.slurm.task import array_share
 

@@ -87,7 +87,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object, for scripts.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Repeat until the run has finished or failed.")] = False,
 ) -> None:
-    """Say whether a run is healthy, how far it has come, and what a kill would cost now."""
+    """Say how a run is doing, and what a kill would cost now."""
     from unbroken.runs.run_dir import RunDir
     from unbroken.tracking.console import printable
 
@@ -159,7 +159,7 @@ def report(
     rows: Annotated[bool, typer.Option(help="Put the text of each spike's examples in the page.")] = True,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Write one HTML page with the curves, the timeline, the spikes and the config. It needs no network."""
+    """Draw runs as one HTML page that needs no network."""
     from unbroken import api
     from unbroken.tracking.console import printable
 
@@ -177,7 +177,7 @@ def fork(
     step: Annotated[int | None, typer.Option(min=0, help="A step that has a checkpoint. Default: the latest.")] = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Make a new run that goes on from a step of another, with its weights, optimizer state and place in the data."""
+    """Make a new run from a step of another. It has its weights, optimizer state and place in the data."""
     from unbroken import api
     from unbroken.runs.run_dir import RunDir
     from unbroken.tracking.console import printable, show_log
@@ -231,7 +231,7 @@ def audit(
     step: Annotated[int | None, typer.Option(help="From 1, as in the metrics. Default: the last.")] = None,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Compute a step of a deterministic run again, from the checkpoint before it. Exits 1 if any bit differs."""
+    """Compute a step of a deterministic run again. Exits 1 if any bit differs."""
     from unbroken import api
     from unbroken.launch import is_rank_zero, leave
     from unbroken.tracking.console import printable, show_log

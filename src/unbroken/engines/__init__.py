@@ -1,6 +1,8 @@
 """Engines place the scorer and its optimizer across ranks. All of them stand behind `Engine`."""
 
+import os
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,6 +15,9 @@ from unbroken.errors import UserError
 from unbroken.models.parallel.mesh import Mesh
 from unbroken.models.scorer import Scorer
 from unbroken.optim import update_rule
+
+if TYPE_CHECKING:
+    from unbroken.engines.zero import ZeroEngine
 
 
 def check_engine(setup: Setup) -> None:
@@ -41,13 +46,20 @@ def engine_kind(config: EngineConfig, optimizer: OptimizerConfig, dtype: torch.d
     return f"zero{stage}"
 
 
+def zero_engine() -> "type[ZeroEngine]":
+    """Import it, which takes seconds. On CPUs DeepSpeed warns that it has found no GPU, unless it is told so."""
+    if not torch.cuda.is_available():
+        os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    from unbroken.engines.zero import ZeroEngine
+
+    return ZeroEngine
+
+
 def start_engine(scorer: Scorer, setup: Setup) -> Engine:
     """Place a meta scorer and its optimizer on the ranks."""
     if setup.config.name == "deepspeed":
-        from unbroken.engines.zero import ZeroEngine
-
         config = zero_config(setup.config.config, setup.optimizer, setup.dtype, setup.batch_size)
-        return ZeroEngine(scorer, setup, config)
+        return zero_engine()(scorer, setup, config)
     if setup.config.name == "ddp":
         return DdpEngine(scorer, setup)
     if setup.mesh.shard == 1:

@@ -1,5 +1,6 @@
 """What `unbroken generate` does, through plain transformers and peft. A 4-bit base stays in 4 bits."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -187,7 +188,10 @@ def _continue(
         eos_token_id=stops or None,
         **sampling,
     )
-    return tokenizer.decode(output[0, len(tokens) :], skip_special_tokens=True)
+    new = output[0, len(tokens) :].tolist()
+    if len(new) == request.max_new_tokens and new[-1] not in stops:
+        print(f"The text is cut off at --max-new-tokens {request.max_new_tokens}.", file=sys.stderr)
+    return tokenizer.decode(new, skip_special_tokens=True)
 
 
 def _room(model: PreTrainedModel, tokens: list[int]) -> int | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from unbroken.config import Config
-from unbroken.config.data import EVAL, TRAIN
+from unbroken.config.data import TRAIN
 from unbroken.data.load.order import Blend, Skips
 from unbroken.data.prepare import report
 from unbroken.data.prepare.write import PrepareOptions
@@ -78,8 +78,6 @@ def outlook(config: Config, inputs: Inputs) -> Iterator[str]:
     """What a run from the beginning would make of the data."""
     corpora = inputs.corpora(config)
     skips = Skips(config.data.skip)
-    if config.data.holdout:
-        yield f"data.holdout: {len(corpora[EVAL]):,} examples are held out for evaluation."
     if length := chosen_length(config, inputs):
         yield f"{length}."
     config = with_batch_size(inputs.settled(config), replace(inputs, saved_batch_size=None))

@@ -8,8 +8,13 @@ from unbroken.config.documents import bundled_configs
 from unbroken.errors import UserError, did_you_mean
 
 SCHEMA = "unbroken.schema.json"
-# The files that start `unbroken node` somewhere, by the names that `init` takes.
-LAUNCHERS = {"dockerfile": "Dockerfile", "kubernetes": "kubernetes.yaml", "skypilot": "skypilot.yaml"}
+# The files that start a run somewhere, by the names that `init` takes.
+LAUNCHERS = {
+    "dockerfile": "Dockerfile",
+    "kubernetes": "kubernetes.yaml",
+    "skypilot": "skypilot.yaml",
+    "runtime_env": "runtime_env.yaml",
+}
 
 
 def recipes() -> dict[str, str]:

@@ -63,8 +63,8 @@ def refuse_changes(
         old_length, new_length = changed["data.max_length"]
         if new_length > old_length and not (now and earlier[TRAIN] != now[TRAIN]):  # it grows for longer rows
             del changed["data.max_length"]
-    changes = [f"{key} was {old!r} and is now {new!r}" for key, (old, new) in changed.items()]
-    changes += [f"{key} no longer holds what it did" for key, value in (now or {}).items() if earlier.get(key) != value]
+    changes = [f"{key} no longer holds what it did" for key, value in (now or {}).items() if earlier.get(key) != value]
+    changes += [f"{key} was {old!r} and is now {new!r}" for key, (old, new) in changed.items()]
     was_rendered_otherwise = earlier.get(CONVERSATIONS) and checkpoint.manifest.rendering < CHATS_VERSION
     if now and was_rendered_otherwise and earlier[TRAIN] != now[TRAIN]:
         raise UserError(

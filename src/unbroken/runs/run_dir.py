@@ -83,7 +83,8 @@ class RunDir:
     @classmethod
     def existing(cls, url: str) -> Self:
         if not (run_dir := cls.of(url)).has_begun():
-            raise UserError(f"{run_dir.root} is not a run directory: no run has written anything there.")
+            advice = " Name the config's run_dir." if url.endswith((".yaml", ".yml", ".json")) else ""
+            raise UserError(f"{run_dir.root} is not a run directory: no run has written anything there.{advice}")
         return run_dir
 
     @property

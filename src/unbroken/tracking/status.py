@@ -118,6 +118,8 @@ def _ending(last: dict[str, Line]) -> tuple[State, str]:
         return "failed", next(
             last[name]["message"] for name in ("hang", "end", "failure") if "message" in last.get(name, {})
         )
+    if outcome == "interrupted" and last["end"].get("step") == 0:
+        return "preempted", f"it left on {reasons}, before its first step"
     if outcome in ("interrupted", "Interrupted"):
         return "preempted", f"it saved and left on {reasons}"
     if outcome:

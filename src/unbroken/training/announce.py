@@ -104,6 +104,8 @@ def announce(run: Run, tuning: StoredTuning, recorder: Recorder, began: float, n
     if not run.eval_batches:
         log.info("There is no evaluation, so nothing will show whether training helps. Set data.holdout or data.eval")
     log.info("Running %s", tuning.describe(run.settings))
+    if step == run.plan.steps:
+        log.info("The run has taken all its steps already. To train on, raise train.max_steps or train.epochs")
     if run.until:
         log.info("Following the config's history: its settings change after step %d", run.until)
     if blend := run.progress.blend:
