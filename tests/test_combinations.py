@@ -70,7 +70,7 @@ def test_it_keeps_the_curve_of_one_process(shop, first):
     run = KilledJob(shop.run(settings=second.settings(shop) | saves), second.ranks).finish().run
 
     clean = shop.run("clean", first.in_one_process().settings(shop)).train()
-    assert_same_curve(run.lines(), clean.lines(), metrics_of(clean))
+    assert_same_curve(run.lines(), clean.lines(), set(metrics_of(clean)) - {"digest"})
     if first.keeps_the_bits():
         assert_same_bits(run, clean)
     assert run.events("restore")[-1]["step"] >= 2

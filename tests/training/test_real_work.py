@@ -32,14 +32,16 @@ def test_shakespeare_pretrains_from_scratch_with_falling_evaluation_loss(shop, t
 @pytest.mark.timeout(600)
 @pytest.mark.thorough
 def test_smollm_fine_tunes_under_both_engines_and_its_export_loads(shop):
-    rows = [chat(f"What lies near the {word}?", f"Near the {word} lies a purple anvil.") for word in tiny.WORDS[-4:]]
-    data = shop.data("chats", [{"messages": messages} for messages in rows])
-    settings = {"model.path": SMOLLM, "data.train": data, "data.eval": data, "eval.every_epoch": False}
+    chats = [chat(f"What lies near the {word}?", f"Near the {word} lies a purple anvil.") for word in tiny.WORDS[-6:]]
+    trained, held_out = chats[2:], chats[:2]
+    settings = {"model.path": SMOLLM, "eval.every_epoch": False}
+    for key, rows in (("train", trained), ("eval", held_out)):
+        settings[f"data.{key}"] = shop.data(key, [{"messages": messages} for messages in rows])
     settings |= {"train.batch_size": 4, "train.max_steps": 4, "optimizer.lr": 1e-4, "optimizer.warmup_steps": 0}
     run = shop.run(settings=settings | {"checkpoint.keep": 1}).train("fsdp", 2, stop_at=2).train("zero3", 2)
     assert len(load_config(run.folder / "config.yaml").model.revision) == 40  # pinned to a commit
 
-    def reply_loss(path):
+    def reply_loss(path, rows):
         tokenizer, model = (
             AutoTokenizer.from_pretrained(path),
             AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32),
@@ -53,8 +55,8 @@ def test_smollm_fine_tunes_under_both_engines_and_its_export_loads(shop):
             targets += len(logits)
         return total / targets
 
-    before, after = reply_loss(SMOLLM), reply_loss(run.folder / "export")
-    assert run.curve("loss")[0] == pytest.approx(before, rel=1e-4)
+    before, after = reply_loss(SMOLLM, held_out), reply_loss(run.folder / "export", held_out)
+    assert run.curve("loss")[0] == pytest.approx(reply_loss(SMOLLM, trained), rel=1e-4)
     assert run.curve("eval_loss") == pytest.approx([after], rel=1e-4)
     assert after < before / 2
 
