@@ -31,6 +31,8 @@ from tests.support.runs import Run, Workshop, assert_identical
 # A restart of a compiled run traces its graphs again, which takes as long as several other kills.
 COMPILED_SHARE = 0.05
 _STEPS_BETWEEN_KILLS = 2
+# What only a run that has been restarted, or has had several controllers, keeps.
+_OF_RESTARTS = ("failures.json", "nodes")
 _BUILDING = Lock()  # a tiny model is drawn from torch's one generator
 
 
@@ -76,7 +78,7 @@ def _compare(run: Run, clean: Run) -> None:
 
 def _files(run: Path) -> list[str]:
     """The names in a run, and the number of files in each checkpoint, whose names have an attempt's id."""
-    names = [path.name for path in [*run.iterdir(), *(run / "export").iterdir()] if path.name != "nodes"]
+    names = [path.name for path in [*run.iterdir(), *(run / "export").iterdir()] if path.name not in _OF_RESTARTS]
     return sorted(names + [f"{step.name}: {len(list(step.iterdir()))}" for step in (run / "checkpoints").iterdir()])
 
 
