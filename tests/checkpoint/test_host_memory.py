@@ -151,6 +151,7 @@ def _raise_in_step_4(world):
     before(Causal, "terms", lambda *_: world.rank == 1 and steps[-1] == 4 and 1 / 0)
 
 
+@pytest.mark.slow
 def test_the_save_after_an_error_streams(shop):
     run = shop.run()
     with pytest.raises((ZeroDivisionError, RuntimeError)):  # the other rank may report its lost peer first

@@ -217,6 +217,7 @@ def test_the_agents_save_what_the_ranks_left_and_any_command_continues_from_it(s
     assert run.events("restore")[-1]["step"] == 4
 
 
+@pytest.mark.slow
 def test_muons_snapshot_goes_to_other_ranks_with_each_parameters_own_kinds_of_state(shop, nodes):
     settings = EVERY_TWO | {"optimizer.name": "muon"}
     run = shop.run(settings=settings)
@@ -235,6 +236,7 @@ def test_a_snapshot_goes_from_one_division_of_tokens_and_experts_to_another(shop
     assert_same_curve(run.lines(), shop.run("whole", settings).train().lines())
 
 
+@pytest.mark.slow
 def test_an_adapters_snapshot_holds_only_what_trains(shop, nodes):
     run = shop.run(settings=EVERY_TWO | {"model.lora.r": 2})
     kill(run, nodes, "a", 3)

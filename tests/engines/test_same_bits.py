@@ -86,12 +86,14 @@ def test_every_family_keeps_the_bits(shop, family):
     assert_same_bits(shop.run("many", settings).train("fsdp", 3), shop.run("one", settings).train("auto"))
 
 
+@pytest.mark.slow
 def test_a_users_objective_keeps_the_bits(shop):
     settings = SAME_BITS | DROPOUT | {"objective.name": f"{__name__}:Noisy", "train.max_steps": 3}
     settings["data.eval"] = shop.data("eval", shop.held_out)
     assert_same_bits(shop.run("many", settings).train("fsdp", 3), shop.run("one", settings).train("auto"))
 
 
+@pytest.mark.slow
 def test_stored_reference_scores_keep_the_bits(shop):
     settings = SAME_BITS | {"objective": {"name": "dpo", "reference_mode": "precompute"}, "train.max_steps": 3}
     settings |= {"data.train": shop.data("pairs", tiny.pair_rows(23)), "train.micro_batch_tokens": 120}
@@ -117,6 +119,7 @@ def two_threads(world):
     torch.set_num_threads(2)
 
 
+@pytest.mark.slow
 def test_the_defaults_settle_the_micro_batches_and_the_threads(shop):
     wide = tiny.save_model("llama", shop.folder / "wide", hidden_size=256, intermediate_size=1024)
     settings = {"train.deterministic": True, "model.path": str(wide), "train.batch_size": 46, "train.max_steps": 2}

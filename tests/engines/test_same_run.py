@@ -189,6 +189,7 @@ def test_a_step_without_a_finite_gradient_is_skipped(shop, skipping, engine):
     assert_same_curve(unbroken.lines(), skipping.lines())
 
 
+@pytest.mark.slow
 def test_the_loss_scale_halves_on_overflow_and_moves_between_engines(shop):
     run = shop.run(settings={"train.precision": "fp16"})
     run.train("zero2", 2, stop_at=2, patch=partial(spoil, {2}, 1e9))

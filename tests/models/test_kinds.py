@@ -62,6 +62,7 @@ def test_preferences_share_their_prompts_and_score_as_on_the_plain_path(shop, fa
     assert all(shared < apart for shared, apart in zip(fast.curve("tokens"), plain.curve("tokens"), strict=True))
 
 
+@pytest.mark.slow
 def test_the_routers_metrics_are_the_whole_batchs_on_any_layout(shop, tokenizer):
     run = run_of(shop, "qwen3_moe", {"train.micro_batch_tokens": 40}).train(ranks=3)
     inputs = padded(batches(shop, tokenizer)[0])

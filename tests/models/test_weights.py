@@ -15,7 +15,7 @@ from tests.support.runs import ENGINES, assert_same_curve
 from unbroken import UserError
 from unbroken.data.load.pack import next_tokens, pack
 from unbroken.engines import Setup
-from unbroken.models.build import start
+from unbroken.models.build import save
 from unbroken.models.build.meta_model import Architecture
 from unbroken.models.weights import write
 from unbroken.models.weights.base import ScratchWeights
@@ -118,7 +118,7 @@ def test_the_export_has_the_dtype_that_its_config_names_and_a_tokenizer(shop, pr
 
 
 def _die_while_exporting(world):
-    start.write_config = lambda *_: os._exit(9)
+    save.write_config = lambda *_: os._exit(9)
 
 
 def test_a_kill_while_exporting_leaves_no_export_and_the_same_command_finishes_it(shop):

@@ -105,6 +105,7 @@ def _forbid_a_second_model(world):
     Placement.frozen = refuse
 
 
+@pytest.mark.slow
 def test_precomputing_continues_after_a_preemption_and_scores_each_pair_once(shop):
     settings, log = job(shop, "dpo"), shop.folder / "scored"
     run = shop.run(settings=settings | {"objective.reference_mode": "precompute"})

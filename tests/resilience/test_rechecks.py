@@ -150,6 +150,7 @@ def test_two_ranks_cannot_decide_on_a_persistent_error(shop, twin):
     assert_same_bits(run.train("auto"), twin)
 
 
+@pytest.mark.slow
 def test_a_nan_from_a_device_costs_no_step(shop, twin):
     run = shop.run("run", SAME_BITS)
     assert faulty_attempt(run, 2, [3], factor=math.nan, once=True) == ["finished"] * 2

@@ -30,7 +30,7 @@ def status(run):
 
 def test_status_claims_no_save_of_a_run_that_left_before_its_first_step(shop):
     run = shop.run().train(patch=partial(signal_in, Placement, "restore"))
-    assert (status(run)["reason"], run.checkpoints()) == ("it left on SIGTERM, before its first step", [])
+    assert (status(run)["reason"], run.checkpoints()) == ("it left on SIGUSR1, before its first step", [])
 
 
 @pytest.mark.slow

@@ -280,6 +280,7 @@ def _exhaust_above(tokens, world):
     before(TrainStep, "step", fail)
 
 
+@pytest.mark.slow
 def test_one_rank_steps_down_in_its_own_process_and_keeps_its_curve(shop):
     run = shop.run(settings={"checkpoint.every_steps": 2}).train(patch=partial(_exhaust_above, 120))
     assert_same_curve(run.lines(), shop.run("clean").train().lines())

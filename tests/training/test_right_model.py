@@ -107,6 +107,7 @@ def test_another_schedule_that_the_user_asks_for_applies_at_once(shop):
     assert run.curve("lr")[-1] == 3e-3
 
 
+@pytest.mark.slow
 def test_the_baseline_is_the_starting_models_loss_and_changes_no_bit_of_the_run(shop, tokenizer):
     rows = tiny.completion_rows(5, seed=4)
     model = tiny.save_model("gpt2", shop.folder / "gpt2", resid_pdrop=0.2)
