@@ -96,7 +96,7 @@ def _raise_in(place, rank, world):
     if place == "step":
         before(Causal, "terms", lambda *_: steps[-1] == 4 and fail())
     elif place == "data":
-        before(Batches, "at", lambda self, start, stop: self.training and start == 21 and fail())
+        before(Batches, "at", lambda self, start, *_: self.training and start == 21 and fail())
     elif place == "evaluation":
         before(Causal, "terms", lambda *_: not torch.is_grad_enabled() and fail())
     else:
