@@ -337,7 +337,9 @@ def _import_ahead(config: Config) -> None:
     """Do once, before the first fork, what every rank of every restart would otherwise wait for."""
     import_module("unbroken.training.attempt")
     if config.engine.name == "deepspeed" and find_spec("deepspeed"):
-        import_module("unbroken.engines").zero_engine()
+        from unbroken.engines import zero_engine
+
+        zero_engine()
     if config.model.lora or config.model.adapter:
         import_module("unbroken.models.lora.adapter")
     get_checkpoint_conversion_mapping("legacy")
